@@ -1,0 +1,90 @@
+# `make` alone lists the targets. docs/testing.md says what each test target needs and covers.
+
+# `make up COMPOSE=docker-compose` picks the old Compose where both are installed.
+COMPOSE ?= $(shell docker compose version >/dev/null 2>&1 && echo docker compose || echo docker-compose)
+# `make dist FEATURES=tls` builds with TLS and SCRAM.
+FEATURES ?=
+
+PROFILES := --profile rebalance --profile offsets --profile lab
+VENV := target/venv
+MAVEN := mvn --batch-mode --quiet
+# An empty broker for one command, on a port that leaves a running demo alone.
+WITH_KAFKA := BROKER_PORT=29192 scripts/kafka run
+
+.PHONY: help demo up talk reset lint lint-rust lint-scripts lint-java test test-kafka test-tls test-browser
+.PHONY: test-examples test-compose test-long test-long-rust test-long-java test-install test-soak bench dist
+
+help:
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
+
+demo: ## Run the stack without Docker, on an embedded broker
+	cargo run --locked --package retry-lab --features '$(FEATURES)' -- up
+
+up: ## Run the stack under Docker Compose, on a real Kafka
+	$(COMPOSE) up --build --detach
+
+talk: ## The same with faster lessons, for a talk
+	$(COMPOSE) -f docker-compose.yml -f docker-compose.talk.yml up --build --detach
+
+reset: ## Remove the stack's containers, topics, offsets and history
+	$(COMPOSE) $(PROFILES) down --volumes --remove-orphans
+
+lint: lint-rust lint-scripts lint-java ## Check the Rust, shell, Python and Java sources
+
+lint-rust:
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	RUSTDOCFLAGS='-D warnings' cargo doc --locked --no-deps --package kafka-retry
+
+lint-scripts: $(VENV)/installed
+	git grep -lE '^#!/usr/bin/env bash' -- ':!*.md' ':!*.rs' | xargs shellcheck
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy
+
+lint-java:
+	$(MAVEN) --file examples/java/pom.xml spotless:check compile
+
+test: ## Test on the embedded broker; needs only Rust and a C toolchain
+	cargo test --locked --workspace
+
+test-kafka: ## Test on a real Kafka; needs Java and Maven
+	$(WITH_KAFKA) sh -ec 'cargo test --locked --workspace --tests; scripts/test-ignored real_kafka'
+
+test-tls: ## Test over SASL_SSL
+	scripts/test-ignored tls_ --features tls
+
+test-browser: ## Test the page in headless Chromium; needs chromedriver
+	scripts/test-ignored browser_
+
+test-examples: $(VENV)/installed ## Put the Python example through `retry-lab check`, both ways
+	scripts/test-example $(VENV)/bin/python examples/python/consumer.py
+
+test-compose: ## Test the Compose stack and its recipes; needs Docker
+	COMPOSE='$(COMPOSE)' python3 -m unittest discover --verbose --start-directory scripts/compose
+
+test-long: test-long-rust test-long-java test-install test-soak ## Everything that is too long for CI
+
+test-long-rust:
+	$(WITH_KAFKA) scripts/test-ignored long_
+
+test-long-java:
+	$(MAVEN) --file examples/java/pom.xml package
+	$(WITH_KAFKA) scripts/test-example java -jar examples/java/target/consumer.jar
+
+test-install: dist
+	scripts/test-install
+
+test-soak:
+	COMPOSE='$(COMPOSE)' python3 scripts/compose/soak.py
+
+bench: ## Measure kafka-retry against its peers, on a real Kafka
+	cargo run --locked --release --package bench
+
+dist: ## Build retry-lab's archive in target/dist
+	scripts/dist --features '$(FEATURES)'
+
+$(VENV)/installed: scripts/requirements.txt examples/python/requirements.txt
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check $(addprefix --requirement ,$^)
+	touch $@
