@@ -1,0 +1,171 @@
+//! The sum to do before retrying inside a poll loop.
+
+use std::time::Duration;
+
+use tracing::{info, warn};
+
+use super::ConsumerSettings;
+use crate::attempts::Retries;
+use crate::service::Service;
+use crate::time::Short;
+
+/// What can pass between two polls when every call fails.
+struct Budget {
+    records: u32,
+    retries: Retries,
+    call: Duration,
+    wait_after_failure: Duration,
+    backoff: Duration,
+    max_poll_interval: Duration,
+}
+
+impl Budget {
+    /// records per poll × ((retries + 1) × call time + waits)
+    fn worst_case(&self, calls: u32) -> Duration {
+        (self
+            .call
+            .saturating_mul(calls)
+            .saturating_add(self.waits(calls)))
+        .saturating_mul(self.records)
+    }
+
+    fn waits(&self, calls: u32) -> Duration {
+        self.wait_after_failure
+            .saturating_mul(calls)
+            .saturating_add(self.backoff.saturating_mul(calls - 1))
+    }
+
+    fn is_safe(&self) -> bool {
+        self.retries
+            .calls()
+            .is_some_and(|calls| self.worst_case(calls) < self.max_poll_interval)
+    }
+
+    fn sum(&self) -> String {
+        let Some(calls) = self.retries.calls() else {
+            return "a record is retried without end".to_owned();
+        };
+        let mut sum = format!(
+            "{calls} call{} × {}",
+            if calls == 1 { "" } else { "s" },
+            Short(self.call)
+        );
+        if !self.waits(calls).is_zero() {
+            sum = format!("{sum} + {} of waits", Short(self.waits(calls)));
+        }
+        let total = Short(self.worst_case(calls));
+        match self.records {
+            1 => format!("a record can take {sum} = {total}"),
+            records => format!("a poll can take {records} records × ({sum}) = {total}"),
+        }
+    }
+
+    fn safe_retries(&self) -> String {
+        let room = self.max_poll_interval.saturating_sub(self.worst_case(1));
+        let per_retry =
+            (self.call + self.wait_after_failure + self.backoff).saturating_mul(self.records);
+        match room
+            .as_nanos()
+            .checked_sub(1)
+            .map(|room| room.checked_div(per_retry.as_nanos()))
+        {
+            None => "not even 0 retries are safe".to_owned(),
+            Some(None) => "calls take no time, so any limit is safe".to_owned(),
+            Some(Some(retries)) => format!("at most {retries} retries are safe"),
+        }
+    }
+}
+
+/// Logs the worst case of a loop that retries between two polls, against the poll interval.
+pub fn log_poll_budget(settings: &ConsumerSettings, service: &Service) {
+    let budget = Budget {
+        records: settings.max_poll_records as u32,
+        retries: settings.retries,
+        call: service.longest_call(),
+        wait_after_failure: service.wait_after_failure(),
+        backoff: settings.retry_backoff,
+        max_poll_interval: settings.max_poll_interval,
+    };
+    let (sum, limit, safe) = (
+        budget.sum(),
+        Short(budget.max_poll_interval),
+        budget.safe_retries(),
+    );
+    if budget.is_safe() {
+        info!(
+            event = "poll_budget",
+            "{sum}, within max.poll.interval.ms of {limit} ({safe})"
+        );
+        info!(
+            event = "advice",
+            "no eviction, but a record that fails every call is lost: to keep it, pause and resume as infinite-retries-consumer does"
+        );
+    } else {
+        warn!(
+            event = "poll_budget",
+            "{sum}, but max.poll.interval.ms is {limit}: expect eviction ({safe})"
+        );
+        info!(
+            event = "advice",
+            "a longer interval or fewer retries end the evictions, but then each failing record is lost instead: pause and resume as infinite-retries-consumer does"
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shipped() -> Budget {
+        Budget {
+            records: 1,
+            retries: Retries::AtMost(20),
+            call: Duration::from_secs(4),
+            wait_after_failure: Duration::ZERO,
+            backoff: Duration::ZERO,
+            max_poll_interval: Duration::from_secs(60),
+        }
+    }
+
+    #[test]
+    fn the_shipped_numbers_overrun_and_reaching_the_limit_is_not_safe() {
+        assert_eq!(shipped().sum(), "a record can take 21 calls × 4s = 84s");
+        assert_eq!(shipped().safe_retries(), "at most 13 retries are safe");
+        let is_safe = |retries| {
+            Budget {
+                retries,
+                ..shipped()
+            }
+            .is_safe()
+        };
+        assert_eq!(
+            [Retries::AtMost(13), Retries::AtMost(14), Retries::Endless].map(is_safe),
+            [true, false, false]
+        );
+    }
+
+    #[test]
+    fn records_per_poll_and_waits_count() {
+        let second = Duration::from_secs(1);
+        let budget = Budget {
+            records: 3,
+            retries: Retries::AtMost(2),
+            wait_after_failure: second,
+            backoff: second,
+            ..shipped()
+        };
+        assert_eq!(
+            budget.sum(),
+            "a poll can take 3 records × (3 calls × 4s + 5s of waits) = 51s"
+        );
+        assert_eq!(budget.safe_retries(), "at most 2 retries are safe");
+        assert_eq!(
+            Budget {
+                records: 15,
+                ..shipped()
+            }
+            .safe_retries(),
+            "not even 0 retries are safe"
+        );
+    }
+}

@@ -1,0 +1,328 @@
+//! Setting up Kafka clients.
+
+mod budget;
+mod context;
+mod eviction;
+mod member;
+mod properties;
+mod topic;
+
+use std::time::Duration;
+
+use rdkafka::error::{KafkaResult, RDKafkaErrorCode};
+use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+use serde::Deserialize;
+use tracing::{info, warn};
+
+pub use budget::log_poll_budget;
+pub use context::{ClientLog, Context, Hooks, NoHooks, lock, partitions_of};
+pub use member::{Member, log_commit};
+pub use properties::{client_config, is_known_variable, nearest_variable};
+pub use topic::{Topic, TopicName};
+
+use crate::Shutdown;
+use crate::attempts::Retries;
+use crate::service::Service;
+use crate::settings::{BadSetting, Choice, Count, Env, Millis, Name};
+
+/// For every service that talks to the broker.
+pub const DEFAULTS: &[(&str, &str)] = &[
+    ("KAFKA_BOOTSTRAP_SERVER", "127.0.0.1:29092"),
+    ("KAFKA_TOPIC", "sample-retry"),
+];
+
+/// For every consumer, besides [`DEFAULTS`].
+pub const CONSUMER_DEFAULTS: &[(&str, &str)] = &[
+    ("KAFKA_PARTITION", "4"),
+    ("KAFKA_GROUP_ID", ""),
+    ("KAFKA_RESET_STRATEGY", "earliest"),
+    ("KAFKA_MAX_POLL_INTERVAL_MS", "300000"),
+    ("KAFKA_COMMIT_INTERVAL_MS", "10000"),
+];
+
+/// Short, so that a loop sees a shutdown or a due commit soon.
+pub const POLL_TIMEOUT: Duration = Duration::from_millis(100);
+
+/// The properties that decide who stores and who commits.
+const OFFSET_HANDLING: [&str; 5] = [
+    "enable.auto.commit",
+    "enable.auto.offset.store",
+    "auto.commit.enable",
+    "auto.commit.interval.ms",
+    "offset.store.method",
+];
+
+#[derive(Deserialize)]
+struct Variables {
+    kafka_group_id: Name,
+    kafka_reset_strategy: Choice<ResetStrategy>,
+    kafka_max_poll_interval_ms: Millis<1>,
+    kafka_commit_interval_ms: Millis,
+    kafka_number_retry: Option<Retries>,
+    kafka_max_poll_records: Option<Count<1, 100_000>>,
+    retry_backoff_ms: Option<Millis>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum ResetStrategy {
+    #[serde(alias = "smallest", alias = "beginning")]
+    Earliest,
+    #[serde(alias = "largest", alias = "end")]
+    Latest,
+    #[serde(alias = "none")]
+    Error,
+}
+
+/// What every consumer is configured with.
+pub struct ConsumerSettings {
+    pub config: ClientConfig,
+    pub topic: Topic,
+    pub max_poll_interval: Duration,
+    pub commit_interval: Duration,
+    pub max_poll_records: usize,
+    pub retries: Retries,
+    pub retry_backoff: Duration,
+}
+
+impl ConsumerSettings {
+    /// For a consumer that stores and commits by itself: librdkafka does neither.
+    pub fn read(env: &Env) -> Result<Self, BadSetting> {
+        let mut settings = Self::read_with_any_offset_handling(env)?;
+        for property in OFFSET_HANDLING {
+            if settings
+                .config
+                .get(property)
+                .is_some_and(|value| value != "false" && value != "broker")
+            {
+                return Err(env.refuse(
+                    &properties::variable_for(property),
+                    "this consumer stores and commits its offsets itself, every KAFKA_COMMIT_INTERVAL_MS; \
+                     try this property on consumer-offsets",
+                ));
+            }
+        }
+        settings
+            .config
+            .set("enable.auto.commit", "false")
+            .set("enable.auto.offset.store", "false");
+        Ok(settings)
+    }
+
+    /// For the consumer whose lesson the offset properties are.
+    pub fn read_with_any_offset_handling(env: &Env) -> Result<Self, BadSetting> {
+        let variables: Variables = env.read()?;
+        let max_poll_interval = variables.kafka_max_poll_interval_ms.0;
+        let mut config = client_config(env)?;
+        config.set("group.id", variables.kafka_group_id.0).set(
+            "max.poll.interval.ms",
+            max_poll_interval.as_millis().to_string(),
+        );
+        let reset = match variables.kafka_reset_strategy.0 {
+            ResetStrategy::Earliest => "earliest",
+            ResetStrategy::Latest => "latest",
+            ResetStrategy::Error => "error",
+        };
+        set_default(&mut config, "auto.offset.reset", reset);
+        fit_session(env, &mut config, max_poll_interval)?;
+        Ok(Self {
+            config,
+            topic: Topic::read(env)?,
+            max_poll_interval,
+            commit_interval: variables.kafka_commit_interval_ms.0,
+            max_poll_records: variables
+                .kafka_max_poll_records
+                .map_or(1, |count| count.0 as usize),
+            retries: variables.kafka_number_retry.unwrap_or(Retries::Endless),
+            retry_backoff: variables
+                .retry_backoff_ms
+                .map_or(Duration::ZERO, |backoff| backoff.0),
+        })
+    }
+
+    /// Returns when the broker, the topic and the service are there, or at the shutdown.
+    pub async fn wait_for_stack(
+        &self,
+        service: &Service,
+        shutdown: &Shutdown,
+    ) -> anyhow::Result<()> {
+        let shown = [
+            "group.id",
+            "group.protocol",
+            "session.timeout.ms",
+            "heartbeat.interval.ms",
+        ]
+        .map(|property| {
+            self.config
+                .get(property)
+                .map(|value| format!(" {property}={value}"))
+        });
+        info!(
+            event = "group_settings",
+            "group settings:{}",
+            shown.into_iter().flatten().collect::<String>()
+        );
+        // The producer gets a head start, so that its KAFKA_PARTITION is the one that counts.
+        self.topic
+            .ensure(&self.config, Duration::from_secs(3), shutdown)
+            .await?;
+        service.wait_until_up().await;
+        Ok(())
+    }
+
+    /// [`Self::wait_for_stack`] for a plain poll loop.
+    pub fn block_until_stack_is_up(
+        &self,
+        service: &Service,
+        shutdown: &Shutdown,
+    ) -> anyhow::Result<()> {
+        tokio::runtime::Handle::current().block_on(self.wait_for_stack(service, shutdown))
+    }
+
+    /// Whether the group runs under `group.protocol=consumer`.
+    pub fn uses_consumer_protocol(&self) -> bool {
+        uses_consumer_protocol(&self.config)
+    }
+}
+
+/// Sets a property unless the user has.
+pub fn set_default(config: &mut ClientConfig, property: &str, value: impl ToString) {
+    if config.get(property).is_none() {
+        config.set(property, value.to_string());
+    }
+}
+
+/// An error in librdkafka's own words, such as "Broker: Unknown member".
+pub fn describe(code: RDKafkaErrorCode) -> String {
+    let text = code.to_string();
+    text.split_once(" (")
+        .and_then(|(_, words)| words.strip_suffix(')'))
+        .unwrap_or(&text)
+        .to_owned()
+}
+
+/// A list of one topic's partitions, each with the offset of the next record to read.
+pub fn offset_list(
+    topic: &str,
+    offsets: impl IntoIterator<Item = (i32, i64)>,
+) -> KafkaResult<TopicPartitionList> {
+    let mut list = TopicPartitionList::new();
+    for (partition, offset) in offsets {
+        list.add_partition_offset(topic, partition, Offset::Offset(offset))?;
+    }
+    Ok(list)
+}
+
+fn uses_consumer_protocol(config: &ClientConfig) -> bool {
+    config
+        .get("group.protocol")
+        .is_some_and(|protocol| protocol.eq_ignore_ascii_case("consumer"))
+}
+
+/// librdkafka refuses a session that is longer than the poll interval, so an unset one follows it down.
+fn fit_session(
+    env: &Env,
+    config: &mut ClientConfig,
+    max_poll_interval: Duration,
+) -> Result<(), BadSetting> {
+    if uses_consumer_protocol(config) {
+        for property in [
+            "session.timeout.ms",
+            "heartbeat.interval.ms",
+            "partition.assignment.strategy",
+        ] {
+            let variable = properties::variable_for(property);
+            if env.is_given(&variable) {
+                warn!(
+                    event = "ignored_variable",
+                    "{variable} is ignored: under group.protocol=consumer the broker decides it"
+                );
+            }
+            config.remove(property);
+        }
+        return Ok(());
+    }
+    let max_poll_ms = max_poll_interval.as_millis();
+    let chosen = config
+        .get("session.timeout.ms")
+        .and_then(|value| value.parse().ok())
+        .unwrap_or(45_000);
+    if chosen > max_poll_ms && env.is_given("KAFKA_SESSION_TIMEOUT_MS") {
+        return Err(env.refuse(
+            "KAFKA_SESSION_TIMEOUT_MS",
+            format!("expected at most KAFKA_MAX_POLL_INTERVAL_MS ({max_poll_ms}); unset, it follows that down"),
+        ));
+    }
+    let session_ms = chosen.min(max_poll_ms);
+    config.set("session.timeout.ms", session_ms.to_string());
+    set_default(
+        config,
+        "heartbeat.interval.ms",
+        (session_ms / 3).clamp(1, 3000),
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(variables: &[(&str, &str)]) -> Result<ClientConfig, String> {
+        let env = Env::new(
+            &[DEFAULTS, CONSUMER_DEFAULTS, &[("KAFKA_GROUP_ID", "g")]],
+            variables.iter().copied(),
+        );
+        ConsumerSettings::read(&env)
+            .map(|settings| settings.config)
+            .map_err(|error| error.to_string())
+    }
+
+    fn session(variables: &[(&str, &str)]) -> [Option<String>; 2] {
+        let config = read(variables).unwrap();
+        ["session.timeout.ms", "heartbeat.interval.ms"]
+            .map(|property| config.get(property).map(String::from))
+    }
+
+    #[test]
+    fn session_and_heartbeat_follow_a_short_poll_interval_down() {
+        assert_eq!(session(&[]), [Some("45000".into()), Some("3000".into())]);
+        assert_eq!(
+            session(&[("KAFKA_MAX_POLL_INTERVAL_MS", "6s")]),
+            [Some("6000".into()), Some("2000".into())]
+        );
+        assert_eq!(
+            session(&[
+                ("KAFKA_GROUP_PROTOCOL", "Consumer"),
+                ("KAFKA_SESSION_TIMEOUT_MS", "6000")
+            ]),
+            [None, None]
+        );
+    }
+
+    #[test]
+    fn a_chosen_session_beyond_the_poll_interval_is_refused() {
+        let error = read(&[
+            ("KAFKA_MAX_POLL_INTERVAL_MS", "6s"),
+            ("KAFKA_SESSION_TIMEOUT_MS", "7s"),
+        ])
+        .err()
+        .unwrap();
+        assert!(
+            error.starts_with("KAFKA_SESSION_TIMEOUT_MS=\"7s\": expected at most"),
+            "{error}"
+        );
+    }
+
+    #[test]
+    fn a_property_that_would_undo_the_offset_handling_is_refused() {
+        for variable in ["KAFKA_ENABLE_AUTO_COMMIT", "KAFKA_ENABLE_AUTO_OFFSET_STORE"] {
+            assert!(
+                read(&[(variable, "TRUE")])
+                    .err()
+                    .unwrap()
+                    .contains("consumer-offsets")
+            );
+            assert!(read(&[(variable, "No")]).is_ok());
+        }
+    }
+}

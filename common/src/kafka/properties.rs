@@ -1,0 +1,319 @@
+//! `KAFKA_A_B` as the librdkafka property `a.b`.
+
+use rdkafka::ClientConfig;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::error::KafkaError;
+use rdkafka::types::RDKafkaConfRes;
+use serde::Deserialize;
+use tracing::{info, warn};
+
+use crate::settings::{
+    BadSetting, Env, Flag, Millis, Name, clean, is_secret, nearest, without_secret,
+};
+
+/// The `KAFKA_` variables that are the stack's own.
+const OWN: [&str; 15] = [
+    "KAFKA_BOOTSTRAP_SERVER",
+    "KAFKA_BOOTSTRAP_SERVERS",
+    "KAFKA_COMMIT_INTERVAL_MS",
+    "KAFKA_EXTERNAL_PERCENTAGE_FAILURES",
+    "KAFKA_EXTERNAL_SERVICE_URL",
+    "KAFKA_GROUP_ID",
+    "KAFKA_GROUP_IDS",
+    "KAFKA_MAX_POLL_INTERVAL_MS",
+    "KAFKA_MAX_POLL_RECORDS",
+    "KAFKA_NUMBER_RETRY",
+    "KAFKA_OFFSET_STORE_PATH",
+    "KAFKA_PARTITION",
+    "KAFKA_RESET_STRATEGY",
+    "KAFKA_SIMULATE_EXTERNAL",
+    "KAFKA_TOPIC",
+];
+
+/// Suggested for a misspelt name. Every other property is taken too.
+const OFTEN_USED: [&str; 22] = [
+    "KAFKA_ACKS",
+    "KAFKA_AUTO_OFFSET_RESET",
+    "KAFKA_CLIENT_ID",
+    "KAFKA_COMPRESSION_TYPE",
+    "KAFKA_DEBUG",
+    "KAFKA_ENABLE_AUTO_COMMIT",
+    "KAFKA_ENABLE_AUTO_OFFSET_STORE",
+    "KAFKA_FETCH_MAX_BYTES",
+    "KAFKA_FETCH_WAIT_MAX_MS",
+    "KAFKA_GROUP_INSTANCE_ID",
+    "KAFKA_GROUP_PROTOCOL",
+    "KAFKA_HEARTBEAT_INTERVAL_MS",
+    "KAFKA_ISOLATION_LEVEL",
+    "KAFKA_LINGER_MS",
+    "KAFKA_OFFSET_STORE_SYNC_INTERVAL_MS",
+    "KAFKA_PARTITION_ASSIGNMENT_STRATEGY",
+    "KAFKA_SASL_MECHANISM",
+    "KAFKA_SASL_PASSWORD",
+    "KAFKA_SASL_USERNAME",
+    "KAFKA_SECURITY_PROTOCOL",
+    "KAFKA_SESSION_TIMEOUT_MS",
+    "KAFKA_SSL_CA_LOCATION",
+];
+
+#[derive(Deserialize)]
+struct Variables {
+    kafka_bootstrap_server: Name,
+}
+
+/// The broker's address, and every other `KAFKA_` variable that names a librdkafka property.
+pub fn client_config(env: &Env) -> Result<ClientConfig, BadSetting> {
+    let servers = env.read::<Variables>()?.kafka_bootstrap_server.0;
+    let has_usable_port = |server: &str| {
+        let host_and_port = server
+            .rsplit("://")
+            .next()
+            .unwrap_or(server)
+            .rsplit(']')
+            .next()
+            .unwrap_or(server);
+        host_and_port
+            .split_once(':')
+            .is_none_or(|(_, port)| port.trim().parse::<u16>().is_ok_and(|port| port > 0))
+    };
+    if !servers.split(',').all(has_usable_port) {
+        return Err(env.refuse(
+            "KAFKA_BOOTSTRAP_SERVER",
+            "expected HOST:PORT, or several with commas between",
+        ));
+    }
+    let mut config = ClientConfig::new();
+    config
+        .set("bootstrap.servers", servers)
+        .set_log_level(RDKafkaLogLevel::Info);
+    let mut shown = Vec::new();
+    for (variable, value) in env
+        .effective()
+        .into_iter()
+        .filter(|(name, _)| name.starts_with("KAFKA_"))
+    {
+        if OWN.contains(&variable) {
+            if !env.declares(variable) {
+                warn!(
+                    event = "ignored_variable",
+                    "{variable} is ignored: this service has no use for it"
+                );
+            }
+            continue;
+        }
+        let Some(property) = property_for(variable) else {
+            warn!(
+                event = "unknown_variable",
+                "{variable} is ignored: no such setting; the nearest is {}",
+                nearest_variable(variable)
+            );
+            continue;
+        };
+        match accepted_value(&property, value, is_secret(variable)) {
+            Ok(value) => {
+                shown.push(format!("{property}={}", without_secret(variable, &value)));
+                config.set(property, value);
+            }
+            // The broker's own scripts take KAFKA_DEBUG=true, and other tools KAFKA_LOG_LEVEL=INFO.
+            Err(reason) if matches!(property.as_str(), "debug" | "log_level") => {
+                warn!(
+                    event = "ignored_variable",
+                    "{variable} is ignored, as it seems meant for another program: {reason}"
+                );
+            }
+            Err(reason) => return Err(env.refuse(variable, reason)),
+        }
+    }
+    // The crate overrides the property with a level of its own.
+    if config.get("debug").is_some() || config.get("log_level") == Some("7") {
+        config.set_log_level(RDKafkaLogLevel::Debug);
+    }
+    if !shown.is_empty() {
+        info!(
+            event = "properties",
+            "passed on to librdkafka: {}",
+            shown.join(" ")
+        );
+    }
+    Ok(config)
+}
+
+/// Whether a `KAFKA_` variable is one of the stack's own or a librdkafka property.
+pub fn is_known_variable(variable: &str) -> bool {
+    OWN.contains(&variable) || property_for(variable).is_some()
+}
+
+/// The `KAFKA_` variable that this one is most like.
+pub fn nearest_variable(variable: &str) -> &'static str {
+    nearest(variable, OWN.into_iter().chain(OFTEN_USED)).unwrap_or_default()
+}
+
+pub(super) fn variable_for(property: &str) -> String {
+    format!("KAFKA_{}", property.to_uppercase().replace('.', "_"))
+}
+
+fn property_for(variable: &str) -> Option<String> {
+    let name = variable.strip_prefix("KAFKA_")?.to_lowercase();
+    let property = if name == "log_level" {
+        name
+    } else {
+        name.replace('_', ".")
+    };
+    match try_set(&property, "0") {
+        Err(KafkaError::ClientConfig(RDKafkaConfRes::RD_KAFKA_CONF_UNKNOWN, ..)) => None,
+        _ => Some(property),
+    }
+}
+
+fn try_set(property: &str, value: &str) -> Result<(), KafkaError> {
+    ClientConfig::new()
+        .set(property, value)
+        .create_native_config()
+        .map(drop)
+}
+
+/// Cleans numbers, booleans and choices, and leaves any other value as it is.
+fn accepted_value(property: &str, given: &str, is_secret: bool) -> Result<String, String> {
+    if given.contains(char::REPLACEMENT_CHARACTER) {
+        return Err("expected UTF-8 text".to_owned());
+    }
+    // Topic properties can be read only once one of them is set.
+    let default = ClientConfig::new()
+        .set("partitioner", "random")
+        .create_native_config()
+        .and_then(|config| config.get(property))
+        .unwrap_or_default();
+    let word = clean(given).to_lowercase();
+    // librdkafka reads the leading digits of a number and drops the rest: 6s would be 6 ms.
+    let value = match default.trim_end_matches('\0') {
+        "true" | "false" => word.parse::<Flag>()?.0.to_string(),
+        number if number.parse::<i64>().is_ok() => match word.replace('_', "").parse::<i64>() {
+            Ok(number) => number.to_string(),
+            Err(_) if property.ends_with(".ms") => {
+                word.parse::<Millis>()?.0.as_millis().to_string()
+            }
+            Err(_) if property.ends_with("acks") && word == "all" => word,
+            Err(_) => return Err("expected a whole number".to_owned()),
+        },
+        _ if property == "partition.assignment.strategy" => word,
+        _ if property.starts_with("sasl.mechanism") => word.to_uppercase(),
+        _ if !is_secret && try_set(property, given).is_err() => word,
+        _ => given.to_owned(),
+    };
+    match try_set(property, &value) {
+        Ok(()) => Ok(value),
+        Err(KafkaError::ClientConfig(_, reason, ..)) if reason.contains("OpenSSL") => {
+            Err("this build has no TLS: build with the cargo feature `tls`".to_owned())
+        }
+        Err(KafkaError::ClientConfig(_, reason, ..)) if !is_secret => {
+            Err(format!("{}{}", reason.trim(), choices(property)))
+        }
+        Err(_) => Err("librdkafka refuses this value".to_owned()),
+    }
+}
+
+/// librdkafka's own message does not list them.
+fn choices(property: &str) -> &'static str {
+    match property {
+        "group.protocol" => "; expected classic or consumer",
+        "security.protocol" => "; expected plaintext, ssl, sasl_plaintext or sasl_ssl",
+        "compression.type" | "compression.codec" => "; expected none, gzip, snappy, lz4 or zstd",
+        "isolation.level" => "; expected read_committed or read_uncommitted",
+        "auto.offset.reset" => "; expected earliest, latest or error",
+        _ => "",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn passed_on(variable: &str, value: &str, property: &str) -> Result<Option<String>, String> {
+        let config = client_config(&Env::new(&[crate::kafka::DEFAULTS], [(variable, value)]));
+        config
+            .map(|config| config.get(property).map(String::from))
+            .map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn numbers_booleans_and_choices_are_cleaned_and_the_rest_keeps_every_byte() {
+        for (variable, given, property, expected) in [
+            (
+                "KAFKA_SESSION_TIMEOUT_MS",
+                "6s",
+                "session.timeout.ms",
+                "6000",
+            ),
+            (
+                "KAFKA_FETCH_MIN_BYTES",
+                "\"010\"\r",
+                "fetch.min.bytes",
+                "10",
+            ),
+            ("KAFKA_CHECK_CRCS", "Yes", "check.crcs", "true"),
+            ("KAFKA_ACKS", "ALL", "acks", "all"),
+            (
+                "KAFKA_GROUP_PROTOCOL",
+                "'Consumer'\r",
+                "group.protocol",
+                "consumer",
+            ),
+            ("KAFKA_LOG_LEVEL", "7", "log_level", "7"),
+            ("KAFKA_CLIENT_ID", "\"My Id\" ", "client.id", "\"My Id\" "),
+            (
+                "KAFKA_SASL_PASSWORD",
+                "'p #W' \r",
+                "sasl.password",
+                "'p #W' \r",
+            ),
+        ] {
+            assert_eq!(
+                passed_on(variable, given, property),
+                Ok(Some(expected.to_owned())),
+                "{variable}"
+            );
+        }
+    }
+
+    #[test]
+    fn what_is_meant_for_another_program_is_ignored() {
+        assert_eq!(
+            passed_on("KAFKA_PORT", "tcp://kafka:9092", "port"),
+            Ok(None)
+        );
+        assert_eq!(passed_on("KAFKA_DEBUG", "true", "debug"), Ok(None));
+    }
+
+    #[test]
+    fn a_bad_value_is_refused_with_its_variable() {
+        let error = passed_on("KAFKA_FETCH_MAX_BYTES", "10MB", "").unwrap_err();
+        assert_eq!(
+            error,
+            "KAFKA_FETCH_MAX_BYTES=\"10MB\": expected a whole number"
+        );
+        assert!(
+            passed_on("KAFKA_GROUP_PROTOCOL", "new", "")
+                .unwrap_err()
+                .ends_with("classic or consumer")
+        );
+        assert!(
+            passed_on("KAFKA_BOOTSTRAP_SERVER", "kafka:90x2", "")
+                .unwrap_err()
+                .contains("HOST:PORT")
+        );
+    }
+
+    #[test]
+    fn every_suggestion_exists() {
+        assert_eq!(
+            OFTEN_USED
+                .iter()
+                .find(|variable| !is_known_variable(variable)),
+            None
+        );
+        assert_eq!(
+            nearest_variable("KAFKA_NUMBER_RETRIES"),
+            "KAFKA_NUMBER_RETRY"
+        );
+    }
+}

@@ -1,0 +1,156 @@
+//! One line per event: text for people, or JSON with a stable `event` field.
+
+use std::fmt::{self, Write as _};
+use std::io::IsTerminal;
+use std::time::SystemTime;
+
+use serde::Deserialize;
+use tracing::field::{Field, Visit};
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::EnvFilter;
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::registry::LookupSpan;
+
+use crate::settings::{BadSetting, Choice, Env, Name};
+
+#[derive(Deserialize)]
+struct Settings {
+    log_format: Option<Choice<Format>>,
+    rust_log: Option<Name>,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "kebab-case")]
+enum Format {
+    Text,
+    Json,
+}
+
+/// Logging starts even if its own settings are bad, so that the error can be told.
+pub(crate) fn init(env: &Env) -> anyhow::Result<()> {
+    let chosen = read(env);
+    let (filter, json) = match &chosen {
+        Ok((filter, json)) => (filter.clone(), *json),
+        Err(_) => (EnvFilter::new("info"), false),
+    };
+    let builder = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .log_internal_errors(false);
+    if json {
+        builder
+            .json()
+            .flatten_event(true)
+            .with_span_list(false)
+            .with_current_span(false)
+            .init();
+    } else {
+        builder.with_ansi(wants_colour()).event_format(Text).init();
+    }
+    Ok(chosen.map(drop)?)
+}
+
+fn read(env: &Env) -> Result<(EnvFilter, bool), BadSetting> {
+    let settings: Settings = env.read()?;
+    let directives = settings
+        .rust_log
+        .map_or_else(|| "info".to_owned(), |name| name.0);
+    // A bare word that is no level would be taken as a module's name, and silence everything.
+    let is_misspelt_level = !directives.contains(['=', ',', '_', ':'])
+        && directives
+            .parse::<tracing::level_filters::LevelFilter>()
+            .is_err();
+    let filter = EnvFilter::try_new(&directives).ok().filter(|_| !is_misspelt_level).ok_or_else(|| {
+        env.refuse("RUST_LOG", "expected error, warn, info, debug, trace or off, or a list like info,librdkafka=debug")
+    })?;
+    Ok((
+        filter,
+        settings
+            .log_format
+            .is_some_and(|format| format.0 == Format::Json),
+    ))
+}
+
+/// Whether standard output is a terminal whose user has not set `NO_COLOR`.
+pub fn wants_colour() -> bool {
+    std::io::stdout().is_terminal()
+        && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+}
+
+/// Escapes control characters, so that text from outside can neither break a line nor drive a terminal.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
+}
+
+struct Text;
+
+impl<S, N> FormatEvent<S, N> for Text
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    N: for<'a> FormatFields<'a> + 'static,
+{
+    fn format_event(
+        &self,
+        _: &FmtContext<'_, S, N>,
+        mut writer: Writer<'_>,
+        event: &Event<'_>,
+    ) -> fmt::Result {
+        let mut line = Line::default();
+        event.record(&mut line);
+        let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+        write!(writer, "{} ", now.get(11..19).unwrap_or_default())?;
+        let level = *event.metadata().level();
+        match (writer.has_ansi_escapes(), level) {
+            (true, Level::ERROR) => write!(writer, "\x1b[31m{level:5}\x1b[0m ")?,
+            (true, Level::WARN) => write!(writer, "\x1b[33m{level:5}\x1b[0m ")?,
+            _ => write!(writer, "{level:5} ")?,
+        }
+        let Line { message, fields } = line;
+        writeln!(
+            writer,
+            "{}",
+            printable(format!("{message:26} {fields}").trim_end())
+        )
+    }
+}
+
+#[derive(Default)]
+struct Line {
+    message: String,
+    fields: String,
+}
+
+impl Visit for Line {
+    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
+        match field.name() {
+            "message" => self.message = format!("{value:?}"),
+            name if name == "event" || name.starts_with("log.") => {}
+            name => _ = write!(self.fields, " {name}={value:?}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_are_shown_not_obeyed() {
+        assert_eq!(printable("a\nb\x1b[2Jé"), "a\\nb\\u{1b}[2Jé");
+    }
+
+    #[test]
+    fn a_misspelt_level_is_refused_rather_than_silencing_the_log() {
+        let error = read(&Env::new(&[], [("RUST_LOG", "inf")])).unwrap_err();
+        assert!(error.to_string().starts_with("RUST_LOG=\"inf\""), "{error}");
+        assert!(read(&Env::new(&[], [("RUST_LOG", "WARN\r")])).is_ok());
+    }
+}

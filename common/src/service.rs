@@ -1,0 +1,342 @@
+//! The call to the flaky service: over HTTP, or simulated in the process.
+
+use std::convert::Infallible;
+use std::error::Error as _;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use rdkafka::Message;
+use reqwest::header::RETRY_AFTER;
+use reqwest::{Body, RequestBuilder, Response, StatusCode};
+use serde::Deserialize;
+use tokio::runtime::Handle;
+use tracing::warn;
+
+use crate::Shutdown;
+use crate::settings::{Env, Flag, HttpUrl, Millis, Name, Percent};
+use crate::time::{Short, Timer};
+
+pub const DEFAULTS: &[(&str, &str)] = &[
+    (
+        "KAFKA_EXTERNAL_SERVICE_URL",
+        "http://127.0.0.1:8090/service",
+    ),
+    ("KAFKA_SIMULATE_EXTERNAL", "false"),
+    ("KAFKA_EXTERNAL_PERCENTAGE_FAILURES", "0"),
+    ("DURATION_SLEEP_SERVICE_FAIL", "0"),
+    ("SERVICE_TIMEOUT_MS", "5000"),
+];
+
+/// After SIGTERM a call may still finish for this long, which saves its record a repeat.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Deserialize)]
+struct Settings {
+    kafka_group_id: Name,
+    kafka_external_service_url: HttpUrl,
+    kafka_simulate_external: Flag,
+    kafka_external_percentage_failures: Percent,
+    duration_sleep_service_fail: Millis,
+    service_timeout_ms: Millis<1>,
+}
+
+/// Why a call did not succeed.
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("HTTP {}", status.as_u16())]
+    Refused {
+        status: StatusCode,
+        retry_after: Option<Duration>,
+    },
+    #[error("no answer within SERVICE_TIMEOUT_MS ({}): the service may still have done the work", Short(*.0))]
+    TimedOut(Duration),
+    #[error("{0}")]
+    Connection(String),
+    #[error("simulated failure")]
+    Simulated,
+    #[error("cut short by the shutdown")]
+    Stopped,
+}
+
+#[derive(Clone)]
+pub struct Service {
+    settings: Settings,
+    http: reqwest::Client,
+    shutdown: Shutdown,
+}
+
+impl Service {
+    pub fn new(env: &Env, shutdown: &Shutdown) -> anyhow::Result<Self> {
+        // Following a redirect would turn the POST into a GET, and its 200 into a false success.
+        let http = reqwest::Client::builder()
+            .redirect(reqwest::redirect::Policy::none())
+            .no_proxy()
+            .build()?;
+        Ok(Self {
+            settings: env.read()?,
+            http,
+            shutdown: shutdown.clone(),
+        })
+    }
+
+    /// Waits for the service to listen, so that a slow start does not count as an outage.
+    pub async fn wait_until_up(&self) {
+        let url = &self.settings.kafka_external_service_url.0;
+        let address = format!(
+            "{}:{}",
+            url.host_str().unwrap_or_default(),
+            url.port().unwrap_or(80)
+        );
+        let mut reminder = Timer::now_and_every(Duration::from_secs(30));
+        let until_up = async {
+            while let Err(error) = tokio::net::TcpStream::connect(&address).await {
+                if reminder.is_due() {
+                    warn!(
+                        event = "waiting",
+                        error = error.to_string(),
+                        "waiting for the service at {address}: start mock-service, or check KAFKA_EXTERNAL_SERVICE_URL"
+                    );
+                }
+                tokio::time::sleep(Duration::from_millis(250)).await;
+            }
+        };
+        if !self.is_simulated() {
+            self.shutdown.run_until_cancelled(until_up).await;
+        }
+    }
+
+    pub fn is_simulated(&self) -> bool {
+        self.settings.kafka_simulate_external.0
+    }
+
+    /// The longest that one call can take.
+    pub fn longest_call(&self) -> Duration {
+        if self.is_simulated() {
+            self.settings.duration_sleep_service_fail.0
+        } else {
+            self.settings.service_timeout_ms.0
+        }
+    }
+
+    /// The wait that a failed HTTP call adds.
+    pub fn wait_after_failure(&self) -> Duration {
+        if self.is_simulated() {
+            Duration::ZERO
+        } else {
+            self.settings.duration_sleep_service_fail.0
+        }
+    }
+
+    /// One call for `record`, blocking the thread as a poll loop does.
+    pub fn call(&self, record: &impl Message) -> Result<(), Failure> {
+        Handle::current().block_on(self.send(
+            record.topic(),
+            record.partition(),
+            record.offset(),
+            record.payload(),
+        ))
+    }
+
+    /// One call for the record with this place and value.
+    pub async fn send(
+        &self,
+        topic: &str,
+        partition: i32,
+        offset: i64,
+        value: Option<&[u8]>,
+    ) -> Result<(), Failure> {
+        let call = async {
+            if self.is_simulated() {
+                return self.simulate().await;
+            }
+            let request = self
+                .request(topic, partition, offset)
+                .body(value.unwrap_or_default().to_vec());
+            let result = self.judge(
+                request
+                    .timeout(self.settings.service_timeout_ms.0)
+                    .send()
+                    .await,
+            );
+            if result.is_err() {
+                self.shutdown
+                    .run_until_cancelled(tokio::time::sleep(self.wait_after_failure()))
+                    .await;
+            }
+            result
+        };
+        let grace = async {
+            self.shutdown.cancelled().await;
+            tokio::time::sleep(SHUTDOWN_GRACE).await;
+        };
+        tokio::select! {
+            result = call => result,
+            () = grace => Err(Failure::Stopped),
+        }
+    }
+
+    /// Starts a call for `record` that stalls before its body, so the service can never accept it.
+    pub fn start_stalled_call(&self, record: &impl Message) {
+        if !self.is_simulated() {
+            let request = self.request(record.topic(), record.partition(), record.offset());
+            tokio::spawn(request.body(Body::wrap(StalledBody)).send());
+        }
+    }
+
+    fn request(&self, topic: &str, partition: i32, offset: i64) -> RequestBuilder {
+        (self
+            .http
+            .post(self.settings.kafka_external_service_url.0.clone()))
+        .header("Idempotency-Key", format!("{topic}-{partition}-{offset}"))
+        .header(
+            "X-Consumer-Group",
+            self.settings.kafka_group_id.0.as_bytes(),
+        )
+    }
+
+    fn judge(&self, answer: reqwest::Result<Response>) -> Result<(), Failure> {
+        match answer {
+            Ok(response) if response.status().is_success() => Ok(()),
+            Ok(response) => {
+                let retry_after = response
+                    .headers()
+                    .get(RETRY_AFTER)
+                    .and_then(|value| parse_retry_after(value.to_str().ok()?));
+                Err(Failure::Refused {
+                    status: response.status(),
+                    retry_after,
+                })
+            }
+            Err(error) if error.is_timeout() => {
+                Err(Failure::TimedOut(self.settings.service_timeout_ms.0))
+            }
+            Err(error) => {
+                // The root cause is short, and does not repeat a URL that may hold a secret.
+                let error = error.without_url();
+                let root = std::iter::successors(error.source(), |&cause| cause.source()).last();
+                Err(Failure::Connection(
+                    root.map_or_else(|| error.to_string(), ToString::to_string),
+                ))
+            }
+        }
+    }
+
+    async fn simulate(&self) -> Result<(), Failure> {
+        tokio::time::sleep(self.settings.duration_sleep_service_fail.0).await;
+        let fails = rand::random_bool(self.settings.kafka_external_percentage_failures.0 / 100.0);
+        if fails {
+            Err(Failure::Simulated)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// `Retry-After` holds seconds or a date.
+fn parse_retry_after(value: &str) -> Option<Duration> {
+    let until_date = || {
+        Some(
+            httpdate::parse_http_date(value)
+                .ok()?
+                .duration_since(std::time::SystemTime::now())
+                .unwrap_or_default(),
+        )
+    };
+    value
+        .trim()
+        .parse()
+        .ok()
+        .map(Duration::from_secs)
+        .or_else(until_date)
+}
+
+struct StalledBody;
+
+impl http_body::Body for StalledBody {
+    type Data = bytes::Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+    ) -> Poll<Option<Result<http_body::Frame<Self::Data>, Infallible>>> {
+        Poll::Pending
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    /// Makes one call to a server that gives `answer`, and returns the result and the request.
+    async fn call_answered_with(
+        answer: &'static str,
+        timeout: &str,
+    ) -> (Result<(), Failure>, Vec<u8>) {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}/service", listener.local_addr().unwrap());
+        let variables = [
+            ("KAFKA_GROUP_ID", "grüppe"),
+            ("KAFKA_EXTERNAL_SERVICE_URL", &url),
+            ("SERVICE_TIMEOUT_MS", timeout),
+        ];
+        let service = Service::new(&Env::new(&[DEFAULTS], variables), &Shutdown::new()).unwrap();
+        let server = async {
+            let (mut socket, _) = listener.accept().await.unwrap();
+            let mut request = Vec::new();
+            while !request.ends_with(b"\xff\x00")
+                && socket.read_buf(&mut request).await.unwrap() > 0
+            {}
+            socket.write_all(answer.as_bytes()).await.unwrap();
+            (socket, request)
+        };
+        let (result, (_socket, request)) =
+            tokio::join!(service.send("a-b", 2, 7, Some(b"\xff\x00")), server);
+        (result, request)
+    }
+
+    #[tokio::test]
+    async fn a_call_carries_the_records_place_the_group_and_the_bytes() {
+        let (result, request) = call_answered_with("HTTP/1.1 204 No Content\r\n\r\n", "30s").await;
+        result.unwrap();
+        assert!(request.ends_with(b"\r\n\r\n\xff\x00"));
+        let request = String::from_utf8_lossy(&request);
+        for part in [
+            "POST /service ",
+            "idempotency-key: a-b-2-7\r\n",
+            "x-consumer-group: grüppe\r\n",
+        ] {
+            assert!(request.contains(part), "{part} is not in {request}");
+        }
+    }
+
+    #[tokio::test]
+    async fn silence_and_redirects_are_failures() {
+        let (silence, _) = call_answered_with("", "500").await;
+        assert!(
+            silence
+                .unwrap_err()
+                .to_string()
+                .contains("SERVICE_TIMEOUT_MS")
+        );
+        let (redirect, _) = call_answered_with(
+            "HTTP/1.1 302 Found\r\nLocation: /\r\nContent-Length: 0\r\n\r\n",
+            "30s",
+        )
+        .await;
+        assert_eq!(redirect.unwrap_err().to_string(), "HTTP 302");
+    }
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date() {
+        let waits = ["3", "Sun, 06 Nov 1994 08:49:37 GMT", "soon"].map(parse_retry_after);
+        assert_eq!(
+            waits,
+            [Some(Duration::from_secs(3)), Some(Duration::ZERO), None]
+        );
+    }
+}

@@ -1,0 +1,74 @@
+//! Intervals, and durations as the log shows them.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use tokio::runtime::Handle;
+
+use crate::Shutdown;
+
+/// Tells a loop when an interval has passed.
+#[derive(Debug)]
+pub struct Timer {
+    interval: Duration,
+    due: Instant,
+}
+
+impl Timer {
+    /// First due after one interval.
+    pub fn every(interval: Duration) -> Self {
+        Self {
+            interval,
+            due: Instant::now() + interval,
+        }
+    }
+
+    /// First due at once: lets a message through, and then holds its repeats back.
+    pub fn now_and_every(interval: Duration) -> Self {
+        Self {
+            interval,
+            due: Instant::now(),
+        }
+    }
+
+    /// If so, the next interval starts now.
+    pub fn is_due(&mut self) -> bool {
+        let now = Instant::now();
+        let due = now >= self.due;
+        if due {
+            self.due = now + self.interval;
+        }
+        due
+    }
+}
+
+/// Blocks the thread for `duration`, or until the shutdown.
+pub fn sleep(duration: Duration, shutdown: &Shutdown) {
+    if !duration.is_zero() {
+        Handle::current().block_on(shutdown.run_until_cancelled(tokio::time::sleep(duration)));
+    }
+}
+
+/// Shows a duration as `250ms`, `4s` or `60.1s`.
+#[derive(Debug, Clone, Copy)]
+pub struct Short(pub Duration);
+
+impl fmt::Display for Short {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.as_millis() {
+            millis @ ..1000 => write!(f, "{millis}ms"),
+            millis => write!(f, "{}s", (millis as f64 / 100.0).round() / 10.0),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_read_as_people_say_them() {
+        let shown = [0, 250, 4000, 60_149].map(|ms| Short(Duration::from_millis(ms)).to_string());
+        assert_eq!(shown, ["0ms", "250ms", "4s", "60.1s"]);
+    }
+}
