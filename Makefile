@@ -58,7 +58,7 @@ test-browser: ## Test the page in headless Chromium; needs chromedriver
 	scripts/test-ignored browser_
 
 test-examples: $(VENV)/installed ## Put the Python example through `retry-lab check`, both ways
-	scripts/test-example $(VENV)/bin/python examples/python/consumer.py
+	scripts/test-example evictions $(VENV)/bin/python examples/python/consumer.py
 
 test-compose: ## Test the Compose stack and its recipes; needs Docker
 	COMPOSE='$(COMPOSE)' python3 -m unittest discover --verbose --start-directory scripts/compose
@@ -70,7 +70,7 @@ test-long-rust:
 
 test-long-java:
 	$(MAVEN) --file examples/java/pom.xml package
-	$(WITH_KAFKA) scripts/test-example java -jar examples/java/target/consumer.jar
+	$(WITH_KAFKA) scripts/test-example lost java -jar examples/java/target/consumer.jar
 
 test-install: dist
 	scripts/test-install

@@ -205,7 +205,7 @@ services:
       KAFKA_GROUP_CONSUMER_HEARTBEAT_INTERVAL_MS: 500
       KAFKA_GROUP_CONSUMER_MIN_HEARTBEAT_INTERVAL_MS: 100
       KAFKA_HEAP_OPTS: -Xmx512m
-      KAFKA_LOG4J_ROOT_LOGLEVEL: WARN # keep the screen for the lessons
+      KAFKA_LOG4J_OPTS: -Dlog4j2.level=WARN # keep the screen for the lessons
 
 volumes:
   kafka:
