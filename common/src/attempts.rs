@@ -92,27 +92,25 @@ impl Attempts {
     }
 
     /// `next` says how the consumer goes on, such as "retrying".
-    pub fn log_failed(&mut self, next: &str, failure: &Failure, since_poll: Duration) {
+    pub fn log_failed(&mut self, next: &str, failure: &Failure, since_poll: Option<Duration>) {
         if self.made <= Self::LOGGED_ONE_BY_ONE || self.reminder.is_due() {
             warn!(
                 event = "call_failed", partition = self.partition, offset = self.offset, attempt = %self,
-                since_poll = %Short(since_poll), error = failure.to_string(), "call failed, {next}"
+                since_poll = since_poll.map(|time| display(Short(time))),
+                error = failure.to_string(), "call failed, {next}"
             );
         }
     }
 
-    pub fn log_lost(&self, failure: &Failure) {
+    /// An evicted member cannot commit its skip, so that record is not lost: it comes again.
+    pub fn log_skipped(&self, failure: &Failure, is_evicted: bool) {
+        let (event, message) = match is_evicted {
+            false => ("lost", "skipped: record is LOST"),
+            true => ("gave_up", "gave up, after the eviction"),
+        };
         warn!(
-            event = "lost", partition = self.partition, offset = self.offset, attempt = %self,
-            error = failure.to_string(), "skipped: record is LOST"
-        );
-    }
-
-    /// For a member that is evicted: its skip cannot be committed, so the record is not lost.
-    pub fn log_gave_up_too_late(&self, failure: &Failure) {
-        warn!(
-            event = "gave_up", partition = self.partition, offset = self.offset, attempt = %self,
-            error = failure.to_string(), "gave up, but after the eviction"
+            event, partition = self.partition, offset = self.offset, attempt = %self,
+            error = failure.to_string(), "{message}"
         );
     }
 }

@@ -14,6 +14,7 @@ use tokio::runtime::Handle;
 use tracing::warn;
 
 use crate::Shutdown;
+use crate::attempts::{Attempts, Retries};
 use crate::settings::{Env, Flag, HttpUrl, Millis, Name, Percent};
 use crate::time::{Short, Timer};
 
@@ -174,6 +175,40 @@ impl Service {
             result = call => result,
             () = grace => Err(Failure::Stopped),
         }
+    }
+
+    /// For the lessons that are not about retrying. Returns false if the shutdown came first.
+    pub async fn call_with_retries(
+        &self,
+        record: &impl Message,
+        retries: Retries,
+        backoff: Duration,
+    ) -> bool {
+        let mut attempts = Attempts::new(record, retries);
+        while !self.shutdown.is_cancelled() {
+            attempts.count();
+            match self
+                .send(
+                    record.topic(),
+                    record.partition(),
+                    record.offset(),
+                    record.payload(),
+                )
+                .await
+            {
+                Ok(()) => attempts.log_delivered(),
+                Err(failure) if attempts.any_left() || self.shutdown.is_cancelled() => {
+                    attempts.log_failed("retrying", &failure, None);
+                    self.shutdown
+                        .run_until_cancelled(tokio::time::sleep(backoff))
+                        .await;
+                    continue;
+                }
+                Err(failure) => attempts.log_skipped(&failure, false),
+            }
+            return true;
+        }
+        false
     }
 
     /// Starts a call for `record` that stalls before its body, so the service can never accept it.

@@ -59,11 +59,10 @@ impl EvictionWatch {
             info!(event = "committed", "{success}");
             return true;
         };
-        let code = error.rdkafka_error_code();
-        if code == Some(RDKafkaErrorCode::NoOffset) {
+        if error.rdkafka_error_code() == Some(RDKafkaErrorCode::NoOffset) {
             return true;
         }
-        let error = code.map_or_else(|| error.to_string(), super::describe);
+        let error = super::describe(&error);
         match *lock(&self.evicted_at) {
             Some(at) => error!(
                 event = "commit_refused",

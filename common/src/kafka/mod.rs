@@ -9,7 +9,7 @@ mod topic;
 
 use std::time::Duration;
 
-use rdkafka::error::{KafkaResult, RDKafkaErrorCode};
+use rdkafka::error::{KafkaError, KafkaResult};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use serde::Deserialize;
 use tracing::{info, warn};
@@ -75,6 +75,7 @@ enum ResetStrategy {
 }
 
 /// What every consumer is configured with.
+#[derive(Clone)]
 pub struct ConsumerSettings {
     pub config: ClientConfig,
     pub topic: Topic,
@@ -193,7 +194,10 @@ pub fn set_default(config: &mut ClientConfig, property: &str, value: impl ToStri
 }
 
 /// An error in librdkafka's own words, such as "Broker: Unknown member".
-pub fn describe(code: RDKafkaErrorCode) -> String {
+pub fn describe(error: &KafkaError) -> String {
+    let Some(code) = error.rdkafka_error_code() else {
+        return error.to_string();
+    };
     let text = code.to_string();
     text.split_once(" (")
         .and_then(|(_, words)| words.strip_suffix(')'))
