@@ -1,0 +1,197 @@
+//! Offsets and groups, as the broker tells them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
+use serde::Serialize;
+
+use crate::Error;
+
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(4);
+
+/// A group's committed offset for each partition that has one.
+pub type Commits = BTreeMap<i32, i64>;
+pub type Spans = BTreeMap<i32, Span>;
+
+/// The offsets that a partition holds: from `start` up to, but not including, `end`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Span {
+    pub start: i64,
+    pub end: i64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub struct PartitionLag {
+    pub partition: i32,
+    pub committed: Option<i64>,
+    pub start: i64,
+    pub end: i64,
+    /// Counted from the log's start if there is no commit, or the commit is older than that.
+    pub lag: i64,
+}
+
+impl PartitionLag {
+    /// The oldest record that the group has not committed, if it lags.
+    pub fn oldest_uncommitted(&self) -> Option<i64> {
+        (self.lag > 0).then_some(self.end - self.lag)
+    }
+}
+
+pub fn lags(spans: &Spans, commits: &Commits) -> Vec<PartitionLag> {
+    let lag = |(&partition, &Span { start, end }): (&i32, &Span)| {
+        let committed = commits.get(&partition).copied();
+        let lag = (end - committed.unwrap_or(start).max(start)).max(0);
+        PartitionLag {
+            partition,
+            committed,
+            start,
+            end,
+            lag,
+        }
+    };
+    spans.iter().map(lag).collect()
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum GroupState {
+    Stable,
+    Rebalancing,
+    /// No members. A group that does not exist is empty too.
+    Empty,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Member {
+    pub id: String,
+    pub client_id: String,
+    /// Its partitions of the audited topic.
+    pub partitions: Vec<i32>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct GroupDescription {
+    pub state: GroupState,
+    pub members: Vec<Member>,
+}
+
+pub(crate) type Client = BaseConsumer<Quiet>;
+
+/// Logs nothing, since the owner reports its own troubles, but keeps why a connection failed.
+#[derive(Default)]
+pub(crate) struct Quiet(std::sync::Mutex<Option<String>>);
+
+impl ClientContext for Quiet {
+    fn error(&self, error: KafkaError, reason: &str) {
+        if error.rdkafka_error_code() != Some(Code::AllBrokersDown) {
+            *common::kafka::lock(&self.0) = Some(reason.to_owned());
+        }
+    }
+}
+
+impl ConsumerContext for Quiet {}
+
+/// A client that only ever assigns. librdkafka wants a group id for that, but never joins with it.
+pub(crate) fn connect(config: &ClientConfig) -> KafkaResult<Client> {
+    config
+        .clone()
+        .set("group.id", "retriable-consumer-audit")
+        .set("enable.auto.commit", "false")
+        .set("enable.auto.offset.store", "false")
+        .set("allow.auto.create.topics", "false")
+        .set("auto.offset.reset", "earliest")
+        .set("isolation.level", "read_committed")
+        // The embedded broker always waits this long when it has nothing.
+        .set("fetch.wait.max.ms", "100")
+        .set("fetch.queue.backoff.ms", "10")
+        .set("queued.max.messages.kbytes", "8192")
+        .set_log_level(RDKafkaLogLevel::Emerg)
+        .create_with_context(Quiet::default())
+}
+
+/// Serves the client's queued errors, which would pile up, and returns the last one's reason.
+pub(crate) fn drain_errors(client: &Client) -> Option<String> {
+    while client.poll(Duration::from_millis(1)).is_some() {}
+    common::kafka::lock(&client.context().0).take()
+}
+
+pub(crate) fn partition_ids(client: &Client, topic: &str) -> Result<Vec<i32>, Error> {
+    let metadata = client.fetch_metadata(Some(topic), TIMEOUT)?;
+    let found = metadata
+        .topics()
+        .first()
+        .ok_or_else(|| Error::NoTopic(topic.to_owned()))?;
+    match found.error().map(Code::from) {
+        None => Ok(found
+            .partitions()
+            .iter()
+            .map(|partition| partition.id())
+            .collect()),
+        Some(Code::UnknownTopicOrPartition | Code::UnknownTopic) => {
+            Err(Error::NoTopic(topic.to_owned()))
+        }
+        Some(code) => Err(Error::Broker(format!("topic {topic}: {code}"))),
+    }
+}
+
+pub(crate) fn list_of(
+    topic: &str,
+    offsets: impl IntoIterator<Item = (i32, Offset)>,
+) -> KafkaResult<TopicPartitionList> {
+    let mut list = TopicPartitionList::new();
+    for (partition, offset) in offsets {
+        list.add_partition(topic, partition).set_offset(offset)?;
+    }
+    Ok(list)
+}
+
+/// Two requests for the whole topic, where `fetch_watermarks` makes two for each partition.
+pub(crate) fn spans(client: &Client, topic: &str, partitions: &[i32]) -> Result<Spans, Error> {
+    let offsets_at = |which: Offset| -> Result<BTreeMap<i32, i64>, Error> {
+        let asked = list_of(
+            topic,
+            partitions.iter().map(|&partition| (partition, which)),
+        )?;
+        let answer = client.offsets_for_times(asked, TIMEOUT)?;
+        let offsets =
+            answer
+                .elements()
+                .into_iter()
+                .map(|entry| match (entry.error(), entry.offset()) {
+                    (Ok(()), Offset::Offset(offset)) => Ok((entry.partition(), offset)),
+                    _ => Err(Error::Broker(format!(
+                        "no offsets for partition {} of {topic}",
+                        entry.partition()
+                    ))),
+                });
+        offsets.collect()
+    };
+    let (starts, ends) = (offsets_at(Offset::Beginning)?, offsets_at(Offset::End)?);
+    let both = starts.into_iter().zip(ends.into_values());
+    Ok(both
+        .map(|((partition, start), end)| (partition, Span { start, end }))
+        .collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lag_counts_only_records_that_exist() {
+        let spans = (0..4)
+            .map(|partition| (partition, Span { start: 10, end: 30 }))
+            .collect();
+        let lags = lags(&spans, &[(1, 25), (2, 3), (3, 99)].into());
+        assert_eq!(
+            lags.iter()
+                .map(|partition| partition.lag)
+                .collect::<Vec<_>>(),
+            [20, 5, 20, 0]
+        );
+    }
+}

@@ -1,0 +1,39 @@
+//! What the broker and the mock service's ledger say about a group. No consumer's word is trusted,
+//! and no group is ever joined.
+//!
+//! [`Auditor`] is the one call for one group. It is made of [`Reader`], which reads the broker,
+//! [`LedgerCopy`], which follows the ledger, and [`judge`], a pure function of what they saw.
+
+mod admin;
+mod auditor;
+mod broker;
+mod ledger;
+mod reader;
+mod records;
+mod tail;
+mod verdict;
+
+pub use auditor::{Audit, Auditor, Target};
+pub use broker::{Commits, GroupDescription, GroupState, Member, PartitionLag, Span, Spans, lags};
+pub use ledger::LedgerCopy;
+pub use reader::{Reader, Sample};
+pub use records::{DeadLetters, Preview, Record, Records};
+pub use verdict::{Evidence, Fate, Verdict, calls_for, judge};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the broker does not answer: {0}")]
+    Broker(String),
+    #[error("the topic {0} does not exist")]
+    NoTopic(String),
+    #[error("the topic {0} could not be read to its end in time")]
+    Behind(String),
+    #[error(transparent)]
+    Mock(#[from] common::wire::MockError),
+}
+
+impl From<rdkafka::error::KafkaError> for Error {
+    fn from(error: rdkafka::error::KafkaError) -> Self {
+        Self::Broker(error.to_string())
+    }
+}

@@ -1,0 +1,139 @@
+//! What the audit keeps of a topic's records, and of its dead letters.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use common::wire::RecordId;
+use rdkafka::Message;
+use rdkafka::message::BorrowedMessage;
+
+use crate::admin::header;
+use crate::tail::Tail;
+
+/// How many of a partition's latest records keep a preview.
+const PREVIEWS: usize = 256;
+const PREVIEW_BYTES: usize = 200;
+
+/// Each partition's records, oldest first.
+pub type Records = BTreeMap<i32, VecDeque<Record>>;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Record {
+    pub offset: i64,
+    /// 0 for a record that has none.
+    pub timestamp_ms: i64,
+    pub key_hash: Option<u64>,
+    pub preview: Option<Box<Preview>>,
+}
+
+/// The start of a record's key and value, as text.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Preview {
+    pub key: Option<String>,
+    pub value: Option<String>,
+}
+
+/// One group's dead letters.
+#[derive(Debug, Clone, Default)]
+pub struct DeadLetters {
+    /// With the original record's timestamp, if the letter has it.
+    pub records: BTreeMap<RecordId, Option<i64>>,
+    /// Letters written before this time may be missing.
+    pub complete_since_ms: i64,
+}
+
+pub(crate) fn timestamp_ms(message: &BorrowedMessage<'_>) -> i64 {
+    message.timestamp().to_millis().unwrap_or(0).max(0)
+}
+
+pub(crate) fn keep_record(kept: &mut VecDeque<Record>, message: &BorrowedMessage<'_>) {
+    let text = |bytes: &[u8]| match bytes.split_at_checked(PREVIEW_BYTES) {
+        Some((start, [_, ..])) => String::from_utf8_lossy(start).into_owned() + "…",
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    };
+    if let Some(aged) = kept.len().checked_sub(PREVIEWS) {
+        kept[aged].preview = None;
+    }
+    kept.push_back(Record {
+        offset: message.offset(),
+        timestamp_ms: timestamp_ms(message),
+        key_hash: message
+            .key()
+            .map(|key| BuildHasherDefault::<DefaultHasher>::new().hash_one(key)),
+        preview: Some(Box::new(Preview {
+            key: message.key().map(text),
+            value: message.payload().map(text),
+        })),
+    });
+}
+
+pub(crate) struct Letter {
+    written_ms: i64,
+    /// `None` without Spring Kafka's headers.
+    origin: Option<Origin>,
+}
+
+struct Origin {
+    topic: Box<[u8]>,
+    group: Option<Box<[u8]>>,
+    record: RecordId,
+    timestamp_ms: Option<i64>,
+}
+
+pub(crate) fn keep_letter(kept: &mut VecDeque<Letter>, message: &BorrowedMessage<'_>) {
+    let long = |name| Some(i64::from_be_bytes(header(message, name)?.try_into().ok()?));
+    let origin = || {
+        let partition = i32::from_be_bytes(
+            header(message, c"kafka_dlt-original-partition")?
+                .try_into()
+                .ok()?,
+        );
+        Some(Origin {
+            topic: header(message, c"kafka_dlt-original-topic")?.into(),
+            group: header(message, c"kafka_dlt-original-consumer-group").map(Box::from),
+            record: RecordId::new(partition, long(c"kafka_dlt-original-offset")?),
+            timestamp_ms: long(c"kafka_dlt-original-timestamp").filter(|&millis| millis > 0),
+        })
+    };
+    kept.push_back(Letter {
+        written_ms: timestamp_ms(message),
+        origin: origin(),
+    });
+}
+
+impl Tail<Letter> {
+    /// `nameless_too` also takes the letters that name no group.
+    pub(crate) fn of_group(
+        &self,
+        topic: &str,
+        group: &str,
+        nameless_too: bool,
+        now_ms: i64,
+    ) -> DeadLetters {
+        let origins = self
+            .kept
+            .values()
+            .flatten()
+            .filter_map(|letter| letter.origin.as_ref());
+        let ours = origins.filter(|origin| {
+            *origin.topic == *topic.as_bytes()
+                && origin
+                    .group
+                    .as_deref()
+                    .map_or(nameless_too, |name| name == group.as_bytes())
+        });
+        let cut_short = self
+            .kept
+            .iter()
+            .filter(|(partition, _)| self.cut_short[partition]);
+        // A letter is written after its record, so one that is gone was about an older record.
+        let horizons =
+            cut_short.map(|(_, kept)| kept.front().map_or(now_ms, |letter| letter.written_ms));
+        DeadLetters {
+            records: ours
+                .map(|origin| (origin.record, origin.timestamp_ms))
+                .collect(),
+            complete_since_ms: horizons.max().unwrap_or(0),
+        }
+    }
+}

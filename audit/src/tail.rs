@@ -1,0 +1,132 @@
+//! Follows a topic and keeps something of its latest records.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use rdkafka::consumer::Consumer;
+use rdkafka::error::KafkaResult;
+use rdkafka::message::BorrowedMessage;
+use rdkafka::{ClientConfig, Message, Offset};
+
+use crate::broker::{self, Client, Spans};
+
+const POLL: Duration = Duration::from_millis(20);
+/// However many partitions share the bound, each keeps enough for a strip on the page.
+const LEAST_PER_PARTITION: usize = 64;
+
+pub(crate) type Kept<T> = BTreeMap<i32, VecDeque<T>>;
+
+pub(crate) struct Tail<T> {
+    client: Client,
+    topic: String,
+    max_records: usize,
+    /// Adds a record to what its partition keeps.
+    keep: fn(&mut VecDeque<T>, &BorrowedMessage<'_>),
+    pub(crate) kept: Kept<T>,
+    /// For each partition, the next offset to read.
+    next: BTreeMap<i32, i64>,
+    /// The partitions that have, or had, older records than the ones kept.
+    pub(crate) cut_short: BTreeMap<i32, bool>,
+}
+
+impl<T> Tail<T> {
+    pub(crate) fn new(
+        config: &ClientConfig,
+        topic: &str,
+        max_records: usize,
+        keep: fn(&mut VecDeque<T>, &BorrowedMessage<'_>),
+    ) -> KafkaResult<Self> {
+        Ok(Self {
+            client: broker::connect(config)?,
+            topic: topic.to_owned(),
+            max_records,
+            keep,
+            kept: Kept::new(),
+            next: BTreeMap::new(),
+            cut_short: BTreeMap::new(),
+        })
+    }
+
+    /// Whether the log has shrunk below what was read, as when the topic is created again.
+    pub(crate) fn is_ahead_of(&self, spans: &Spans) -> bool {
+        self.next
+            .iter()
+            .any(|(partition, &next)| spans.get(partition).is_none_or(|span| span.end < next))
+    }
+
+    /// Reads up to the ends in `spans`, and returns whether it got there within `patience`.
+    pub(crate) fn catch_up(&mut self, spans: &Spans, patience: Duration) -> KafkaResult<bool> {
+        let each = (self.max_records / spans.len().max(1)).max(LEAST_PER_PARTITION);
+        self.assign(spans, each)?;
+        let deadline = Instant::now() + patience;
+        let is_behind = |next: &BTreeMap<i32, i64>| {
+            spans
+                .iter()
+                .any(|(partition, span)| next[partition] < span.end)
+        };
+        if !is_behind(&self.next) {
+            self.poll(Duration::ZERO, each)?;
+        }
+        while is_behind(&self.next) {
+            if Instant::now() > deadline {
+                return Ok(false);
+            }
+            self.poll(POLL, each)?;
+        }
+        Ok(true)
+    }
+
+    /// Starts on new partitions, and jumps over whatever would be dropped as soon as it is read.
+    fn assign(&mut self, spans: &Spans, each: usize) -> KafkaResult<()> {
+        let mut changed = false;
+        for (&partition, span) in spans {
+            let from = span.start.max(span.end - each as i64);
+            if self.next.get(&partition).is_none_or(|&next| next < from) {
+                self.next.insert(partition, from);
+                self.kept.insert(partition, VecDeque::new());
+                self.cut_short.insert(partition, from > 0);
+                changed = true;
+            }
+        }
+        if changed {
+            let offsets = self
+                .next
+                .iter()
+                .map(|(&partition, &next)| (partition, Offset::Offset(next)));
+            self.client
+                .assign(&broker::list_of(&self.topic, offsets)?)?;
+        }
+        Ok(())
+    }
+
+    fn poll(&mut self, timeout: Duration, each: usize) -> KafkaResult<()> {
+        match self.client.poll(timeout) {
+            Some(Ok(message)) => {
+                let partition = message.partition();
+                let next = self.next.entry(partition).or_default();
+                if message.offset() >= *next {
+                    *next = message.offset() + 1;
+                    let kept = self.kept.entry(partition).or_default();
+                    while kept.len() >= each {
+                        kept.pop_front();
+                        self.cut_short.insert(partition, true);
+                    }
+                    (self.keep)(kept, &message);
+                }
+            }
+            // The client heals by itself, and the deadline covers the rest.
+            Some(Err(_)) => {}
+            // A transaction's marker has an offset but is no record: only the position passes it.
+            None => {
+                for entry in self.client.position()?.elements() {
+                    if let (Offset::Offset(position), Some(next)) =
+                        (entry.offset(), self.next.get_mut(&entry.partition()))
+                    {
+                        *next = position.max(*next);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,473 @@
+//! The audit against a broker and a running mock service. The tests play the consumer themselves.
+#![allow(clippy::unwrap_used)]
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use audit::{Audit, Auditor, GroupState, Reader, Target, Verdict};
+use common::Shutdown;
+use common::settings::Env;
+use common::wire::{RecordId, now_ms};
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::mocking::MockCluster;
+use rdkafka::producer::{BaseProducer, BaseRecord, DefaultProducerContext, Producer};
+use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+use tokio::net::TcpListener;
+use tokio::task::{JoinHandle, JoinSet};
+
+const WAIT: Duration = Duration::from_secs(60);
+
+struct Stack {
+    embedded: Option<MockCluster<'static, DefaultProducerContext>>,
+    config: ClientConfig,
+    /// Of the topic and of the group.
+    name: String,
+    dead_letters: String,
+    mock_url: String,
+    mock: Option<(Shutdown, JoinHandle<()>)>,
+    ledger_dir: tempfile::TempDir,
+    http: reqwest::Client,
+}
+
+impl Stack {
+    async fn start(variables: &[(&str, &str)]) -> Self {
+        let real = std::env::var("TEST_BOOTSTRAP_SERVER").ok();
+        let embedded = real.is_none().then(|| MockCluster::new(1).unwrap());
+        let mut config = ClientConfig::new();
+        config.set(
+            "bootstrap.servers",
+            real.unwrap_or_else(|| embedded.as_ref().unwrap().bootstrap_servers()),
+        );
+        let name = format!("audit-{}", rand::random::<u32>());
+        let mut stack = Self {
+            embedded,
+            config,
+            dead_letters: format!("{name}-dlt"),
+            name,
+            mock_url: "http://127.0.0.1:0".into(),
+            mock: None,
+            ledger_dir: tempfile::tempdir().unwrap(),
+            http: reqwest::Client::builder().no_proxy().build().unwrap(),
+        };
+        stack.create(&stack.name).await;
+        stack.start_mock(variables).await;
+        stack
+    }
+
+    async fn start_real() -> Self {
+        assert!(
+            std::env::var("TEST_BOOTSTRAP_SERVER").is_ok(),
+            "needs TEST_BOOTSTRAP_SERVER"
+        );
+        Self::start(&[]).await
+    }
+
+    async fn start_mock(&mut self, variables: &[(&str, &str)]) {
+        let folder = self.ledger_dir.path().to_str().unwrap();
+        let calm = [
+            ("PERCENT_OF_ERROR", "0"),
+            ("LATENCY_MS", "0"),
+            ("LEDGER_DIR", folder),
+        ];
+        let env = Env::new(
+            mock_service::DEFAULTS,
+            calm.iter().chain(variables).copied(),
+        );
+        let listener = TcpListener::bind(self.mock_url.trim_start_matches("http://"))
+            .await
+            .unwrap();
+        self.mock_url = format!("http://{}", listener.local_addr().unwrap());
+        let shutdown = Shutdown::new();
+        let stop = shutdown.clone();
+        self.mock = Some((
+            shutdown,
+            tokio::spawn(async move { mock_service::run(&env, listener, stop).await.unwrap() }),
+        ));
+    }
+
+    async fn stop_mock(&mut self) {
+        let (shutdown, task) = self.mock.take().unwrap();
+        shutdown.cancel();
+        task.await.unwrap();
+    }
+
+    async fn create(&self, topic: &str) {
+        if let Some(cluster) = &self.embedded {
+            return cluster.create_topic(topic, 4, 1).unwrap();
+        }
+        let admin: AdminClient<_> = self.config.create().unwrap();
+        let topic = NewTopic::new(topic, 4, TopicReplication::Fixed(1));
+        admin
+            .create_topics([&topic], &AdminOptions::new())
+            .await
+            .unwrap()
+            .remove(0)
+            .unwrap();
+    }
+
+    async fn delete_topics(&self) {
+        if self.embedded.is_none() {
+            let admin: AdminClient<_> = self.config.create().unwrap();
+            admin
+                .delete_topics(&[&self.name, &self.dead_letters], &AdminOptions::new())
+                .await
+                .unwrap()
+                .remove(0)
+                .unwrap();
+        }
+    }
+
+    fn send<'a>(&self, records: impl Iterator<Item = BaseRecord<'a, str, str>>) {
+        let producer: BaseProducer = self.config.create().unwrap();
+        records.for_each(|record| producer.send(record).unwrap());
+        producer.flush(WAIT).unwrap();
+    }
+
+    fn produce(&self, partition: i32, count: usize, at_ms: i64) {
+        self.send((0..count).map(|_| {
+            BaseRecord::to(&self.name)
+                .partition(partition)
+                .key("key")
+                .payload("value")
+                .timestamp(at_ms)
+        }));
+    }
+
+    fn request(&self, partition: i32, offset: i64) -> reqwest::RequestBuilder {
+        let request = self
+            .http
+            .post(format!("{}/service", self.mock_url))
+            .header("x-consumer-group", &self.name);
+        request.header(
+            "idempotency-key",
+            format!("{}-{partition}-{offset}", self.name),
+        )
+    }
+
+    async fn call(&self, offsets: impl IntoIterator<Item = i64>) {
+        for offset in offsets {
+            self.request(0, offset).send().await.unwrap();
+        }
+    }
+
+    fn commit(&self, partition: i32, offset: i64) {
+        let consumer: BaseConsumer = self
+            .config
+            .clone()
+            .set("group.id", &self.name)
+            .create()
+            .unwrap();
+        let mut list = TopicPartitionList::new();
+        list.add_partition_offset(&self.name, partition, Offset::Offset(offset))
+            .unwrap();
+        consumer.commit(&list, CommitMode::Sync).unwrap();
+    }
+
+    fn auditor(&self, whole_history: bool) -> Auditor {
+        let target = Target {
+            topic: &self.name,
+            dead_letter_topic: Some(&self.dead_letters),
+            mock_url: &self.mock_url,
+            whole_history,
+        };
+        Auditor::new(&self.config, target).unwrap()
+    }
+
+    /// A new topic's leaders take a moment to be known.
+    async fn audit(&self, auditor: &Auditor) -> Audit {
+        let deadline = Instant::now() + WAIT;
+        loop {
+            match auditor.audit(&self.name).await {
+                Ok(audit) => return audit,
+                Err(error) => assert!(Instant::now() < deadline, "{error}"),
+            }
+        }
+    }
+}
+
+fn ids(offsets: impl IntoIterator<Item = i64>) -> BTreeSet<RecordId> {
+    offsets
+        .into_iter()
+        .map(|offset| RecordId::new(0, offset))
+        .collect()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_kept_auditor_follows_commits_records_dead_letters_and_calls() {
+    let stack = Stack::start(&[]).await;
+    let auditor = stack.auditor(true);
+    stack.produce(0, 3, now_ms());
+    let first = stack.audit(&auditor).await;
+    assert_eq!(
+        (
+            first.lag(),
+            first.partitions[0].committed,
+            first.verdict.pending
+        ),
+        (3, None, ids(0..3))
+    );
+
+    stack.produce(0, 5, now_ms());
+    stack.call([1, 0, 2, 2]).await;
+    stack.create(&stack.dead_letters).await;
+    let letter = |group: &str, offset: i64| {
+        let header = |key, value| Header {
+            key,
+            value: Some(value),
+        };
+        let headers = OwnedHeaders::new()
+            .insert(header("kafka_dlt-original-topic", stack.name.as_bytes()))
+            .insert(header(
+                "kafka_dlt-original-consumer-group",
+                group.as_bytes(),
+            ))
+            .insert(header("kafka_dlt-original-partition", &[0; 4]))
+            .insert(header("kafka_dlt-original-offset", &offset.to_be_bytes()));
+        BaseRecord::to(&stack.dead_letters).headers(headers)
+    };
+    stack.send(
+        [
+            letter(&stack.name, 3),
+            letter("another", 4),
+            BaseRecord::to(&stack.dead_letters),
+        ]
+        .into_iter(),
+    );
+    stack.commit(0, 5);
+
+    let audit = stack.audit(&auditor).await;
+    let expected = Verdict {
+        records: 8,
+        delivered: ids(0..3),
+        reordered: ids([0]),
+        duplicated: ids([2]),
+        dead_lettered: ids([3]),
+        lost: ids([4]),
+        pending: ids(5..8),
+        unknown: ids([]),
+    };
+    assert_eq!(
+        (&audit.verdict, audit.calls, audit.lag()),
+        (&expected, 4, 3)
+    );
+    assert_eq!(
+        auditor
+            .describe(&stack.name)
+            .await
+            .unwrap()
+            .map(|group| group.state),
+        stack.embedded.is_none().then_some(GroupState::Empty)
+    );
+    stack.delete_topics().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn history_survives_a_restart_of_the_mock_and_a_cleared_one_accuses_nobody() {
+    let mut stack = Stack::start(&[]).await;
+    let auditor = stack.auditor(true);
+    stack.produce(0, 6, now_ms());
+    stack.call(0..3).await;
+    assert_eq!(stack.audit(&auditor).await.verdict.delivered, ids(0..3));
+    stack.stop_mock().await;
+    assert!(matches!(
+        auditor.audit(&stack.name).await,
+        Err(audit::Error::Mock(_))
+    ));
+    stack.start_mock(&[]).await;
+    stack.call([5]).await;
+    stack.commit(0, 6);
+    let verdict = stack.audit(&auditor).await.verdict;
+    assert_eq!(
+        (verdict.delivered, verdict.lost),
+        (ids([0, 1, 2, 5]), ids([3, 4]))
+    );
+
+    stack
+        .http
+        .delete(format!("{}/ledger", stack.mock_url))
+        .send()
+        .await
+        .unwrap();
+    stack.call([0, 5]).await;
+    let verdict = stack.audit(&stack.auditor(false)).await.verdict;
+    assert_eq!((verdict.lost, verdict.unknown), (ids([]), ids(1..5)));
+    assert_eq!(stack.audit(&auditor).await.verdict.delivered, ids([0, 5]));
+    stack.delete_topics().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_the_ledger_dropped_is_unknown() {
+    let stack = Stack::start(&[("LEDGER_MAX_RECORDS", "4")]).await;
+    let auditor = stack.auditor(true);
+    stack.produce(0, 9, now_ms());
+    stack.call(0..3).await;
+    stack.audit(&auditor).await;
+    stack.call([3, 4, 5, 6, 8]).await;
+    stack.commit(0, 9);
+    let verdict = stack.audit(&auditor).await.verdict;
+    assert_eq!((verdict.unknown, verdict.lost), (ids(0..4), ids([7])));
+    stack.delete_topics().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_missing_topic_is_named_and_not_created() {
+    let stack = Stack::start(&[]).await;
+    let mut reader = Reader::new(&stack.config, &stack.dead_letters, None, 100);
+    for _ in 0..2 {
+        assert!(matches!(
+            reader.sample(&[], WAIT),
+            Err(audit::Error::NoTopic(_))
+        ));
+    }
+    stack.delete_topics().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs a real broker: make test-kafka"]
+async fn real_kafka_describes_members_under_both_protocols() {
+    let stack = Stack::start_real().await;
+    let auditor = stack.auditor(true);
+    for protocol in ["classic", "consumer"] {
+        let group = format!("{}-{protocol}", stack.name);
+        let consumer: BaseConsumer = stack
+            .config
+            .clone()
+            .set("group.id", &group)
+            .set("group.protocol", protocol)
+            .set("client.id", protocol)
+            .create()
+            .unwrap();
+        consumer.subscribe(&[&stack.name]).unwrap();
+        let deadline = Instant::now() + WAIT;
+        let member = loop {
+            consumer.poll(Duration::from_millis(50));
+            match auditor.describe(&group).await {
+                Ok(Some(mut group))
+                    if group.state == GroupState::Stable
+                        && group.members[0].partitions.len() == 4 =>
+                {
+                    break group.members.remove(0);
+                }
+                other => assert!(Instant::now() < deadline, "{other:?}"),
+            }
+        };
+        assert!(member.client_id == protocol && !member.id.is_empty());
+        let listed = Reader::new(&stack.config, &stack.name, None, 100)
+            .list_groups()
+            .unwrap()
+            .unwrap();
+        assert!(
+            listed.contains(&group)
+                && !listed.iter().any(|name| name == "retriable-consumer-audit")
+        );
+    }
+    stack.delete_topics().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs a real broker: make test-kafka"]
+async fn real_kafka_recreated_topic_is_judged_afresh() {
+    let stack = Stack::start_real().await;
+    let auditor = stack.auditor(false);
+    stack.produce(0, 3, now_ms());
+    stack.call(0..3).await;
+    stack.commit(0, 3);
+    assert_eq!(stack.audit(&auditor).await.verdict.delivered, ids(0..3));
+
+    stack.delete_topics().await;
+    stack.create(&stack.name).await;
+    // Later than the old calls by more than two clocks may differ, and longer than the old log.
+    stack.produce(0, 5, now_ms() + 60_000);
+    let expected = Verdict {
+        records: 5,
+        pending: ids(0..5),
+        ..Verdict::default()
+    };
+    assert_eq!(stack.audit(&auditor).await.verdict, expected);
+    stack.delete_topics().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs a real broker: make test-kafka"]
+async fn real_kafka_aborted_records_and_markers_are_not_lost() {
+    let stack = Stack::start_real().await;
+    let producer: BaseProducer = stack
+        .config
+        .clone()
+        .set("transactional.id", &stack.name)
+        .create()
+        .unwrap();
+    producer.init_transactions(WAIT).unwrap();
+    for end in [
+        BaseProducer::commit_transaction,
+        BaseProducer::abort_transaction,
+    ] {
+        producer.begin_transaction().unwrap();
+        producer
+            .send(
+                BaseRecord::<str, str>::to(&stack.name)
+                    .partition(0)
+                    .payload("value"),
+            )
+            .unwrap();
+        producer.flush(WAIT).unwrap();
+        end(&producer, WAIT).unwrap();
+    }
+    stack.call([0]).await;
+    stack.commit(0, 4);
+    let expected = Verdict {
+        records: 1,
+        delivered: ids([0]),
+        ..Verdict::default()
+    };
+    assert_eq!(stack.audit(&stack.auditor(true)).await.verdict, expected);
+    stack.delete_topics().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "takes a minute: make test-long"]
+async fn long_hundred_thousand_records_leave_nothing_unknown() {
+    const EACH: i64 = 25_000;
+    let stack = Stack::start(&[("LEDGER_MAX_RECORDS", "100000")]).await;
+    let auditor = stack.auditor(true);
+    (0..4).for_each(|partition| stack.produce(partition, EACH as usize, now_ms()));
+    let mut callers = JoinSet::new();
+    for partition in 0..4 {
+        let offsets =
+            (0..EACH).flat_map(|offset| std::iter::repeat_n(offset, 1 + offset as usize % 2));
+        let requests: Vec<_> = offsets
+            .filter(|&offset| offset != 10)
+            .map(|offset| stack.request(partition, offset))
+            .collect();
+        callers.spawn(async move {
+            for request in requests {
+                request.send().await.unwrap().bytes().await.unwrap();
+            }
+        });
+    }
+    callers.join_all().await;
+    (0..4).for_each(|partition| stack.commit(partition, EACH));
+    for round in ["first", "repeated"] {
+        let start = Instant::now();
+        let Audit { verdict, calls, .. } = stack.audit(&auditor).await;
+        println!("the {round} audit took {:?}", start.elapsed());
+        assert_eq!(
+            verdict.lost,
+            (0..4)
+                .map(|partition| RecordId::new(partition, 10))
+                .collect()
+        );
+        assert_eq!(
+            (
+                calls,
+                verdict.delivered.len(),
+                verdict.duplicated.len(),
+                verdict.unknown.len()
+            ),
+            (149_996, 99_996, 50_000, 0)
+        );
+    }
+    stack.delete_topics().await;
+}

@@ -1,0 +1,217 @@
+//! What the HTTP servers share: serving, refusing, and keeping other sites out.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::rejection::{BytesRejection, JsonRejection, QueryRejection};
+use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::serve::ListenerExt;
+use axum::{Json, Router};
+use serde::Deserialize;
+use tokio::net::TcpListener;
+
+use crate::settings::clean;
+use crate::wire::ErrorBody;
+
+/// The largest body of a control request.
+pub const MAX_CONTROL_BYTES: usize = 64 * 1024;
+/// How long requests in progress get to finish at shutdown. A held call never would.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// A variable that lists names, separated by commas.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(from = "String")]
+pub struct Names(pub Vec<String>);
+
+impl From<String> for Names {
+    fn from(text: String) -> Self {
+        let names = text
+            .split(',')
+            .map(|name| clean(name).trim_matches(['"', '\'']));
+        Self(
+            names
+                .filter(|name| !name.is_empty())
+                .map(str::to_owned)
+                .collect(),
+        )
+    }
+}
+
+/// An error status with a JSON body that says why.
+#[derive(Debug)]
+pub struct Refusal(pub StatusCode, pub String);
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        (self.0, Json(ErrorBody { error: self.1 })).into_response()
+    }
+}
+
+impl Refusal {
+    /// For a body that could not be read within `limit` bytes.
+    pub fn of_body(rejection: &BytesRejection, limit: usize) -> Self {
+        match rejection.status() {
+            status @ StatusCode::PAYLOAD_TOO_LARGE => Self(
+                status,
+                format!("the body is over the limit of {limit} bytes"),
+            ),
+            status => Self(status, rejection.body_text()),
+        }
+    }
+}
+
+impl From<JsonRejection> for Refusal {
+    fn from(rejection: JsonRejection) -> Self {
+        match rejection {
+            JsonRejection::BytesRejection(body) => Self::of_body(&body, MAX_CONTROL_BYTES),
+            other => Self(other.status(), other.body_text()),
+        }
+    }
+}
+
+impl From<QueryRejection> for Refusal {
+    fn from(rejection: QueryRejection) -> Self {
+        Self(rejection.status(), rejection.body_text())
+    }
+}
+
+/// Serves `routes` and `GET /health` until `shutdown` completes.
+pub async fn serve(
+    listener: TcpListener,
+    routes: Router,
+    shutdown: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    let routes = routes.route("/health", get("ok\n"));
+    // Without this, a small answer can wait 40 ms for an ACK. Failing to set it costs only that.
+    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let stop = tokio_util::sync::CancellationToken::new();
+    let server =
+        axum::serve(listener, routes).with_graceful_shutdown(stop.clone().cancelled_owned());
+    let deadline = async {
+        shutdown.await;
+        stop.cancel();
+        tokio::time::sleep(GRACE).await;
+    };
+    tokio::select! {
+        result = server => Ok(result?),
+        () = deadline => Ok(()),
+    }
+}
+
+/// Keeps other sites' pages away from `routes`, and bounds their bodies.
+pub fn guard(routes: Router, allowed_hosts: Names) -> Router {
+    async fn check(State(allowed): State<Arc<Names>>, request: Request, next: Next) -> Response {
+        match objection(request.headers(), request.method().is_safe(), &allowed) {
+            Some(why) => Refusal(StatusCode::FORBIDDEN, why).into_response(),
+            None => next.run(request).await,
+        }
+    }
+    routes
+        .layer(middleware::from_fn_with_state(
+            Arc::new(allowed_hosts),
+            check,
+        ))
+        .layer(DefaultBodyLimit::max(MAX_CONTROL_BYTES))
+}
+
+fn objection(headers: &HeaderMap, only_reads: bool, allowed_hosts: &Names) -> Option<String> {
+    let host = headers
+        .get(header::HOST)
+        .map(|host| host.to_str().unwrap_or_default());
+    if let Some(host) = host.filter(|host| !is_ours(host, allowed_hosts)) {
+        return Some(format!(
+            "the host {host:?} is not this server's: add its name to ALLOWED_HOSTS"
+        ));
+    }
+    (!only_reads && is_cross_site(headers))
+        .then(|| "another site's page may not change anything here".to_owned())
+}
+
+/// Whether a browser sent this request for a page of another origin.
+pub fn is_cross_site(headers: &HeaderMap) -> bool {
+    let text = |name| {
+        headers
+            .get(name)
+            .map(|value| value.to_str().unwrap_or_default())
+    };
+    match (text("sec-fetch-site"), text("origin")) {
+        (Some(site), _) if !matches!(site, "same-origin" | "none") => true,
+        (_, Some(origin)) => origin
+            .split_once("://")
+            .is_none_or(|(_, host)| Some(host) != text("host")),
+        _ => false,
+    }
+}
+
+/// A site can point a name of its own at 127.0.0.1 and so become this server's origin. It cannot
+/// own an address, a name without a dot (`localhost`, a Compose service) or a reserved suffix.
+fn is_ours(host: &str, allowed_hosts: &Names) -> bool {
+    let name_of = |host: &str| Some(host.trim().parse::<Authority>().ok()?.host().to_lowercase());
+    let Some(name) = name_of(host) else {
+        return false;
+    };
+    !name.contains('.')
+        || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+        || [".localhost", ".local", ".internal"]
+            .iter()
+            .any(|suffix| name.ends_with(suffix))
+        || allowed_hosts
+            .0
+            .iter()
+            .filter_map(|host| name_of(host))
+            .any(|allowed| allowed == name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn may_change(headers: &[(&'static str, &str)]) -> bool {
+        let headers = headers
+            .iter()
+            .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()));
+        objection(
+            &headers.collect(),
+            false,
+            &Names::from("'lag.example.org, Other.example.org:80'\r".to_owned()),
+        )
+        .is_none()
+    }
+
+    #[test]
+    fn our_own_names_pass() {
+        for host in [
+            "localhost:8082",
+            "127.0.0.1:8082",
+            "[::1]:80",
+            "mock-service:8090",
+            "host.docker.internal",
+            "other.example.org",
+        ] {
+            assert!(may_change(&[("host", host)]), "{host}");
+            assert!(
+                may_change(&[("host", host), ("origin", &format!("http://{host}"))]),
+                "{host}"
+            );
+        }
+    }
+
+    #[test]
+    fn other_sites_do_not() {
+        let host = ("host", "localhost:8082");
+        assert!(!may_change(&[host, ("origin", "http://other.test")]));
+        assert!(!may_change(&[host, ("origin", "http://localhost:3000")]));
+        assert!(!may_change(&[host, ("origin", "null")]));
+        assert!(!may_change(&[host, ("sec-fetch-site", "same-site")]));
+        assert!(!may_change(&[
+            ("host", "other.test:8082"),
+            ("origin", "http://other.test:8082")
+        ]));
+    }
+}

@@ -1,0 +1,182 @@
+//! One group's calls for one topic, in bounded memory. Pure: time and versions are passed in.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Bound;
+
+use common::wire::{Call, Dropped, RecordCalls, RecordId};
+
+/// How many of a record's calls are kept in detail. The counts cover them all.
+const CALLS_KEPT: usize = 12;
+
+#[derive(Debug, Default)]
+pub(crate) struct Book {
+    pub(crate) calls: u64,
+    pub(crate) in_flight: u64,
+    pub(crate) dropped: Dropped,
+    /// In the order of their last change: readers follow the back, and the bound eats the front.
+    by_version: BTreeMap<u64, RecordCalls>,
+    versions: HashMap<RecordId, u64>,
+}
+
+impl Book {
+    pub(crate) fn len(&self) -> usize {
+        self.versions.len()
+    }
+
+    pub(crate) fn contains(&self, record: RecordId) -> bool {
+        self.versions.contains_key(&record)
+    }
+
+    pub(crate) fn after(&self, version: u64) -> impl Iterator<Item = &RecordCalls> {
+        self.by_version
+            .range((Bound::Excluded(version), Bound::Unbounded))
+            .map(|(_, entry)| entry)
+    }
+
+    /// Notes the start of a call, and returns which attempt it is.
+    pub(crate) fn begin(&mut self, record: RecordId, version: u64, now_ms: i64) -> u32 {
+        let mut entry = self.take(record, version, now_ms);
+        entry.attempts = entry.attempts.saturating_add(1);
+        entry.in_flight += 1;
+        self.put(entry).attempts
+    }
+
+    pub(crate) fn finish(&mut self, record: RecordId, call: Call) -> &RecordCalls {
+        let mut entry = self.take(record, call.version, call.at_ms);
+        entry.attempts = entry.attempts.max(call.attempt);
+        entry.in_flight = entry.in_flight.saturating_sub(1);
+        entry.accepted = entry
+            .accepted
+            .saturating_add(call.outcome.is_accepted().into());
+        if entry.calls.len() >= CALLS_KEPT {
+            let oldest_failure = entry
+                .calls
+                .iter()
+                .position(|call| !call.outcome.is_accepted());
+            entry.calls.remove(oldest_failure.unwrap_or(1));
+        }
+        entry.calls.reserve_exact(1);
+        entry.calls.push(call);
+        self.put(entry)
+    }
+
+    /// Takes back an entry from the journal, unless a later state of it is here already.
+    pub(crate) fn restore(&mut self, entry: RecordCalls) {
+        if self.versions.get(&entry.record) < Some(&entry.version) {
+            self.take(entry.record, 0, 0);
+            self.put(RecordCalls {
+                in_flight: 0,
+                ..entry
+            });
+        }
+    }
+
+    /// Drops the records that have been quiet longest, and remembers how far that went.
+    pub(crate) fn trim(&mut self, max_records: usize) {
+        while let Some(oldest) = self.by_version.first_entry() {
+            if self.versions.len() <= max_records && *oldest.key() > self.dropped.version {
+                return;
+            }
+            let entry = oldest.remove();
+            self.versions.remove(&entry.record);
+            self.dropped.version = self.dropped.version.max(entry.version);
+            self.dropped.at_ms = self.dropped.at_ms.max(entry.changed_at_ms);
+            let highest = self
+                .dropped
+                .offsets
+                .entry(entry.record.partition)
+                .or_default();
+            *highest = entry.record.offset.max(*highest);
+        }
+    }
+
+    fn take(&mut self, record: RecordId, version: u64, changed_at_ms: i64) -> RecordCalls {
+        match self
+            .versions
+            .get(&record)
+            .and_then(|old| self.by_version.remove(old))
+        {
+            Some(entry) => RecordCalls {
+                version,
+                changed_at_ms,
+                ..entry
+            },
+            None => RecordCalls {
+                record,
+                version,
+                changed_at_ms,
+                attempts: 0,
+                accepted: 0,
+                in_flight: 0,
+                calls: Vec::new(),
+            },
+        }
+    }
+
+    fn put(&mut self, entry: RecordCalls) -> &RecordCalls {
+        self.versions.insert(entry.record, entry.version);
+        self.by_version.entry(entry.version).or_insert(entry)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use common::wire::Outcome;
+
+    use super::*;
+
+    fn call(book: &mut Book, offset: i64, outcome: Outcome) -> RecordCalls {
+        book.calls += 1;
+        let (record, version) = (RecordId::new(0, offset), book.calls * 2);
+        let attempt = book.begin(record, version - 1, 0);
+        book.finish(
+            record,
+            Call {
+                attempt,
+                at_ms: 0,
+                version,
+                outcome,
+            },
+        )
+        .clone()
+    }
+
+    #[test]
+    fn endless_retries_keep_the_counts_and_the_accepted_calls() {
+        let mut book = Book::default();
+        for attempt in 1..100 {
+            call(
+                &mut book,
+                0,
+                if attempt % 40 == 0 {
+                    Outcome::Accepted
+                } else {
+                    Outcome::Failed(500)
+                },
+            );
+        }
+        let entry = call(&mut book, 0, Outcome::Abandoned);
+        assert_eq!(
+            (entry.attempts, entry.accepted, entry.in_flight),
+            (100, 2, 0)
+        );
+        let kept: Vec<_> = entry.calls.iter().map(|call| call.attempt).collect();
+        assert_eq!(kept, [40, 80, 91, 92, 93, 94, 95, 96, 97, 98, 99, 100]);
+    }
+
+    #[test]
+    fn the_quietest_records_are_dropped_and_marked() {
+        let mut book = Book::default();
+        for offset in [0, 1, 2, 0, 3] {
+            call(&mut book, offset, Outcome::Accepted);
+            book.trim(3);
+        }
+        assert_eq!(
+            book.after(0)
+                .map(|entry| entry.record.offset)
+                .collect::<Vec<_>>(),
+            [2, 0, 3]
+        );
+        assert_eq!(book.dropped.offsets, [(0, 1)].into());
+    }
+}

@@ -1,0 +1,86 @@
+//! Who is calling, and for which record, as the headers say.
+
+use axum::http::HeaderMap;
+use common::wire::RecordId;
+
+use crate::limits::{MAX_GROUP_BYTES, MAX_PARTITIONS, MAX_TOPIC_BYTES, OverLimit};
+
+const BAD_KEY_CHARS_KEPT: usize = 300;
+
+#[derive(Debug)]
+pub(crate) struct Caller {
+    pub(crate) group: String,
+    pub(crate) named_group: bool,
+    /// Empty without a usable key.
+    pub(crate) topic: String,
+    pub(crate) record: Option<RecordId>,
+    pub(crate) bad_key: Option<String>,
+}
+
+impl Caller {
+    pub(crate) fn from_headers(
+        headers: &HeaderMap,
+        default_group: &str,
+    ) -> Result<Self, OverLimit> {
+        let text = |name| {
+            headers
+                .get(name)
+                .filter(|value| !value.is_empty())
+                .map(|value| String::from_utf8_lossy(value.as_bytes()))
+        };
+        let (group, key) = (text("x-consumer-group"), text("idempotency-key"));
+        if group
+            .as_ref()
+            .is_some_and(|name| name.len() > MAX_GROUP_BYTES)
+        {
+            return Err(OverLimit::GroupName);
+        }
+        let parsed = key.as_deref().and_then(parse_key);
+        Ok(Self {
+            group: group.as_deref().unwrap_or(default_group).to_owned(),
+            named_group: group.is_some(),
+            topic: parsed.map_or("", |(topic, _)| topic).to_owned(),
+            record: parsed.map(|(_, record)| record),
+            bad_key: key
+                .as_ref()
+                .filter(|_| parsed.is_none())
+                .map(|key| key.chars().take(BAD_KEY_CHARS_KEPT).collect()),
+        })
+    }
+}
+
+/// From the right, since a topic's name may hold dashes and digits.
+fn parse_key(key: &str) -> Option<(&str, RecordId)> {
+    // The IETF draft for this header puts the key in quotes.
+    let (rest, offset) = key.trim_matches('"').rsplit_once('-')?;
+    let (topic, partition) = rest.rsplit_once('-')?;
+    let record = RecordId::new(partition.parse().ok()?, offset.parse().ok()?);
+    ((1..=MAX_TOPIC_BYTES).contains(&topic.len()) && record.partition < MAX_PARTITIONS)
+        .then_some((topic, record))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_are_read_from_the_right() {
+        assert_eq!(
+            parse_key("orders-2-v1-3-40"),
+            Some(("orders-2-v1", RecordId::new(3, 40)))
+        );
+        assert_eq!(parse_key("\"t-0-0\""), Some(("t", RecordId::new(0, 0))));
+        for bad in [
+            "",
+            "t-1",
+            "-1-2",
+            "t-x-2",
+            "t-1-",
+            "t:1:2",
+            "t-100000-1",
+            "t-1-99999999999999999999",
+        ] {
+            assert_eq!(parse_key(bad), None, "{bad}");
+        }
+    }
+}

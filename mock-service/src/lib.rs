@@ -1,0 +1,143 @@
+//! The flaky service that every consumer calls, and the ledger of those calls.
+//!
+//! `service` answers the calls, `fate` decides how each one ends, `control` changes the faults
+//! while it runs, and `ledger` remembers what happened. `docs/http.md` describes the routes.
+
+mod book;
+mod caller;
+mod control;
+mod fate;
+mod faults;
+mod holds;
+mod journal;
+mod ledger;
+mod limits;
+mod service;
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use axum::Router;
+use axum::extract::DefaultBodyLimit;
+use axum::routing::get;
+use common::settings::{Address, Count, Defaults, Env, Millis, Name, Percent};
+use common::web::Names;
+use common::wire::{Faults, now_ms};
+use common::{Shutdown, server, web};
+use serde::Deserialize;
+use tokio::net::TcpListener;
+
+use crate::faults::FaultBoard;
+use crate::holds::Holds;
+use crate::ledger::Ledger;
+
+pub const DEFAULTS: Defaults = &[&[
+    ("LISTEN_ADDR", "127.0.0.1:8090"),
+    ("PERCENT_OF_ERROR", "75"),
+    ("LATENCY_MS", "20"),
+    ("FAILURE_LATENCY_MS", ""),
+    ("FAILING_GROUPS", ""),
+    ("SEED", ""),
+    ("LEDGER_DIR", ""),
+    ("LEDGER_MAX_RECORDS", "50000"),
+    ("DEFAULT_GROUP", ""),
+    ("ALLOWED_HOSTS", ""),
+]];
+
+#[derive(Deserialize)]
+struct Settings {
+    listen_addr: Address,
+    percent_of_error: Percent,
+    latency_ms: Millis,
+    failure_latency_ms: Option<Millis>,
+    failing_groups: Option<Names>,
+    seed: Option<Count>,
+    ledger_dir: Option<Name>,
+    ledger_max_records: Count<1, 10_000_000>,
+    default_group: Option<Name>,
+    allowed_hosts: Option<Names>,
+}
+
+#[derive(Clone)]
+struct Mock {
+    state: Arc<Mutex<State>>,
+    seed: Option<u64>,
+    /// The group of a call that names none.
+    default_group: Arc<str>,
+}
+
+struct State {
+    faults: FaultBoard,
+    holds: Holds,
+    ledger: Ledger,
+}
+
+impl Mock {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        common::kafka::lock(&self.state)
+    }
+}
+
+pub fn main() -> ExitCode {
+    common::run("mock-service", DEFAULTS, async |env, shutdown| {
+        let address = env.read::<Settings>()?.listen_addr.0;
+        run(
+            &env,
+            server::listen("LISTEN_ADDR", address).await?,
+            shutdown,
+        )
+        .await
+    })
+}
+
+/// Serves on `listener` until the shutdown.
+pub async fn run(env: &Env, listener: TcpListener, shutdown: Shutdown) -> anyhow::Result<()> {
+    let settings: Settings = env.read()?;
+    let max_records = settings.ledger_max_records.0 as usize;
+    let ledger = match &settings.ledger_dir {
+        None => Ledger::in_memory(max_records, now_ms()),
+        Some(Name(folder)) => {
+            Ledger::in_folder(Path::new(folder), max_records, now_ms()).map_err(|error| {
+                env.refuse(
+                    "LEDGER_DIR",
+                    format!("cannot keep the ledger there: {error}"),
+                )
+            })?
+        }
+    };
+    let millis = |Millis(duration): Millis| duration.as_millis() as u64;
+    let initial = Faults {
+        percent_of_error: Some(settings.percent_of_error.0),
+        latency_ms: Some(millis(settings.latency_ms)),
+        failure_latency_ms: settings.failure_latency_ms.map(millis),
+        ..Faults::default()
+    };
+    let state = State {
+        faults: FaultBoard::new(initial, settings.failing_groups.unwrap_or_default().0),
+        holds: Holds::default(),
+        ledger,
+    };
+    let mock = Mock {
+        state: Arc::new(Mutex::new(state)),
+        seed: settings.seed.map(|seed| seed.0),
+        default_group: settings
+            .default_group
+            .map(|name| name.0)
+            .unwrap_or_default()
+            .into(),
+    };
+
+    let control = web::guard(
+        control::routes().with_state(mock.clone()),
+        settings.allowed_hosts.unwrap_or_default(),
+    );
+    let routes = Router::new()
+        .route("/service", get(service::call).post(service::call))
+        .layer(DefaultBodyLimit::max(limits::MAX_RECORD_BYTES))
+        .with_state(mock.clone())
+        .merge(control);
+    let result = web::serve(listener, routes, shutdown.cancelled()).await;
+    mock.lock().ledger.close(now_ms());
+    result
+}

@@ -1,0 +1,146 @@
+//! `/service`: the call that consumers make.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use axum::body::{Body, Bytes};
+use axum::extract::{FromRequest, Request, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use common::web::{self, Refusal};
+use common::wire::{HeldCall, Outcome, now_ms};
+
+use crate::Mock;
+use crate::caller::Caller;
+use crate::fate::{self, Fate};
+use crate::ledger::Ticket;
+use crate::limits::MAX_RECORD_BYTES;
+
+/// How long a withheld answer keeps a caller with no time-out waiting.
+const LONGEST_SILENCE: Duration = Duration::from_secs(600);
+
+/// Writes the outcome to the ledger when dropped. The server drops a handler whose caller has
+/// hung up, so such a call ends as abandoned and never stays in flight.
+struct OpenCall<'a> {
+    mock: &'a Mock,
+    caller: &'a Caller,
+    ticket: Ticket,
+    outcome: Outcome,
+}
+
+impl Drop for OpenCall<'_> {
+    fn drop(&mut self) {
+        let Self {
+            caller,
+            ticket,
+            outcome,
+            ..
+        } = *self;
+        self.mock
+            .lock()
+            .ledger
+            .finish(caller, ticket, outcome, now_ms());
+        tracing::debug!(event = "call", group = caller.group, record = ?caller.record, attempt = ticket.attempt, ?outcome, "call");
+    }
+}
+
+pub(crate) async fn call(State(mock): State<Mock>, request: Request) -> Result<Response, Refusal> {
+    if web::is_cross_site(request.headers()) {
+        return Err(Refusal(
+            StatusCode::FORBIDDEN,
+            "another site's page may not call this service".to_owned(),
+        ));
+    }
+    let caller = Caller::from_headers(request.headers(), &mock.default_group)?;
+
+    let (ticket, held) = {
+        let state = &mut *mock.lock();
+        let ticket = state.ledger.begin(&caller, now_ms())?;
+        if let (1, Some(record)) = (ticket.attempt, caller.record) {
+            let new_to_all = || state.ledger.groups_that_called(&caller.topic, record) == 1;
+            state.faults.first_call(&caller.group, record, new_to_all);
+        }
+        (
+            ticket,
+            state.holds.catch(HeldCall {
+                group: caller.group.clone(),
+                record: caller.record,
+            }),
+        )
+    };
+    let mut open = OpenCall {
+        mock: &mock,
+        caller: &caller,
+        ticket,
+        outcome: Outcome::Abandoned,
+    };
+    // No work is done for half a record, and the server notices a hang-up only after the body.
+    if let Err(rejection) = Bytes::from_request(request, &()).await {
+        if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE {
+            open.outcome = Outcome::Failed(rejection.status().as_u16());
+        }
+        return Err(Refusal::of_body(&rejection, MAX_RECORD_BYTES));
+    }
+    if let Some(released) = held {
+        // The release is the sender's drop, so the error is the signal.
+        let _ = released.await;
+    }
+
+    let faults = mock.lock().faults.of(&caller.group, Instant::now());
+    let (record, attempt) = (caller.record, ticket.attempt);
+    let fate = match mock.seed {
+        Some(seed) => fate::decide(
+            &faults,
+            record,
+            attempt,
+            &mut fate::seeded_dice(seed, record, attempt),
+        ),
+        None => fate::decide(&faults, record, attempt, &mut rand::rng()),
+    };
+    if !fate.latency.is_zero() {
+        tokio::time::sleep(fate.latency).await;
+    }
+    // Before the answer: no commit can then be ahead of the ledger.
+    open.outcome = fate.outcome;
+    drop(open);
+    if mock.lock().ledger.is_closed() {
+        return Ok(disconnect());
+    }
+    Ok(answer(fate).await)
+}
+
+async fn answer(fate: Fate) -> Response {
+    match fate.outcome {
+        Outcome::Accepted => "accepted\n".into_response(),
+        Outcome::Failed(code) => {
+            let status = StatusCode::from_u16(code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+            match code {
+                fate::THROTTLED => (
+                    status,
+                    [(header::RETRY_AFTER, fate.retry_after_seconds)],
+                    "slow down\n",
+                )
+                    .into_response(),
+                fate::POISON => (status, "this record is poison\n").into_response(),
+                _ => (status, "failed on purpose\n").into_response(),
+            }
+        }
+        Outcome::Unanswered => {
+            tokio::time::sleep(LONGEST_SILENCE).await;
+            disconnect()
+        }
+        Outcome::Disconnected | Outcome::Abandoned => disconnect(),
+    }
+}
+
+/// A body that fails at once makes the server close the connection with nothing sent.
+fn disconnect() -> Response {
+    let failure = std::future::ready(Err::<Bytes, _>(io::Error::from(
+        io::ErrorKind::ConnectionAborted,
+    )));
+    (
+        StatusCode::BAD_GATEWAY,
+        Body::from_stream(futures_util::stream::once(failure)),
+    )
+        .into_response()
+}
