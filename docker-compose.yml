@@ -108,8 +108,14 @@ services:
       KAFKA_BOOTSTRAP_SERVER: kafka:9092
       KAFKA_EXTERNAL_SERVICE_URL: http://mock-service:8090/service
       REBALANCE_GUARD: ${REBALANCE_GUARD:-none} # none crashes; or owned-partitions, or epoch
+      BATCH_SIZE: 5 # 1 is the single-record consumer
+      BATCH_TIMEOUT_MS: 5000 # a batch that is not full starts after this long
+      CONCURRENCY: 4 # batches at work at once
+      KAFKA_SIMULATE_EXTERNAL: "true" # fake calls that never fail
+      DURATION_SLEEP_SERVICE_FAIL: 3000 # ms that one takes, so that a rebalance meets a batch
+      KAFKA_SESSION_TIMEOUT_MS: 6000 # the group misses a crashed member after this long
 
-  # docker compose --profile offsets up -d
+  # CRASH_AFTER_RECORDS=10 docker compose --profile offsets up -d
   offsets-consumer:
     <<: *consumer
     profiles: [offsets]
@@ -120,6 +126,12 @@ services:
       KAFKA_BOOTSTRAP_SERVER: kafka:9092
       KAFKA_EXTERNAL_SERVICE_URL: http://mock-service:8090/service
       OFFSET_MODE: ${OFFSET_MODE:-auto} # or store-after, commit-each, off-by-one, file
+      CRASH_AFTER_RECORDS: ${CRASH_AFTER_RECORDS:-} # empty: never
+      KAFKA_COMMIT_INTERVAL_MS: 10000 # of the background commit
+      KAFKA_OFFSET_STORE_PATH: . # for the file mode; the working folder is the volume
+      KAFKA_OFFSET_STORE_SYNC_INTERVAL_MS: -1 # fsync never; 0 after each write; N every N ms
+      KAFKA_SIMULATE_EXTERNAL: "true" # fake calls that never fail
+      KAFKA_SESSION_TIMEOUT_MS: 6000 # the group misses a crashed member after this long
 
   # docker compose run --rm lab list
   # docker compose run --rm lab run poll-violation
