@@ -1,0 +1,384 @@
+//! The asynchronous half: takes tasks from the engine, runs them and reports their outcomes.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use tokio::task::coop::has_budget_remaining;
+use tokio::time::{Sleep, sleep, timeout_at};
+use tracing::{debug, error, info, warn};
+
+use crate::dead_letter::DeadLetters;
+use crate::engine::{Outcome, Task, Ticket, Verdict};
+use crate::failure::Reason;
+use crate::poller::{COMMIT_GRACE, PollerHandle};
+use crate::settings::{GiveUp, Settings};
+use crate::shared::Shared;
+use crate::telemetry::Throttle;
+use crate::workers::Workers;
+use crate::{Error, Failure, Record};
+
+/// How long the runner keeps its thread before it lets the runtime's other tasks have it.
+const TIME_SLICE: Duration = Duration::from_millis(1);
+/// How long a shutdown waits for the group to hear that we leave.
+const LEAVE_GRACE: Duration = Duration::from_secs(1);
+
+/// A dead-letter write that has ended.
+struct Written {
+    ticket: Ticket,
+    record: Record,
+    reason: Arc<Reason>,
+    result: Result<(), String>,
+}
+
+pub(crate) struct Runner<'a, H, F> {
+    shared: &'a Shared,
+    settings: &'a Settings,
+    workers: Workers<H, F>,
+    dead_letters: Option<&'a DeadLetters>,
+    writes: FuturesUnordered<BoxFuture<'a, Written>>,
+    outcomes: Vec<(Ticket, Outcome)>,
+    tasks: Vec<Task>,
+    timer: Pin<Box<Sleep>>,
+    breaker_opened_at: Option<Instant>,
+    failure_log: Throttle,
+    write_log: Throttle,
+    error: Option<Error>,
+    _guard: StopOnDrop<'a>,
+}
+
+/// Lets the polling thread commit and leave when the future of `run` is dropped.
+struct StopOnDrop<'a>(&'a Shared);
+
+impl Drop for StopOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.stop();
+        self.0.engine().abandon_all();
+    }
+}
+
+impl<'a, H, F> Runner<'a, H, F>
+where
+    H: FnMut(Record) -> F,
+    F: Future<Output = Result<(), Failure>>,
+{
+    pub(crate) fn new(
+        shared: &'a Shared,
+        settings: &'a Settings,
+        handler: H,
+        dead_letters: Option<&'a DeadLetters>,
+    ) -> Self {
+        Self {
+            shared,
+            settings,
+            workers: Workers::new(handler, settings.attempt_timeout),
+            dead_letters,
+            writes: FuturesUnordered::new(),
+            outcomes: Vec::new(),
+            tasks: Vec::new(),
+            timer: Box::pin(sleep(Duration::ZERO)),
+            breaker_opened_at: None,
+            failure_log: Throttle::new(Duration::from_secs(5)),
+            write_log: Throttle::new(Duration::from_secs(5)),
+            error: None,
+            _guard: StopOnDrop(shared),
+        }
+    }
+
+    pub(crate) async fn run(
+        mut self,
+        mut poller: PollerHandle,
+        shutdown: impl Future,
+    ) -> Result<(), Error> {
+        let mut shutdown = pin!(shutdown);
+        poll_fn(|cx| {
+            if shutdown.as_mut().poll(cx).is_ready() {
+                return Poll::Ready(());
+            }
+            self.work(cx);
+            // The polling thread says so when it fails, or else by dropping its sender.
+            match self.shared.stopped_at().is_some() || poller.has_died(cx) {
+                true => Poll::Ready(()),
+                false => Poll::Pending,
+            }
+        })
+        .await;
+
+        // The polling thread keeps these deadlines too, but it may be stuck inside the client.
+        let deadline =
+            self.shared.stop() + self.settings.drain_timeout + COMMIT_GRACE + LEAVE_GRACE;
+        let handed_over = poll_fn(|cx| {
+            let result = poller.poll_handed_over(cx);
+            self.work(cx);
+            result
+        });
+        let result = timeout_at(deadline.into(), handed_over).await.unwrap_or_else(|_| {
+            warn!(
+                event = "commit_refused",
+                "the last commit got no answer before the shutdown deadline: the next owner may \
+                 repeat some records"
+            );
+            Ok(())
+        });
+        let error = self.error.take();
+        drop(self);
+        let _ = timeout_at(
+            deadline.min(Instant::now() + LEAVE_GRACE).into(),
+            poller.closed(),
+        )
+        .await;
+        error.map_or(result, Err)
+    }
+
+    /// Works until there is nothing to do or the time slice is over, and arranges to be woken.
+    fn work(&mut self, cx: &mut Context<'_>) {
+        self.shared.runner.register(cx.waker());
+        let began = Instant::now();
+        let mut now = began;
+        loop {
+            let more_woken = self.workers.poll_woken(cx);
+            if !more_woken {
+                self.workers.time_out(now);
+            }
+            self.collect_outcomes(cx);
+            let next_wake = self.exchange();
+            let started = self.start_tasks();
+            if !more_woken && !started && self.workers.finished.is_empty() {
+                return self.wake_at(next_wake, cx);
+            }
+            now = Instant::now();
+            if now - began >= TIME_SLICE || !has_budget_remaining() {
+                return cx.waker().wake_by_ref();
+            }
+        }
+    }
+
+    fn wake_at(&mut self, next_wake: Option<Instant>, cx: &mut Context<'_>) {
+        let Some(due) = next_wake
+            .into_iter()
+            .chain(self.workers.next_timeout())
+            .min()
+        else {
+            return;
+        };
+        if self.timer.deadline() != due.into() {
+            self.timer.as_mut().reset(due.into());
+        }
+        if self.timer.as_mut().poll(cx).is_ready() {
+            cx.waker().wake_by_ref();
+        }
+    }
+
+    fn collect_outcomes(&mut self, cx: &mut Context<'_>) {
+        let metrics = &self.shared.metrics;
+        let mut successes = 0;
+        for (ticket, result) in self.workers.finished.drain(..) {
+            let outcome = match result {
+                Ok(()) => {
+                    successes += 1;
+                    Outcome::Done
+                }
+                Err(failure) => {
+                    metrics.failed_attempts(failure.kind).increment(1);
+                    Outcome::Failed(failure.kind, failure.message())
+                }
+            };
+            self.outcomes.push((ticket, outcome));
+        }
+        metrics.successful_attempts.increment(successes);
+        metrics.handled.increment(successes);
+
+        while !self.writes.is_empty()
+            && let Poll::Ready(Some(written)) = self.writes.poll_next_unpin(cx)
+        {
+            self.log_write(&written);
+            let outcome = written
+                .result
+                .map_or(Outcome::DeadLetterFailed, |()| Outcome::Done);
+            self.outcomes.push((written.ticket, outcome));
+        }
+    }
+
+    /// Trades all outcomes for new tasks under one lock, and logs once that is released.
+    fn exchange(&mut self) -> Option<Instant> {
+        let now = Instant::now();
+        let mut engine = self.shared.engine();
+        let report = |(ticket, outcome)| engine.report(ticket, outcome, now);
+        let verdicts: Vec<Verdict> = self.outcomes.drain(..).filter_map(report).collect();
+        engine.start(now, &mut self.tasks);
+        let next_wake = engine.next_wake(now);
+        let has_stale_tasks = engine.take_stale_flag();
+        let is_breaker_open = engine.is_breaker_open();
+        drop(engine);
+
+        if has_stale_tasks {
+            self.workers.drop_stale();
+        }
+        for verdict in verdicts {
+            self.announce(verdict, now);
+        }
+        self.log_breaker(is_breaker_open, now);
+        next_wake
+    }
+
+    fn start_tasks(&mut self) -> bool {
+        let any = !self.tasks.is_empty();
+        for Task {
+            ticket,
+            record,
+            dead_letter,
+        } in self.tasks.drain(..)
+        {
+            // A handler that blocks can make these wait beyond the end of their assignment.
+            if record.source().has_ended() {
+                continue;
+            }
+            match dead_letter.zip(self.dead_letters) {
+                None => self.workers.start(ticket, record),
+                Some((reason, dead_letters)) => self.writes.push(Box::pin(async move {
+                    let result = dead_letters.write(&record, &reason).await;
+                    Written {
+                        ticket,
+                        record,
+                        reason,
+                        result,
+                    }
+                })),
+            }
+        }
+        any
+    }
+
+    fn announce(&mut self, verdict: Verdict, now: Instant) {
+        let (Verdict::Retry { record, .. } | Verdict::GaveUp { record, .. }) = &verdict;
+        let (topic, partition, offset, attempt) = (
+            record.topic(),
+            record.partition(),
+            record.offset(),
+            record.attempt(),
+        );
+        match (&verdict, &self.settings.policy.give_up) {
+            (Verdict::Retry { delay, message, .. }, _) => {
+                let retry_in_ms = delay.as_millis() as u64;
+                match self.failure_log.admit(now) {
+                    Some(unlogged) => warn!(
+                        event = "attempt_failed",
+                        topic,
+                        partition,
+                        offset,
+                        attempt,
+                        retry_in_ms,
+                        unlogged,
+                        error = message,
+                        "attempt failed, will retry"
+                    ),
+                    None => debug!(
+                        event = "attempt_failed",
+                        topic,
+                        partition,
+                        offset,
+                        attempt,
+                        retry_in_ms,
+                        error = message,
+                        "attempt failed, will retry"
+                    ),
+                }
+            }
+            (Verdict::GaveUp { reason, .. }, GiveUp::Discard) => {
+                self.shared.metrics.discarded.increment(1);
+                warn!(
+                    event = "discarded",
+                    topic,
+                    partition,
+                    offset,
+                    attempt,
+                    error = reason.message,
+                    "gave up on a record and dropped it"
+                );
+            }
+            (Verdict::GaveUp { reason, .. }, GiveUp::Stop) => {
+                let reason = reason.message.clone();
+                self.error.get_or_insert(Error::GaveUp {
+                    topic: topic.to_owned(),
+                    partition,
+                    offset,
+                    reason,
+                });
+                self.shared.stop();
+            }
+            // Logged when the write is acknowledged.
+            (Verdict::GaveUp { .. }, GiveUp::DeadLetter(_)) => {}
+        }
+    }
+
+    fn log_write(
+        &mut self,
+        Written {
+            record,
+            reason,
+            result,
+            ..
+        }: &Written,
+    ) {
+        let (topic, partition, offset, attempt) = (
+            record.topic(),
+            record.partition(),
+            record.offset(),
+            record.attempt(),
+        );
+        match result {
+            Ok(()) => {
+                self.shared.metrics.dead_lettered.increment(1);
+                warn!(
+                    event = "dead_lettered",
+                    topic,
+                    partition,
+                    offset,
+                    attempt,
+                    error = reason.message,
+                    "gave up on a record and wrote it to the dead-letter topic"
+                );
+            }
+            Err(error) => {
+                self.shared.metrics.dead_letter_failures.increment(1);
+                if let Some(unlogged) = self.write_log.admit(Instant::now()) {
+                    error!(
+                        event = "dead_letter_failed",
+                        topic,
+                        partition,
+                        offset,
+                        unlogged,
+                        error,
+                        "could not write a dead letter, will retry the write"
+                    );
+                }
+            }
+        }
+    }
+
+    fn log_breaker(&mut self, is_open: bool, now: Instant) {
+        match (self.breaker_opened_at, is_open) {
+            (None, true) => {
+                self.breaker_opened_at = Some(now);
+                warn!(
+                    event = "breaker_opened",
+                    "circuit breaker opened: every call fails, so only probes are sent, and they spend no attempts"
+                );
+            }
+            (Some(opened_at), false) => {
+                self.breaker_opened_at = None;
+                let open_ms = (now - opened_at).as_millis() as u64;
+                info!(
+                    event = "breaker_closed",
+                    open_ms, "circuit breaker closed: a call succeeded"
+                );
+            }
+            _ => return,
+        }
+        self.shared.metrics.breaker_open.set(u8::from(is_open));
+    }
+}

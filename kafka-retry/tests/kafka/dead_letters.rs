@@ -1,0 +1,288 @@
+//! What becomes of a record that is given up.
+
+use kafka_retry::{Error, Failure, Record};
+use rdkafka::Message;
+use rdkafka::message::{Header, Headers, OwnedHeaders, OwnedMessage};
+use rdkafka::producer::BaseRecord;
+use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
+
+use crate::support::{Cluster, Ledger, Member, all, number};
+
+fn reject_all(cluster: &Cluster, calls: &Ledger) -> Member {
+    let calls = calls.clone();
+    Member::start(
+        cluster
+            .builder()
+            .dead_letter_topic(&cluster.dead_letter_topic),
+        async move |record: Record| {
+            calls.note(&record);
+            Err(Failure::permanent("no such customer"))
+        },
+    )
+}
+
+fn headers(message: &OwnedMessage) -> Vec<(&str, Option<&[u8]>)> {
+    let headers = message
+        .headers()
+        .into_iter()
+        .flat_map(|headers| headers.iter());
+    headers.map(|header| (header.key, header.value)).collect()
+}
+
+/// Pins the stored format: other programs read these bytes.
+#[test]
+fn a_dead_letter_is_the_record_with_springs_headers_in_place_of_old_ones() {
+    let cluster = Cluster::any(2);
+    cluster.create_topic(&cluster.dead_letter_topic, 1, &[]);
+    let own: [(&str, Option<&[u8]>); 5] = [
+        ("trace", Some(b"\xff\x00")),
+        ("kafka_dlt-original-offset", Some(b"from an earlier round")),
+        ("trace", Some(b"")),
+        ("null", None),
+        ("kafka_dlt-exception-stacktrace", Some(b"from Spring")),
+    ];
+    let own = own
+        .into_iter()
+        .fold(OwnedHeaders::new(), |headers, (key, value)| {
+            headers.insert(Header { key, value })
+        });
+    cluster.produce_with(&[], |producer| {
+        let record = || {
+            BaseRecord::<[u8], [u8]>::to(&cluster.topic)
+                .partition(1)
+                .key(b"\xfe\x00k")
+                .timestamp(0x0199_0000_0001)
+        };
+        producer.send(record()).unwrap();
+        producer.send(record().payload(b"").headers(own)).unwrap();
+    });
+    let calls = Ledger::default();
+    let _member = reject_all(&cluster, &calls);
+    cluster.wait_for_no_lag();
+
+    let seen = &calls.records()[1];
+    assert_eq!(
+        (
+            seen.header("trace"),
+            seen.header("null"),
+            seen.headers().count()
+        ),
+        (Some(&b""[..]), None, 5)
+    );
+    let letters = cluster.read(&cluster.dead_letter_topic);
+    assert_eq!((letters.len(), calls.len()), (2, 2));
+    assert_eq!(
+        (letters[0].payload(), letters[1].payload()),
+        (None, Some(&b""[..]))
+    );
+    assert_eq!(letters[1].key(), Some(&b"\xfe\x00k"[..]));
+    let expected: [(&str, Option<&[u8]>); 11] = [
+        ("trace", Some(b"\xff\x00")),
+        ("trace", Some(b"")),
+        ("null", None),
+        ("kafka_dlt-original-topic", Some(cluster.topic.as_bytes())),
+        ("kafka_dlt-original-partition", Some(b"\0\0\0\x01")),
+        ("kafka_dlt-original-offset", Some(b"\0\0\0\0\0\0\0\x01")),
+        (
+            "kafka_dlt-original-consumer-group",
+            Some(cluster.group.as_bytes()),
+        ),
+        (
+            "kafka_dlt-original-timestamp",
+            Some(b"\0\0\x01\x99\0\0\0\x01"),
+        ),
+        ("kafka_dlt-original-timestamp-type", Some(b"CreateTime")),
+        (
+            "kafka_dlt-exception-fqcn",
+            Some(b"kafka_retry.PermanentFailure"),
+        ),
+        ("kafka_dlt-exception-message", Some(b"no such customer")),
+    ];
+    assert_eq!(headers(&letters[1]), expected);
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_header_name_that_is_not_utf8_reaches_the_handler_and_the_dead_letter() {
+    let cluster = Cluster::any(1);
+    cluster.create_topic(&cluster.dead_letter_topic, 1, &[]);
+    let name = vec![0xff, 0xfe];
+    // SAFETY: rdkafka hands the name's pointer and length to C, and never reads it as text.
+    let key = unsafe { str::from_utf8_unchecked(&name) };
+    let own = OwnedHeaders::new().insert(Header {
+        key,
+        value: Some("v"),
+    });
+    cluster.produce_with(&[], |producer| {
+        producer
+            .send(BaseRecord::<(), ()>::to(&cluster.topic).headers(own))
+            .unwrap()
+    });
+    let mut member = reject_all(&cluster, &Ledger::default());
+    cluster.wait_for_no_lag();
+    member.stop();
+
+    let letters = Ledger::default();
+    let config = cluster.config(crate::support::Protocol::Consumer);
+    let _reader = Member::noting(
+        kafka_retry::Consumer::builder(config, [&cluster.dead_letter_topic]),
+        &letters,
+    );
+    letters.wait_for(1);
+    assert_eq!(letters.records()[0].headers().next().unwrap().name, name);
+}
+
+#[test]
+fn a_record_is_dead_lettered_after_its_last_attempt_with_a_bounded_message() {
+    let cluster = Cluster::any(1);
+    cluster.create_topic(&cluster.dead_letter_topic, 1, &[]);
+    cluster.produce(0..1, 1);
+    let calls = Ledger::default();
+    let (ledger, builder) = (calls.clone(), cluster.builder().max_attempts(3));
+    let member = Member::start(
+        builder.dead_letter_topic(&cluster.dead_letter_topic),
+        async move |record| {
+            ledger.note(&record);
+            Err("€".repeat(100_000).into())
+        },
+    );
+    cluster.wait_for_no_lag();
+    assert_eq!(
+        calls
+            .records()
+            .iter()
+            .map(Record::attempt)
+            .collect::<Vec<_>>(),
+        [1, 2, 3]
+    );
+    let letter = cluster.read(&cluster.dead_letter_topic).remove(0);
+    assert_eq!(
+        headers(&letter)[6].1.unwrap(),
+        b"kafka_retry.AttemptsExhausted"
+    );
+    assert_eq!(headers(&letter)[7].1.unwrap(), "€".repeat(341).as_bytes());
+    assert!(member.wait_for_event("dead_lettered").contains("attempt=3"));
+}
+
+#[test]
+fn a_failed_write_holds_the_commit_and_only_the_write_is_retried() {
+    let cluster = Cluster::mock(1);
+    cluster.create_topic(&cluster.dead_letter_topic, 1, &[]);
+    cluster.produce(0..1, 1);
+    let errors = [RDKafkaRespErr::RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED; 100];
+    cluster
+        .faults()
+        .request_errors(RDKafkaApiKey::Produce, &errors);
+    let calls = Ledger::default();
+    let member = reject_all(&cluster, &calls);
+    assert!(
+        member
+            .wait_for_event("dead_letter_failed")
+            .contains("authorization")
+    );
+    crate::support::wait_until("the write has failed again", || {
+        member.metric("dead_letter_failures_total") >= 2.0
+    });
+    assert_eq!(cluster.committed_offset(0), Some(0));
+
+    cluster
+        .faults()
+        .clear_request_errors(RDKafkaApiKey::Produce);
+    cluster.wait_for_no_lag();
+    assert_eq!(
+        (cluster.read(&cluster.dead_letter_topic).len(), calls.len()),
+        (1, 1)
+    );
+}
+
+#[test]
+fn by_default_a_record_that_is_given_up_ends_the_run_and_stays_uncommitted() {
+    let cluster = Cluster::any(1);
+    cluster.produce(0..10, 1);
+    let ledger = Ledger::default();
+    let is_bad = |record: &Record| number(record) == 4;
+    let error = Member::failing(cluster.builder().max_attempts(2), &ledger, is_bad)
+        .result()
+        .unwrap_err();
+    assert!(
+        matches!(&error, Error::GaveUp { offset: 4, reason, .. } if reason == "unavailable"),
+        "{error}"
+    );
+    assert_eq!(cluster.committed_offset(0), Some(4));
+
+    let member = Member::failing(
+        cluster.builder().max_attempts(2).discard_failed(),
+        &ledger,
+        is_bad,
+    );
+    cluster.wait_for_no_lag();
+    assert_eq!(ledger.numbers(), all((0..4).chain(5..10)));
+    assert!(member.wait_for_event("discarded").contains("offset=4"));
+}
+
+#[test]
+#[ignore = "needs a real broker: make test-kafka"]
+fn real_kafka_records_at_the_size_limit_fit_and_a_larger_one_says_why_not() {
+    const LIMIT: usize = 2_000_000;
+    /// A batch's header, and a record's own fields at this size.
+    const OVERHEAD: usize = 61 + 13;
+    let cluster = Cluster::real(1);
+    let limit = LIMIT.to_string();
+    cluster.delete_topic(&cluster.topic);
+    cluster.create_topic(
+        &cluster.topic,
+        1,
+        &[("max.message.bytes", &(2 * LIMIT).to_string())],
+    );
+    cluster.create_topic(
+        &cluster.dead_letter_topic,
+        1,
+        &[("max.message.bytes", &limit)],
+    );
+    let noise = |len: usize| {
+        std::iter::repeat_with(|| fastrand::u8(..))
+            .take(len)
+            .collect::<Vec<u8>>()
+    };
+    let values = [
+        noise(LIMIT - OVERHEAD),
+        noise(LIMIT - OVERHEAD - 300),
+        vec![b'x'; LIMIT - OVERHEAD],
+        noise(LIMIT - OVERHEAD + 1),
+    ];
+    cluster.produce_with(
+        &[
+            ("message.max.bytes", "9000000"),
+            ("batch.num.messages", "1"),
+        ],
+        |producer| {
+            for value in &values {
+                producer
+                    .send(BaseRecord::<(), [u8]>::to(&cluster.topic).payload(value))
+                    .unwrap();
+            }
+        },
+    );
+    let member = reject_all(&cluster, &Ledger::default());
+    assert!(
+        member
+            .wait_for_event("dead_letter_failed")
+            .contains("raise that topic's max.message.bytes")
+    );
+    crate::support::wait_until("three records are committed", || {
+        cluster.committed_offset(0) == Some(3)
+    });
+
+    let letters = cluster.read(&cluster.dead_letter_topic);
+    let added_headers = |value: &Vec<u8>| {
+        letters
+            .iter()
+            .find(|letter| letter.payload() == Some(value))
+            .map(|letter| headers(letter).len())
+    };
+    assert_eq!(
+        values.iter().map(added_headers).collect::<Vec<_>>(),
+        [Some(0), Some(4), Some(8), None]
+    );
+    assert_eq!(member.events("dead_letter_trimmed").len(), 2);
+}

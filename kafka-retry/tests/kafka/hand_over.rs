@@ -1,0 +1,217 @@
+//! Partitions change owners without a duplicate, and bad metadata costs no record.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
+
+use crate::support::{Cluster, Ledger, Member, PATIENCE, Protocol, all, ms, number, wait_until};
+
+/// Members join and leave while calls run and every partition has a stuck key, so that each
+/// hand-over has finished records beyond its commit. Only hand-overs commit.
+fn members_come_and_go(protocol: Protocol) {
+    let cluster = Cluster::real(4);
+    let (ledger, is_stuck) = (Ledger::default(), Arc::new(AtomicBool::new(true)));
+    let join = || {
+        let (done, stuck) = (ledger.clone(), Arc::clone(&is_stuck));
+        let builder = cluster
+            .builder_with(cluster.config(protocol))
+            .concurrency(8)
+            .commit_interval(PATIENCE * 10);
+        let member = Member::start(builder, async move |record| {
+            if fastrand::u8(0..5) == 0 || (number(&record) % 100 < 4 && stuck.load(SeqCst)) {
+                return Err("unavailable".into());
+            }
+            // The service has done the work some time before the consumer hears of it.
+            done.note(&record);
+            tokio::time::sleep(ms(20)).await;
+            Ok(())
+        });
+        member.wait_for_event("assigned");
+        member
+    };
+    let mut produced = 0;
+    let mut keep_busy = || {
+        cluster.produce(produced..produced + 600, 100);
+        produced += 600;
+        ledger.wait_for(ledger.len() + 50);
+    };
+
+    let mut first = join();
+    keep_busy();
+    let mut second = join();
+    keep_busy();
+    let mut third = join();
+    keep_busy();
+    first.stop();
+    keep_busy();
+    second.stop();
+    is_stuck.store(false, SeqCst);
+    wait_until("all records are handled", || {
+        let mut numbers = ledger.numbers();
+        numbers.dedup();
+        numbers.len() == 2400
+    });
+    third.stop();
+
+    assert_eq!(ledger.numbers(), all(0..2400));
+    ledger.assert_in_key_order();
+    assert!(third.metric("records_total:skipped") > 0.0);
+    cluster.wait_for_no_lag();
+}
+
+#[test]
+#[ignore = "needs a real broker: make test-kafka"]
+fn real_kafka_eager_hand_over_repeats_nothing() {
+    members_come_and_go(Protocol::Eager);
+}
+
+#[test]
+#[ignore = "needs a real broker: make test-kafka"]
+fn real_kafka_cooperative_hand_over_repeats_nothing() {
+    members_come_and_go(Protocol::Cooperative);
+}
+
+#[test]
+#[ignore = "needs a real broker: make test-kafka"]
+fn real_kafka_consumer_protocol_hand_over_repeats_nothing() {
+    members_come_and_go(Protocol::Consumer);
+}
+
+/// Runs a member over 100 records until it has finished all but number 10, then stops it.
+fn leave_one_unfinished(cluster: &Cluster, before_stop: impl FnOnce()) -> Member {
+    cluster.produce(0..100, 100);
+    let ledger = Ledger::default();
+    let builder = cluster
+        .builder()
+        .commit_interval(PATIENCE * 10)
+        .drain_timeout(ms(1000));
+    let mut member = Member::failing(builder, &ledger, |record| number(record) == 10);
+    ledger.wait_for(99);
+    before_stop();
+    member.stop();
+    member
+}
+
+fn handled_by_the_next_owner(cluster: &Cluster) -> Vec<usize> {
+    let ledger = Ledger::default();
+    let _member = Member::noting(cluster.builder(), &ledger);
+    cluster.wait_for_no_lag();
+    ledger.numbers()
+}
+
+#[test]
+fn the_next_owner_skips_what_was_finished_beyond_the_commit() {
+    let cluster = Cluster::any(1);
+    leave_one_unfinished(&cluster, || ());
+    assert_eq!(handled_by_the_next_owner(&cluster), [10]);
+    assert_eq!(cluster.committed(0), Some((100, String::new())));
+}
+
+#[test]
+#[ignore = "needs a real broker: make test-kafka"]
+fn real_kafka_metadata_is_ignored_with_another_offset_or_from_another_program() {
+    let cluster = Cluster::real(1);
+    leave_one_unfinished(&cluster, || ());
+    let (_, metadata) = cluster.committed(0).unwrap();
+    for metadata in [metadata.as_str(), "kr2:5:0:0:gA", "someone else's"] {
+        cluster.commit(5, metadata);
+        assert_eq!(handled_by_the_next_owner(&cluster), all(5..100));
+    }
+}
+
+#[test]
+fn a_refused_hand_over_commit_is_tried_again() {
+    let cluster = Cluster::mock(1);
+    let errors = [RDKafkaRespErr::RD_KAFKA_RESP_ERR_STALE_MEMBER_EPOCH; 3];
+    let member = leave_one_unfinished(&cluster, || {
+        cluster
+            .faults()
+            .request_errors(RDKafkaApiKey::OffsetCommit, &errors)
+    });
+    assert_eq!(member.metric("commits_total:refused"), 3.0);
+    assert_eq!(handled_by_the_next_owner(&cluster), [10]);
+}
+
+#[test]
+fn a_hand_over_commit_that_stays_refused_is_logged_and_costs_only_duplicates() {
+    let cluster = Cluster::mock(1);
+    let errors = [RDKafkaRespErr::RD_KAFKA_RESP_ERR_STALE_MEMBER_EPOCH; 200];
+    let member = leave_one_unfinished(&cluster, || {
+        cluster
+            .faults()
+            .request_errors(RDKafkaApiKey::OffsetCommit, &errors)
+    });
+    assert!(
+        member
+            .wait_for_event("commit_refused")
+            .contains("StaleMemberEpoch")
+    );
+    cluster
+        .faults()
+        .clear_request_errors(RDKafkaApiKey::OffsetCommit);
+    assert_eq!(handled_by_the_next_owner(&cluster), all(0..100));
+}
+
+#[test]
+fn metadata_that_the_broker_finds_too_large_is_left_out() {
+    let cluster = Cluster::mock(1);
+    let errors = [RDKafkaRespErr::RD_KAFKA_RESP_ERR_OFFSET_METADATA_TOO_LARGE];
+    let member = leave_one_unfinished(&cluster, || {
+        cluster
+            .faults()
+            .request_errors(RDKafkaApiKey::OffsetCommit, &errors)
+    });
+    member.wait_for_event("metadata_truncated");
+    assert_eq!(handled_by_the_next_owner(&cluster), all(10..100));
+}
+
+#[test]
+fn a_lost_assignment_commits_nothing_and_the_member_joins_again() {
+    let cluster = Cluster::mock(1);
+    cluster.produce(0..10, 10);
+    let ledger = Ledger::default();
+    let builder = cluster.builder_with(cluster.config(Protocol::Eager));
+    let member = Member::noting(builder.commit_interval(PATIENCE * 10), &ledger);
+    ledger.wait_for(10);
+    let fenced = [RDKafkaRespErr::RD_KAFKA_RESP_ERR_ILLEGAL_GENERATION];
+    cluster
+        .faults()
+        .request_errors(RDKafkaApiKey::Heartbeat, &fenced);
+    member.wait_for_event("assignment_lost");
+    ledger.wait_for(20);
+    assert_eq!(cluster.committed(0), None);
+    assert_eq!(member.metric("commits_total:refused"), 0.0);
+    assert_eq!(member.metric("rebalances_total:lost"), 1.0);
+}
+
+#[test]
+fn a_shutdown_finishes_running_calls_starts_none_and_drops_one_that_hangs() {
+    let cluster = Cluster::any(1);
+    cluster.produce(0..100, 100);
+    let (started, is_stopping) = (Ledger::default(), Arc::new(AtomicBool::new(false)));
+    let (calls, stopping) = (started.clone(), Arc::clone(&is_stopping));
+    let builder = cluster.builder().concurrency(5).drain_timeout(ms(2000));
+    let mut member = Member::start(builder, async move |record| {
+        calls.note(&record);
+        while !stopping.load(SeqCst) || number(&record) == 2 {
+            tokio::time::sleep(ms(10)).await;
+        }
+        tokio::time::sleep(ms(100)).await;
+        Ok(())
+    });
+    started.wait_for(5);
+    member.begin_stop();
+    is_stopping.store(true, SeqCst);
+    member.stop();
+    assert_eq!(started.numbers(), all(0..5));
+    assert!(
+        member
+            .wait_for_event("drain_timed_out")
+            .contains("unfinished=1")
+    );
+    assert_eq!(
+        handled_by_the_next_owner(&cluster),
+        all([2].into_iter().chain(5..100))
+    );
+}
