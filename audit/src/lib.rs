@@ -8,6 +8,7 @@ mod admin;
 mod auditor;
 mod broker;
 mod ledger;
+mod probe;
 mod reader;
 mod records;
 mod tail;

@@ -1,13 +1,15 @@
 //! Reads everything that the broker knows about a topic and its groups, in the order that makes a
 //! verdict safe: commits first, so that whatever they have passed is in what is read afterwards.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use common::wire::now_ms;
+use common::wire::{RecordId, now_ms};
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::{ClientConfig, Offset};
 
 use crate::broker::{self, Client, Commits, GroupDescription, Spans, TIMEOUT};
+use crate::probe::Probe;
 use crate::records::{self, DeadLetters, Letter, Record, Records};
 use crate::tail::Tail;
 use crate::{Error, admin};
@@ -41,6 +43,7 @@ struct Connection {
     records: Option<Tail<Record>>,
     letters: Option<Tail<Letter>>,
     letters_complete: bool,
+    probe: Option<Probe>,
     connected_ms: i64,
 }
 
@@ -120,6 +123,9 @@ impl Reader {
                 .records
                 .take()
                 .filter(|tail| !recreated && !tail.is_ahead_of(&spans));
+            if kept.is_none() {
+                connection.probe = None;
+            }
             let tail = kept.map_or_else(
                 || Tail::new(config, topic, *max_records, records::keep_record),
                 Ok,
@@ -145,6 +151,51 @@ impl Reader {
             .as_ref()
             .and_then(|connection| connection.records.as_ref());
         tail.map_or(&NO_RECORDS, |tail| &tail.kept)
+    }
+
+    /// When the first record at or after each place was written: `None` if there is no such
+    /// record, as behind a transaction's marker. A place that is not known yet is left out.
+    pub fn written_ms(
+        &mut self,
+        places: impl IntoIterator<Item = RecordId>,
+    ) -> Result<BTreeMap<RecordId, Option<i64>>, Error> {
+        self.connected(|reader, connection| {
+            let (mut found, mut older) = (BTreeMap::new(), BTreeSet::new());
+            let Some(tail) = &connection.records else {
+                return Ok(found);
+            };
+            for place in places {
+                let Some(kept) = tail.kept.get(&place.partition) else {
+                    continue;
+                };
+                let index = kept.partition_point(|record| record.offset < place.offset);
+                match kept.get(index) {
+                    Some(first)
+                        if index == 0
+                            && first.offset > place.offset
+                            && tail.cut_short[&place.partition] =>
+                    {
+                        older.insert(place);
+                    }
+                    None if !tail.complete => {}
+                    record => {
+                        found.insert(place, record.map(|record| record.timestamp_ms));
+                    }
+                }
+            }
+            if !older.is_empty() {
+                let probe = connection
+                    .probe
+                    .take()
+                    .map_or_else(|| Probe::new(&reader.config), Ok)?;
+                let known = connection
+                    .probe
+                    .insert(probe)
+                    .timestamps(&reader.topic, &older)?;
+                found.extend(known.iter().map(|(&place, &at_ms)| (place, Some(at_ms))));
+            }
+            Ok(found)
+        })
     }
 
     /// A group's dead letters at the last sample. `only_group` also gives it those that name none.
@@ -209,6 +260,7 @@ impl Reader {
                     records: None,
                     letters: None,
                     letters_complete: false,
+                    probe: None,
                     connected_ms: now_ms(),
                 }
             }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
 
 use common::wire::RecordId;
 use rdkafka::Message;
@@ -23,7 +24,7 @@ pub struct Record {
     /// 0 for a record that has none.
     pub timestamp_ms: i64,
     pub key_hash: Option<u64>,
-    pub preview: Option<Box<Preview>>,
+    pub preview: Option<Arc<Preview>>,
 }
 
 /// The start of a record's key and value, as text.
@@ -60,7 +61,7 @@ pub(crate) fn keep_record(kept: &mut VecDeque<Record>, message: &BorrowedMessage
         key_hash: message
             .key()
             .map(|key| BuildHasherDefault::<DefaultHasher>::new().hash_one(key)),
-        preview: Some(Box::new(Preview {
+        preview: Some(Arc::new(Preview {
             key: message.key().map(text),
             value: message.payload().map(text),
         })),

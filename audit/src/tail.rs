@@ -27,6 +27,8 @@ pub(crate) struct Tail<T> {
     next: BTreeMap<i32, i64>,
     /// The partitions that have, or had, older records than the ones kept.
     pub(crate) cut_short: BTreeMap<i32, bool>,
+    /// Whether the last reading got to the end.
+    pub(crate) complete: bool,
 }
 
 impl<T> Tail<T> {
@@ -44,6 +46,7 @@ impl<T> Tail<T> {
             kept: Kept::new(),
             next: BTreeMap::new(),
             cut_short: BTreeMap::new(),
+            complete: false,
         })
     }
 
@@ -58,6 +61,7 @@ impl<T> Tail<T> {
     pub(crate) fn catch_up(&mut self, spans: &Spans, patience: Duration) -> KafkaResult<bool> {
         let each = (self.max_records / spans.len().max(1)).max(LEAST_PER_PARTITION);
         self.assign(spans, each)?;
+        self.complete = false;
         let deadline = Instant::now() + patience;
         let is_behind = |next: &BTreeMap<i32, i64>| {
             spans
@@ -73,6 +77,7 @@ impl<T> Tail<T> {
             }
             self.poll(POLL, each)?;
         }
+        self.complete = true;
         Ok(true)
     }
 

@@ -312,6 +312,29 @@ async fn what_the_ledger_dropped_is_unknown() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_bounded_reader_keeps_the_latest_records_and_still_dates_older_ones() {
+    let stack = Stack::start(&[]).await;
+    let start_ms = now_ms();
+    (0..3).for_each(|batch| stack.produce(0, 100, start_ms + batch));
+    stack.audit(&stack.auditor(true)).await;
+    let mut reader = Reader::new(&stack.config, &stack.name, None, 400);
+    assert!(reader.sample(&[], WAIT).unwrap().complete);
+    assert!(
+        reader.records()[&0]
+            .iter()
+            .map(|record| record.offset)
+            .eq(200..300)
+    );
+    let (deadline, places) = (Instant::now() + WAIT, ids([5, 150, 250, 300]));
+    while reader.written_ms(places.clone()).unwrap().len() < places.len() {
+        assert!(Instant::now() < deadline);
+    }
+    let written = reader.written_ms(places).unwrap().into_values();
+    assert!(written.eq([Some(start_ms), Some(start_ms + 1), Some(start_ms + 2), None]));
+    stack.delete_topics().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_missing_topic_is_named_and_not_created() {
     let stack = Stack::start(&[]).await;
     let mut reader = Reader::new(&stack.config, &stack.dead_letters, None, 100);

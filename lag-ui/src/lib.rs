@@ -1,0 +1,120 @@
+//! The page on port 8082: every group's lag, what became of every record, and the controls that
+//! break the service.
+//!
+//! One `sampler` reads the broker and the ledger into a `snapshot`. The page (`view`), the JSON
+//! and the `metrics` only show the latest snapshot, so a viewer costs the broker nothing.
+
+mod docs;
+mod group;
+mod lessons;
+mod members;
+mod metrics;
+mod mock;
+mod routes;
+mod sampler;
+mod snapshot;
+mod status;
+mod strip;
+mod view;
+mod words;
+
+use std::process::ExitCode;
+
+use audit::Reader;
+use common::kafka::{self, TopicName};
+use common::settings::{Address, Defaults, Env, HttpUrl};
+use common::web::{self, Names};
+use common::wire::MockClient;
+use common::{Shutdown, server};
+use serde::Deserialize;
+use tokio::net::TcpListener;
+
+use crate::mock::Mock;
+use crate::sampler::Sampler;
+
+pub const DEFAULTS: Defaults = &[
+    kafka::DEFAULTS,
+    &[
+        ("LISTEN_ADDR", "127.0.0.1:8082"),
+        ("MOCK_SERVICE_URL", ""),
+        ("KAFKA_GROUP_IDS", ""),
+        ("DEAD_LETTER_TOPIC", ""),
+        ("ALLOWED_HOSTS", ""),
+    ],
+];
+
+/// The latest records that are judged. Fewer than the ledger keeps by default, so that the
+/// oldest of them are not unknown.
+const AUDITED_RECORDS: usize = 40_000;
+
+#[derive(Deserialize)]
+struct Settings {
+    listen_addr: Address,
+    kafka_topic: TopicName,
+    mock_service_url: Option<HttpUrl>,
+    kafka_group_ids: Option<Names>,
+    dead_letter_topic: Option<TopicName>,
+    allowed_hosts: Option<Names>,
+}
+
+pub fn main() -> ExitCode {
+    common::run("lag-ui", DEFAULTS, async |env, shutdown| {
+        let address = env.read::<Settings>()?.listen_addr.0;
+        run(
+            &env,
+            server::listen("LISTEN_ADDR", address).await?,
+            shutdown,
+        )
+        .await
+    })
+}
+
+/// Serves on `listener` until the shutdown.
+pub async fn run(env: &Env, listener: TcpListener, shutdown: Shutdown) -> anyhow::Result<()> {
+    let settings: Settings = env.read()?;
+    let config = kafka::client_config(env)?;
+    let topic = settings.kafka_topic.0;
+    let mock = settings
+        .mock_service_url
+        .map(|url| MockClient::new(url.0.as_str()))
+        .transpose()?
+        .map(Mock::new);
+    let reader = if let Some(mock) = &mock {
+        tokio::spawn(
+            shutdown
+                .clone()
+                .run_until_cancelled_owned(mock.clone().follow()),
+        );
+        let dead_letters = settings
+            .dead_letter_topic
+            .map_or_else(|| format!("{topic}-dlt"), |name| name.0);
+        Reader::new(&config, &topic, Some(&dead_letters), AUDITED_RECORDS)
+    } else {
+        // With nothing to judge, the few records that fill the strips are enough.
+        Reader::new(&config, &topic, None, 0)
+    };
+    let sampler = Sampler::new(
+        reader,
+        topic,
+        settings.kafka_group_ids.unwrap_or_default().0,
+        mock.clone(),
+    );
+    let snapshots = sampler.start(shutdown.clone())?;
+
+    let routes = routes::all(
+        snapshots.clone(),
+        mock,
+        settings.allowed_hosts.unwrap_or_default(),
+    );
+    // A page that went on without its sampler would pass old figures off as live.
+    let sampler_gone = async move {
+        let mut snapshots = snapshots;
+        while snapshots.changed().await.is_ok() {}
+    };
+    web::serve(listener, routes, async {
+        shutdown.run_until_cancelled(sampler_gone).await;
+    })
+    .await?;
+    anyhow::ensure!(shutdown.is_cancelled(), "the sampler has stopped");
+    Ok(())
+}

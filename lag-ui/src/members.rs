@@ -1,0 +1,265 @@
+//! Rebalances and evictions, from a group's sampled members. Pure: the time is passed in.
+//!
+//! A broker does not say why a member left. One that is asked to stop commits first, so a member
+//! that leaves with records waiting and nothing committed is taken as evicted.
+
+use std::collections::BTreeMap;
+
+use audit::Member;
+
+use crate::status::{History, STUCK_MS};
+
+/// A member that left sooner had no time to commit anyway.
+const SHORTEST_STAY_MS: i64 = 2000;
+/// A restart is not a stop.
+const STOPPED_MS: i64 = 5000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Event {
+    Rebalance,
+    Eviction,
+}
+
+#[derive(Debug)]
+struct Seat {
+    partitions: Vec<i32>,
+    /// `None` if it was there at the first sample.
+    joined_at_ms: Option<i64>,
+}
+
+#[derive(Debug)]
+struct Eviction {
+    at_ms: i64,
+    stayed_ms: Option<i64>,
+    /// Its partitions that have not moved since.
+    stalled: Vec<i32>,
+    /// Set if it repeats the one before: the time between the two.
+    period_ms: Option<i64>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Members {
+    /// The members that hold, or have held, partitions. `None` before the first sample.
+    seats: Option<BTreeMap<String, Seat>>,
+    empty_since_ms: Option<i64>,
+    last_eviction: Option<Eviction>,
+    pub(crate) evictions: u64,
+}
+
+impl Members {
+    /// After a gap in the samples, a member that is missing may have left for any reason.
+    pub(crate) fn forget(&mut self) {
+        *self = Self {
+            evictions: self.evictions,
+            ..Self::default()
+        };
+    }
+
+    pub(crate) fn observe(
+        &mut self,
+        members: &[Member],
+        history: &History,
+        now_ms: i64,
+    ) -> Option<Event> {
+        let is_first = self.seats.is_none();
+        let since_ms = self.empty_since_ms.unwrap_or(if is_first {
+            now_ms - STOPPED_MS
+        } else {
+            now_ms
+        });
+        self.empty_since_ms = members.is_empty().then_some(since_ms);
+        if let Some(last) = &mut self.last_eviction {
+            last.stalled.retain(|id| {
+                history
+                    .partitions
+                    .get(id)
+                    .is_some_and(|progress| progress.moved_at_ms < Some(last.at_ms))
+            });
+        }
+
+        let seats = self.seats.get_or_insert_default();
+        let gone: Vec<(String, Seat)> = seats
+            .extract_if(.., |id, _| members.iter().all(|member| member.id != *id))
+            .collect();
+        let mut event = (!gone.is_empty()).then_some(Event::Rebalance);
+        // During a rebalance a member shows no partitions. It still answers for those it had.
+        for member in members
+            .iter()
+            .filter(|member| !member.partitions.is_empty())
+        {
+            let new = Seat {
+                partitions: Vec::new(),
+                joined_at_ms: (!is_first).then_some(now_ms),
+            };
+            let seat = seats.entry(member.id.clone()).or_insert(new);
+            let mut partitions = member.partitions.clone();
+            partitions.sort_unstable();
+            if std::mem::replace(&mut seat.partitions, partitions) != seat.partitions && !is_first {
+                event = Some(Event::Rebalance);
+            }
+        }
+        for (_, seat) in gone {
+            if self.was_evicted(&seat, history, now_ms) {
+                event = Some(Event::Eviction);
+            }
+        }
+        event
+    }
+
+    fn was_evicted(&mut self, seat: &Seat, history: &History, now_ms: i64) -> bool {
+        let stayed_ms = seat.joined_at_ms.map(|at_ms| now_ms - at_ms);
+        let quiet_ms = stayed_ms
+            .unwrap_or(STUCK_MS)
+            .clamp(SHORTEST_STAY_MS, STUCK_MS);
+        let held = || {
+            seat.partitions
+                .iter()
+                .filter_map(|id| Some((*id, history.partitions.get(id)?)))
+        };
+        let waiting = held().filter(|(_, progress)| {
+            progress
+                .waiting_since_ms
+                .is_some_and(|since_ms| now_ms - since_ms >= quiet_ms * 3 / 4)
+        });
+        let stalled: Vec<i32> = waiting.map(|(id, _)| id).collect();
+        let has_committed =
+            held().any(|(_, progress)| progress.moved_at_ms > Some(now_ms - quiet_ms));
+        if stalled.is_empty()
+            || has_committed
+            || stayed_ms.is_some_and(|stayed_ms| stayed_ms < SHORTEST_STAY_MS)
+        {
+            return false;
+        }
+        // A loop runs like a clock. Restarts by hand do not.
+        let repeats = self.last_eviction.take().filter(|last| {
+            let as_long = last
+                .stayed_ms
+                .zip(stayed_ms)
+                .is_none_or(|(before, now)| (before - now).abs() <= before / 4 + 2000);
+            as_long && last.at_ms < now_ms && last.stalled.iter().any(|id| stalled.contains(id))
+        });
+        let period_ms = repeats.map(|last| now_ms - last.at_ms);
+        self.last_eviction = Some(Eviction {
+            at_ms: now_ms,
+            stayed_ms,
+            stalled,
+            period_ms,
+        });
+        self.evictions += 1;
+        true
+    }
+
+    /// If members are evicted again and again from the same records: how long each one stays.
+    pub(crate) fn eviction_loop_ms(&self, now_ms: i64) -> Option<i64> {
+        let last = self
+            .last_eviction
+            .as_ref()
+            .filter(|last| !last.stalled.is_empty())?;
+        let period_ms = last.period_ms?.max(last.stayed_ms.unwrap_or(0));
+        (now_ms - last.at_ms <= 2 * period_ms).then(|| last.stayed_ms.unwrap_or(period_ms))
+    }
+
+    /// A group that assigns its own partitions has no members either, but its commits move.
+    pub(crate) fn is_stopped(&self, history: &History, now_ms: i64) -> bool {
+        self.empty_since_ms.is_some_and(|since_ms| {
+            let commits_anyway =
+                history.moved_at_ms() > Some((since_ms + SHORTEST_STAY_MS).max(now_ms - STUCK_MS));
+            now_ms - since_ms >= STOPPED_MS
+                && !commits_anyway
+                && self.eviction_loop_ms(now_ms).is_none()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use audit::PartitionLag;
+
+    use super::*;
+    use crate::status::Observation;
+
+    /// Evictions, whether it is a loop, and whether it is stopped, after `seconds`.
+    fn after(
+        seconds: i64,
+        member: impl Fn(i64) -> Option<i64>,
+        committed: impl Fn(i64) -> i64,
+    ) -> (u64, bool, bool) {
+        let (mut history, mut members) = (History::default(), Members::default());
+        for second in 0..=seconds {
+            let (end, committed) = (second + 5, committed(second));
+            let partitions = [PartitionLag {
+                partition: 0,
+                committed: Some(committed),
+                start: 0,
+                end,
+                lag: end - committed,
+            }];
+            history.observe(Observation {
+                now_ms: second * 1000,
+                partitions: &partitions,
+                lag_ms: None,
+            });
+            let member = member(second).map(|id| Member {
+                id: id.to_string(),
+                client_id: String::new(),
+                partitions: vec![0],
+            });
+            members.observe(member.as_slice(), &history, second * 1000);
+        }
+        let now_ms = seconds * 1000;
+        (
+            members.evictions,
+            members.eviction_loop_ms(now_ms).is_some(),
+            members.is_stopped(&history, now_ms),
+        )
+    }
+
+    /// In for 60 s, out for 24 s.
+    fn evicted(second: i64) -> Option<i64> {
+        (second % 84 < 60).then_some(second / 84)
+    }
+
+    #[test]
+    fn the_second_eviction_makes_a_loop_and_a_loop_is_not_stopped() {
+        assert_eq!(after(100, evicted, |_| 0), (1, false, false));
+        assert_eq!(after(160, evicted, |_| 0), (2, true, false));
+        assert_eq!(
+            after(40, |second| (second % 10 < 7).then_some(second / 10), |_| 0),
+            (3, true, false)
+        );
+    }
+
+    #[test]
+    fn a_loop_ends_with_a_commit_or_when_nobody_comes_back() {
+        assert_eq!(
+            after(200, evicted, |second| second / 190),
+            (2, false, false)
+        );
+        assert_eq!(
+            after(400, |second| evicted(second.min(160)), |_| 0),
+            (2, false, true)
+        );
+    }
+
+    #[test]
+    fn members_that_commit_are_not_evicted_and_uneven_restarts_are_no_loop() {
+        assert_eq!(after(200, evicted, |second| second / 10), (0, false, false));
+        let restarted =
+            |second| Some([5, 65, 80].iter().filter(|&&at| second >= at).count() as i64);
+        assert_eq!(after(90, restarted, |_| 0), (2, false, false));
+    }
+
+    #[test]
+    fn no_members_is_stopped_unless_commits_move() {
+        assert_eq!(after(0, |_| None, |_| 0), (0, false, true));
+        assert_eq!(
+            after(
+                30,
+                |second| (second < 20).then_some(0),
+                |second| second.min(20)
+            ),
+            (0, false, true)
+        );
+        assert_eq!(after(65, |_| None, |second| second / 10), (0, false, false));
+    }
+}

@@ -1,0 +1,178 @@
+//! A group's lag over the last 15 minutes, with what happened to it.
+
+use std::fmt::Write;
+
+use common::wire::{FaultChange, Faults};
+use maud::{Markup, html};
+
+use super::{Scene, controls};
+use crate::members::Event;
+use crate::snapshot::Group;
+use crate::status::{CHART_MS, Point};
+use crate::words::{duration, number};
+
+const WIDTH: i64 = 600;
+const HEIGHT: i64 = 100;
+const MOST_POINTS: i64 = 180;
+/// The axis holds at least this much of the producer's output, so a healthy saw-tooth looks small.
+const LEAST_SECONDS: f64 = 30.0;
+/// A longer pause between samples breaks the line.
+const GAP_MS: i64 = 8000;
+
+pub(super) fn chart(scene: &Scene<'_>, group: &Group) -> Markup {
+    let now_ms = group.sampled_at_ms;
+    // All charts share a time axis, which grows until it holds the whole history.
+    let firsts = scene
+        .snapshot
+        .groups
+        .iter()
+        .filter_map(|group| group.points.first());
+    let history_ms = firsts.map(|point| now_ms - point.at_ms).max().unwrap_or(0);
+    let span_ms = [2, 5, 10]
+        .map(|minutes| minutes * 60_000)
+        .into_iter()
+        .find(|&span_ms| span_ms >= history_ms)
+        .unwrap_or(CHART_MS);
+    let highest = group
+        .points
+        .iter()
+        .map(|point| point.lag)
+        .max()
+        .unwrap_or(0);
+    let top = round_up(
+        highest
+            .max((scene.snapshot.records_per_second.unwrap_or(0.0) * LEAST_SECONDS) as i64)
+            .max(10),
+    );
+
+    let share =
+        |at_ms: i64| (100.0 - (now_ms - at_ms) as f64 * 100.0 / span_ms as f64).clamp(0.0, 100.0);
+    let changes: Vec<&FaultChange> = scene
+        .mock
+        .iter()
+        .flat_map(|mock| &mock.faults.changes)
+        .filter(|change| {
+            change
+                .group
+                .as_ref()
+                .is_none_or(|name| *name == group.group)
+        })
+        .collect();
+    let (line, area) = paths(&group.points, now_ms, span_ms, top);
+    html! {
+        figure.chart {
+            svg role="img" aria-label={ "Lag over the last " (span_ms / 60_000) " minutes, at most " (highest) } {
+                @for (from_ms, until_ms) in outages(&changes) {
+                    rect.outage x={ (share(from_ms)) "%" } width={ (share(until_ms) - share(from_ms)) "%" } height="100%" {}
+                }
+                line.grid x2="100%" {}
+                line.grid x2="100%" y1="50%" y2="50%" {}
+                svg viewBox={ "0 0 " (WIDTH) " " (HEIGHT) } preserveAspectRatio="none" {
+                    path.area d=(area) {}
+                    path.line d=(line) {}
+                }
+                text.scale x="2" y="13" { (number(top)) }
+                @for change in changes.iter().filter(|change| now_ms - change.at_ms < span_ms) {
+                    (mark("fault", share(change.at_ms), &change.faults.as_ref().map_or_else(|| "faults reset".to_owned(), controls::describe)))
+                }
+                @for &(at_ms, event) in &group.events {
+                    @let kind = if event == Event::Eviction { "eviction" } else { "rebalance" };
+                    (mark(kind, share(at_ms), &format!("{kind}, {} ago", duration(now_ms - at_ms))))
+                }
+            }
+            figcaption { span { (span_ms / 60_000) " min ago" } span { @if group.stale { "last sample" } @else { "now" } } }
+        }
+    }
+}
+
+fn symbol(kind: &str) -> &'static str {
+    match kind {
+        "fault" => "M-4.5 -9H4.5L0 -1Z",
+        "eviction" => "M-3.5 -9L3.5 -2M3.5 -9L-3.5 -2",
+        _ => "M0 -9.5L4 -5.5L0 -1.5L-4 -5.5Z",
+    }
+}
+
+fn mark(kind: &str, percent: f64, title: &str) -> Markup {
+    html! {
+        svg.mark.(kind) x=(format!("{percent:.2}%")) {
+            title { (title) }
+            line y2="100%" {}
+            path d=(symbol(kind)) {}
+        }
+    }
+}
+
+pub(super) fn legend(has_mock: bool) -> Markup {
+    let kinds = [
+        ("rebalance", "rebalance"),
+        ("eviction", "eviction"),
+        ("fault", "fault changed"),
+    ];
+    html! {
+        ul.legend {
+            @for (kind, words) in &kinds[..2 + usize::from(has_mock)] {
+                li { svg.mark.(kind) viewBox="-6 -11 12 12" width="14" height="14" aria-hidden="true" { path d=(symbol(kind)) {} } (words) }
+            }
+            @if has_mock { li { svg width="14" height="14" aria-hidden="true" { rect.outage width="14" height="14" {} } "outage" } }
+        }
+    }
+}
+
+/// From and until when each outage lasted: a later outage or a reset ends it early.
+fn outages(changes: &[&FaultChange]) -> Vec<(i64, i64)> {
+    let mut outages: Vec<(i64, i64)> = Vec::new();
+    for change in changes {
+        let length_ms = match (&change.faults, &change.group) {
+            (
+                Some(Faults {
+                    outage_ms: Some(millis),
+                    ..
+                }),
+                _,
+            ) => *millis as i64,
+            (None, _) => 0,
+            _ => continue,
+        };
+        if let Some((_, until_ms)) = outages.last_mut() {
+            *until_ms = change.at_ms.min(*until_ms);
+        }
+        outages.push((change.at_ms, change.at_ms + length_ms));
+    }
+    outages.retain(|(from_ms, until_ms)| from_ms < until_ms);
+    outages
+}
+
+/// The next of 1, 2 or 5 times a power of ten.
+fn round_up(value: i64) -> i64 {
+    let power = 10_i64.pow(value.max(1).ilog10());
+    [1, 2, 5, 10]
+        .map(|factor| power.saturating_mul(factor))
+        .into_iter()
+        .find(|&top| top >= value)
+        .unwrap_or(value)
+}
+
+/// The line, and the area below it. Buckets are fixed in time, so the line does not shimmer.
+fn paths(points: &[Point], now_ms: i64, span_ms: i64, top: i64) -> (String, String) {
+    let (mut line, mut area) = (String::new(), String::new());
+    let bucket = |point: &Point| point.at_ms / (span_ms / MOST_POINTS);
+    let x = |point: &Point| WIDTH - (now_ms - point.at_ms) * WIDTH / span_ms;
+    for run in points.chunk_by(|earlier, later| later.at_ms - earlier.at_ms < GAP_MS) {
+        let peaks = run
+            .chunk_by(|a, b| bucket(a) == bucket(b))
+            .filter_map(|bucket| bucket.iter().max_by_key(|point| point.lag));
+        let mut steps = String::new();
+        for point in peaks.chain(run.last()) {
+            let _ = write!(
+                steps,
+                "{},{} ",
+                x(point),
+                HEIGHT - point.lag.saturating_mul(HEIGHT) / top
+            );
+        }
+        let _ = write!(line, "M{steps}");
+        let _ = write!(area, "M{steps}V{HEIGHT}H{}Z", x(&run[0]));
+    }
+    (line, area)
+}

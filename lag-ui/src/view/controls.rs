@@ -1,0 +1,127 @@
+//! The controls that break the service.
+
+use common::wire::Faults;
+use maud::{Markup, html};
+
+use super::Scene;
+use crate::mock::MockState;
+use crate::snapshot::Group;
+use crate::words::{counted, duration};
+
+/// Just above the consumers' default time-out, so that the slider can cause one.
+const SLIDER_MS: u64 = 6000;
+const OUT_OF_REACH: &str =
+    "This group simulates its calls, or calls another service: the controls cannot reach it.";
+
+pub(super) fn controls(scene: &Scene<'_>, mock: &MockState) -> Markup {
+    let target = scene
+        .choices
+        .target
+        .as_deref()
+        .filter(|name| !name.is_empty());
+    let faults = mock.faults.of(target);
+    let (percent, latency_ms) = (
+        faults.percent_of_error.unwrap_or(0.0),
+        faults.latency_ms.unwrap_or(0),
+    );
+    let outage_ms = faults
+        .outage_ms
+        .filter(|&left| left > 0 && mock.error.is_none());
+    let poison = faults.poison.as_ref().map_or(0, Vec::len);
+    let target_group = target.and_then(|name| scene.snapshot.group(name));
+    html! {
+        fieldset #controls .down[outage_ms.is_some()] data-key="controls" disabled[mock.error.is_some()] aria-label="Break the service" {
+            label.target {
+                span { "Break the service for" }
+                select #target {
+                    option value="" data-key="" { "all groups" }
+                    @for group in &scene.snapshot.groups {
+                        option value=(group.group) data-key=(group.group) selected[target == Some(&group.group)] { (group.group) }
+                    }
+                    @if let (Some(name), None) = (target, target_group) { option value=(name) data-key=(name) selected { (name) } }
+                }
+            }
+            label.slider {
+                span { "Calls that fail " b data-unit="%" { (percent) } }
+                input #percent type="range" data-fault="percent_of_error" min="0" max="100" value=(percent);
+            }
+            label.slider {
+                span { "Latency " b data-unit=" ms" { (latency_ms) } }
+                input #latency type="range" data-fault="latency_ms" min="0" max=(latency_ms.max(SLIDER_MS)) step="10" value=(latency_ms);
+            }
+            form #outage {
+                label for="seconds" {
+                    @if let Some(left) = outage_ms { b.bad { "Outage: " (duration(left as i64)) " left" } } @else { "Outage, in seconds" }
+                }
+                div {
+                    input #seconds type="number" min="1" max="86400" value="45" required;
+                    button #start-outage .danger { "Start" }
+                    button #end-outage type="button" aria-disabled=(outage_ms.is_none()) { "End" }
+                }
+            }
+            div {
+                span {
+                    @if faults.poison_next > Some(0) { b { "Waiting for the next record" } }
+                    @else if poison > 0 { b.bad { (counted(poison, "poison record")) } }
+                    @else { "Poison" }
+                }
+                button #poison type="button" { "Poison the next record" }
+            }
+            div { span { "Faults" } button #reset type="button" { "Reset" } }
+            @if target_group.is_some_and(is_out_of_reach) { p.note { (OUT_OF_REACH) } }
+        }
+    }
+}
+
+fn is_out_of_reach(group: &Group) -> bool {
+    group.verdict.is_some_and(|counts| counts.simulated)
+}
+
+/// What a card must say about the controls.
+pub(super) fn note(scene: &Scene<'_>, group: &Group) -> Option<String> {
+    if is_out_of_reach(group) {
+        return Some(OUT_OF_REACH.to_owned());
+    }
+    let own = scene.mock?.faults.groups.get(&group.group)?;
+    let own = describe(&Faults {
+        outage_ms: own.outage_ms.filter(|&left| left > 0),
+        ..own.clone()
+    });
+    (!own.is_empty()).then(|| format!("For this group only: {own}."))
+}
+
+pub(super) fn describe(faults: &Faults) -> String {
+    let parts = [
+        faults
+            .percent_of_error
+            .map(|percent| format!("{percent}% of calls fail")),
+        faults
+            .latency_ms
+            .map(|millis| format!("latency {millis} ms")),
+        faults
+            .failure_latency_ms
+            .map(|millis| format!("failures take {millis} ms")),
+        faults.outage_ms.map(|millis| match millis {
+            0 => "outage ended".to_owned(),
+            _ => format!("outage of {}", duration(millis as i64)),
+        }),
+        faults
+            .poison
+            .as_ref()
+            .map(|records| counted(records.len(), "poison record")),
+        faults
+            .poison_next
+            .filter(|&count| count > 0)
+            .map(|_| "the next record is poison".to_owned()),
+        faults
+            .fail_first_attempts
+            .map(|count| format!("each record fails {}", counted(count, "time"))),
+        faults
+            .percent_throttled
+            .map(|percent| format!("{percent}% get 429")),
+        faults
+            .percent_unanswered
+            .map(|percent| format!("{percent}% get no answer")),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,127 @@
+//! One record: its cell in a strip, and its calls when it is selected.
+
+use audit::Fate;
+use common::wire::{Call, Outcome};
+use maud::{Markup, html};
+
+use crate::snapshot::Group;
+use crate::strip::Cell;
+use crate::words::{counted, number};
+
+/// The word for a fate, which is its CSS class too, and what it means.
+fn meaning(fate: Option<Fate>) -> (&'static str, &'static str) {
+    match fate {
+        Some(Fate::Delivered) => ("delivered", "The service accepted it."),
+        Some(Fate::Duplicated) => ("duplicated", "The service accepted it more than once."),
+        Some(Fate::DeadLettered) => (
+            "dead-lettered",
+            "It is in the dead-letter topic, for this group.",
+        ),
+        Some(Fate::Lost) => (
+            "lost",
+            "The commit has passed it, and it was neither delivered nor dead-lettered.",
+        ),
+        Some(Fate::Pending) => (
+            "pending",
+            "The commit has not passed it, or its call is still in flight.",
+        ),
+        Some(Fate::Unknown) => (
+            "unknown",
+            "The commit has passed it, but the ledger cannot say what happened.",
+        ),
+        None => (
+            "committed",
+            "The commit has passed it. Only a mock service's ledger could say more.",
+        ),
+    }
+}
+
+/// A strip is one tab stop; the arrow keys move within it.
+pub(super) fn cell(cell: &Cell, is_tab_stop: bool) -> Markup {
+    let (word, _) = meaning(cell.fate);
+    html! {
+        button.cell.(word).tried[cell.attempts > 0] type="button" data-key=(cell.record.offset) tabindex=(if is_tab_stop { 0 } else { -1 })
+            aria-label={ "Offset " (cell.record.offset) ": " (word) @if cell.attempts > 0 { ", " (counted(cell.attempts, "call")) } } {
+            @match cell.attempts {
+                0 => {}
+                ..100 => (cell.attempts),
+                _ => small { "99+" },
+            }
+        }
+    }
+}
+
+pub(super) fn legend(has_mock: bool) -> Markup {
+    use Fate::{DeadLettered, Delivered, Duplicated, Lost, Pending, Unknown};
+    let fates: &[Option<Fate>] = if has_mock {
+        &[Delivered, Lost, Duplicated, DeadLettered, Pending, Unknown].map(Some)
+    } else {
+        &[None, Some(Pending)]
+    };
+    html! {
+        ul.legend {
+            @for &fate in fates {
+                @let (word, text) = meaning(fate);
+                li title=(text) { span.cell.(word) aria-hidden="true" {} (word) }
+            }
+            li { span.commit {} "commit" }
+            @if has_mock { li { "A cell's number counts its calls: select it to see them." } }
+        }
+    }
+}
+
+pub(crate) fn record(group: &Group, partition: i32, cell: &Cell) -> Markup {
+    let (word, text) = meaning(cell.fate);
+    let not_kept =
+        (cell.attempts as usize).saturating_sub(cell.calls.len() + usize::from(cell.in_flight));
+    html! {
+        h2 { "Partition " (partition) ", offset " (number(cell.record.offset)) }
+        code.name { (group.group) }
+        p.fate {
+            span.cell.(word) aria-hidden="true" {}
+            span { strong { (word) } ". " (text) @if cell.reordered { " A later record of its key was accepted first." } }
+        }
+        @if let Some(preview) = &cell.record.preview {
+            dl {
+                @for (name, text) in [("key", &preview.key), ("value", &preview.value)] {
+                    dt { (name) }
+                    dd { @if let Some(text) = text { code { (text) } } @else { "none" } }
+                }
+            }
+        }
+        @if cell.attempts > 0 {
+            table {
+                thead { tr { th { "call" } th { "after writing" } th { "outcome" } } }
+                tbody {
+                    @for call in &cell.calls { (call_row(call, cell.record.timestamp_ms)) }
+                    @if cell.in_flight { tr { td { (number(cell.attempts)) } td { "now" } td { "in flight" } } }
+                }
+            }
+            @if not_kept > 0 { p.note { "The ledger keeps no detail of " (counted(not_kept, "earlier call")) "." } }
+        } @else if group.verdict.is_some() {
+            p.note { "The mock service has no call for it from this group." }
+        }
+    }
+}
+
+fn call_row(call: &Call, written_ms: i64) -> Markup {
+    html! {
+        tr.accepted[call.outcome.is_accepted()] {
+            td { (number(call.attempt)) }
+            td { @if written_ms > 0 { (format!("{:.2} s", (call.at_ms - written_ms) as f64 / 1000.0)) } }
+            td {
+                @match call.outcome {
+                    Outcome::Accepted => "✓ 200 accepted",
+                    Outcome::Unanswered => "✓ accepted, never answered",
+                    Outcome::Failed(422) => "✕ 422 poison",
+                    Outcome::Failed(status) => {
+                        @let reason = axum::http::StatusCode::from_u16(status).ok().and_then(|status| status.canonical_reason());
+                        "✕ " (status) " " (reason.unwrap_or_default().to_lowercase())
+                    }
+                    Outcome::Disconnected => "✕ connection dropped",
+                    Outcome::Abandoned => "✕ the caller hung up",
+                }
+            }
+        }
+    }
+}

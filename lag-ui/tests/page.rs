@@ -1,0 +1,408 @@
+//! The page's routes, against a broker and a running mock service.
+#![allow(clippy::unwrap_used)]
+
+use std::time::{Duration, Instant};
+
+use common::Shutdown;
+use common::settings::Env;
+use common::wire::now_ms;
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
+use rdkafka::mocking::MockCluster;
+use rdkafka::producer::{BaseProducer, BaseRecord, DefaultProducerContext, Producer};
+use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+
+const WAIT: Duration = Duration::from_secs(90);
+
+struct Stack {
+    embedded: Option<MockCluster<'static, DefaultProducerContext>>,
+    config: ClientConfig,
+    topic: String,
+    partitions: i32,
+    page: String,
+    mock: String,
+    stop_mock: Shutdown,
+    stop_page: Shutdown,
+    http: reqwest::Client,
+}
+
+async fn listen() -> (TcpListener, String) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    (listener, url)
+}
+
+impl Stack {
+    async fn start(bootstrap: Option<String>, partitions: i32, with_mock: bool) -> Self {
+        let embedded = bootstrap.is_none().then(|| MockCluster::new(1).unwrap());
+        let bootstrap = bootstrap.unwrap_or_else(|| embedded.as_ref().unwrap().bootstrap_servers());
+        let config = ClientConfig::new()
+            .set("bootstrap.servers", &bootstrap)
+            .clone();
+        let topic = format!("page-{}", rand::random::<u32>());
+        if let Some(cluster) = &embedded {
+            cluster.create_topic(&topic, partitions, 1).unwrap();
+        } else {
+            let new = NewTopic::new(&topic, partitions, TopicReplication::Fixed(1));
+            config
+                .create::<AdminClient<_>>()
+                .unwrap()
+                .create_topics([&new], &AdminOptions::new())
+                .await
+                .unwrap()
+                .remove(0)
+                .unwrap();
+        }
+
+        let ((mock_listener, mock), (page_listener, page)) = (listen().await, listen().await);
+        let (stop_mock, stop_page) = (Shutdown::new(), Shutdown::new());
+        let (env, stop) = (
+            Env::new(
+                mock_service::DEFAULTS,
+                [("PERCENT_OF_ERROR", "0"), ("LATENCY_MS", "0")],
+            ),
+            stop_mock.clone(),
+        );
+        tokio::spawn(async move { mock_service::run(&env, mock_listener, stop).await.unwrap() });
+        let variables = [
+            ("KAFKA_BOOTSTRAP_SERVER", bootstrap.as_str()),
+            ("KAFKA_TOPIC", &topic),
+            (
+                "KAFKA_GROUP_IDS",
+                if embedded.is_some() && !with_mock {
+                    &topic
+                } else {
+                    ""
+                },
+            ),
+            ("MOCK_SERVICE_URL", if with_mock { &mock } else { "" }),
+        ];
+        let (env, stop) = (Env::new(lag_ui::DEFAULTS, variables), stop_page.clone());
+        tokio::spawn(async move { lag_ui::run(&env, page_listener, stop).await.unwrap() });
+        let http = reqwest::Client::builder().no_proxy().build().unwrap();
+        Self {
+            embedded,
+            config,
+            topic,
+            partitions,
+            page,
+            mock,
+            stop_mock,
+            stop_page,
+            http,
+        }
+    }
+
+    /// `count` records in every partition, written a minute ago.
+    fn produce(&self, count: i32, value: &str) {
+        let producer: BaseProducer = self.config.create().unwrap();
+        for index in 0..count * self.partitions {
+            let record = BaseRecord::to(&self.topic)
+                .partition(index % self.partitions)
+                .key(value)
+                .payload(value);
+            producer.send(record.timestamp(now_ms() - 60_000)).unwrap();
+        }
+        producer.flush(WAIT).unwrap();
+    }
+
+    fn commit(&self, group: &str, offset: i64) {
+        let consumer: BaseConsumer = self.config.clone().set("group.id", group).create().unwrap();
+        let mut list = TopicPartitionList::new();
+        (0..self.partitions).for_each(|partition| {
+            list.add_partition_offset(&self.topic, partition, Offset::Offset(offset))
+                .unwrap()
+        });
+        consumer.commit(&list, CommitMode::Sync).unwrap();
+    }
+
+    async fn call(&self, group: &str, partition: i32, offset: i64) -> u16 {
+        let request = self
+            .http
+            .post(format!("{}/service", self.mock))
+            .header("x-consumer-group", group);
+        request
+            .header(
+                "idempotency-key",
+                format!("{}-{partition}-{offset}", self.topic),
+            )
+            .send()
+            .await
+            .unwrap()
+            .status()
+            .as_u16()
+    }
+
+    async fn get(&self, path: &str, query: &[(&str, &str)]) -> String {
+        let answer = self
+            .http
+            .get(format!("{}{path}", self.page))
+            .query(query)
+            .send()
+            .await
+            .unwrap();
+        answer.error_for_status().unwrap().text().await.unwrap()
+    }
+
+    fn change(&self, faults: Value) -> reqwest::RequestBuilder {
+        self.http
+            .patch(format!("{}/api/faults", self.page))
+            .json(&faults)
+    }
+
+    async fn groups_when(&self, condition: impl Fn(&Value) -> bool) -> Value {
+        let deadline = Instant::now() + WAIT;
+        loop {
+            let groups = serde_json::from_str(&self.get("/api/groups", &[]).await).unwrap();
+            if condition(&groups) {
+                return groups;
+            }
+            assert!(Instant::now() < deadline, "{groups:#}");
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    }
+
+    async fn stop(self) {
+        self.stop_page.cancel();
+        if self.embedded.is_none() {
+            self.config
+                .create::<AdminClient<_>>()
+                .unwrap()
+                .delete_topics(&[&self.topic], &AdminOptions::new())
+                .await
+                .unwrap();
+        }
+    }
+}
+
+fn test_broker() -> Option<String> {
+    std::env::var("TEST_BOOTSTRAP_SERVER").ok()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_loss_shows_everywhere_names_stay_text_and_a_stopped_mock_accuses_nobody() {
+    let stack = Stack::start(test_broker(), 1, true).await;
+    let group = &format!(r#"<b>"a\b"&{}"#, stack.topic);
+    stack.produce(6, "<script>value</script>");
+    let poison = json!({"poison": [{"partition": 0, "offset": 1}]});
+    assert_eq!(
+        stack
+            .change(poison.clone())
+            .header("origin", "http://other.test")
+            .send()
+            .await
+            .unwrap()
+            .status(),
+        403
+    );
+    assert_eq!(stack.call("other", 9, 1).await, 200);
+    assert_eq!(
+        stack
+            .change(poison)
+            .query(&[("group", group)])
+            .send()
+            .await
+            .unwrap()
+            .status(),
+        200
+    );
+    for (offset, status) in [(0, 200), (1, 422), (2, 200)] {
+        assert_eq!(stack.call(group, 0, offset).await, status);
+    }
+    stack.commit(group, 3);
+
+    let ours = &stack
+        .groups_when(|groups| groups[0]["verdict"]["lost"] == 1)
+        .await[0];
+    assert_eq!(
+        (&ours["group"], &ours["lag"], &ours["verdict"]["delivered"]),
+        (&json!(group), &json!(3), &json!(2))
+    );
+    assert!(ours["lag_seconds"].as_f64().unwrap() >= 60.0);
+    assert_eq!(ours["members"].is_null(), stack.embedded.is_some());
+    let page = stack.get("/", &[]).await;
+    assert!(
+        page.contains("Offset 1: lost, 1 call")
+            && page.contains("&lt;b&gt;&quot;a")
+            && !page.contains(group)
+    );
+    let record = stack
+        .get(
+            "/parts/record",
+            &[("group", group), ("partition", "0"), ("offset", "1")],
+        )
+        .await;
+    assert!(
+        record.contains("422 poison")
+            && record.contains("&lt;script&gt;value")
+            && !record.contains("<script>")
+    );
+    let line = format!(
+        r#"kafka_consumergroup_lag_sum{{consumergroup="<b>\"a\\b\"&{0}",topic="{0}"}} 3"#,
+        stack.topic
+    );
+    assert!(
+        stack
+            .get("/metrics", &[])
+            .await
+            .lines()
+            .any(|found| found == line)
+    );
+
+    stack.call(group, 0, 5).await;
+    stack.stop_mock.cancel();
+    stack
+        .groups_when(|groups| groups[0]["verdict"]["stale"] == true)
+        .await;
+    stack.commit(group, 6);
+    assert_eq!(
+        stack.groups_when(|groups| groups[0]["lag"] == 0).await[0]["verdict"]["lost"],
+        1
+    );
+    assert!(
+        stack
+            .get("/", &[])
+            .await
+            .contains("The mock service is away")
+    );
+    assert_eq!(stack.change(json!({})).send().await.unwrap().status(), 502);
+    stack.stop().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn without_a_mock_it_is_a_lag_page_that_outlasts_the_broker() {
+    // Always the embedded broker: it can be taken down.
+    let stack = Stack::start(None, 2, false).await;
+    stack.produce(100, "value");
+    let group = &stack
+        .groups_when(|groups| {
+            groups[0]["lag"] == 200 && groups[0]["lag_seconds"].as_f64() >= Some(60.0)
+        })
+        .await[0];
+    assert_eq!(
+        (&group["status"], &group["verdict"]),
+        (&json!("never-committed"), &Value::Null)
+    );
+    let page = stack.get("/", &[]).await;
+    assert!(page.contains("members and evictions unknown") && !page.contains("Break the service"));
+    assert_eq!(stack.change(json!({})).send().await.unwrap().status(), 404);
+
+    stack.embedded.as_ref().unwrap().broker_down(1).unwrap();
+    assert_eq!(
+        stack.groups_when(|groups| groups[0]["stale"] == true).await[0]["lag"],
+        200
+    );
+    assert!(stack.get("/", &[]).await.contains("The broker is away"));
+    assert!(
+        !stack
+            .get("/metrics", &[])
+            .await
+            .contains("kafka_consumergroup_lag")
+    );
+    stack.embedded.as_ref().unwrap().broker_up(1).unwrap();
+    stack.commit(&stack.topic, 100);
+    stack
+        .groups_when(|groups| groups[0]["stale"] == false && groups[0]["status"] == "caught-up")
+        .await;
+    stack.stop().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs a real broker: make test-kafka"]
+async fn real_kafka_groups_are_found_and_their_eviction_loops_recognised_under_both_protocols() {
+    let stack = Stack::start(
+        Some(test_broker().expect("needs TEST_BOOTSTRAP_SERVER")),
+        2,
+        false,
+    )
+    .await;
+    stack.produce(3, "value");
+    let done = Shutdown::new();
+    let loops = ["classic", "consumer"].map(|protocol| {
+        let mut config = stack.config.clone();
+        config
+            .set("group.id", format!("{}-{protocol}", stack.topic))
+            .set("group.protocol", protocol)
+            .set("max.poll.interval.ms", "6000");
+        config
+            .set("enable.auto.commit", "false")
+            .set("auto.offset.reset", "earliest");
+        if protocol == "classic" {
+            config
+                .set("session.timeout.ms", "6000")
+                .set("heartbeat.interval.ms", "1000");
+        }
+        let (topic, done) = (stack.topic.clone(), done.clone());
+        std::thread::spawn(move || {
+            while !done.is_cancelled() {
+                let consumer: BaseConsumer = config.create().unwrap();
+                consumer.subscribe(&[&topic]).unwrap();
+                while !done.is_cancelled()
+                    && !matches!(consumer.poll(Duration::from_millis(100)), Some(Ok(_)))
+                {
+                }
+                if !done.is_cancelled() {
+                    std::thread::sleep(Duration::from_secs(9));
+                }
+            }
+        })
+    });
+    let groups = stack
+        .groups_when(|groups| {
+            groups[0]["eviction_loop"] == true && groups[1]["eviction_loop"] == true
+        })
+        .await;
+    assert_eq!(
+        (
+            groups.as_array().unwrap().len(),
+            &groups[0]["status"],
+            &groups[1]["lag"]
+        ),
+        (2, &json!("never-committed"), &json!(6))
+    );
+    assert!(stack.get("/", &[]).await.contains("/docs/eviction-loop.md"));
+    done.cancel();
+    loops.into_iter().for_each(|thread| thread.join().unwrap());
+    stack.stop().await;
+}
+
+/// Prints the answer times that `docs/http.md` quotes.
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "takes a minute: make test-long"]
+async fn long_fifty_groups_of_a_hundred_partitions_are_all_shown() {
+    let stack = Stack::start(test_broker(), 100, true).await;
+    stack.produce(50, "value");
+    for index in 0..50 {
+        let group = format!("{}-{index:02}", stack.topic);
+        for partition in 0..100 {
+            stack.call(&group, partition, index).await;
+        }
+        stack.commit(&group, index + 1);
+    }
+    let groups = stack
+        .groups_when(|groups| groups[49]["lag"] == 0 && groups[49]["verdict"]["delivered"] == 100)
+        .await;
+    assert!((0..50).all(|index| groups[index]["lag"] == 100 * (49 - index)));
+    for path in [
+        "/",
+        &format!("/?group={}-07", stack.topic),
+        "/api/groups",
+        "/metrics",
+    ] {
+        let mut times = Vec::new();
+        for _ in 0..41 {
+            let start = Instant::now();
+            stack.get(path, &[]).await;
+            times.push(start.elapsed());
+            tokio::time::sleep(Duration::from_millis(70)).await;
+        }
+        times.sort();
+        println!(
+            "{path}: median {:.0?}, slowest {:.0?}",
+            times[20], times[40]
+        );
+    }
+    stack.stop().await;
+}
