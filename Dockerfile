@@ -9,7 +9,7 @@
 FROM debian:bookworm-slim AS skeleton
 WORKDIR /src
 COPY . .
-RUN find . -type f ! -name 'Cargo.*' ! -name lib.rs ! -name main.rs -delete \
+RUN find . -type f ! -name 'Cargo.*' ! -name lib.rs ! -name main.rs ! -name build.rs -delete \
     && find . -type d -empty -delete \
     && for file in $(find . -name '*.rs'); do echo 'fn main() {}' >"$file"; done
 
@@ -28,7 +28,9 @@ COPY --from=skeleton /src .
 RUN sh /build.sh 2>&1
 COPY . .
 # COPY keeps the files' own times, which cargo would take for older than the empty sources.
-RUN touch ./*/src/*.rs && sh /build.sh 2>&1 && strip -o /retry-lab target/*/retry-lab
+RUN find . -path ./target -prune -o -name '*.rs' -exec touch {} + \
+    && sh /build.sh 2>&1 \
+    && strip -o /retry-lab target/*/retry-lab
 
 FROM debian:bookworm-slim
 RUN useradd --uid 10001 --user-group lab && install -d -o lab -g lab /data

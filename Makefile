@@ -4,10 +4,13 @@
 COMPOSE ?= $(shell docker compose version >/dev/null 2>&1 && echo docker compose || echo docker-compose)
 # `make dist FEATURES=tls` builds with TLS and SCRAM.
 FEATURES ?=
+# `make test-compose COMPOSE_TESTS=test_compose.StackTest` runs a part of them.
+COMPOSE_TESTS ?= test_compose
 
 PROFILES := --profile rebalance --profile offsets --profile lab
 VENV := target/venv
 MAVEN := mvn --batch-mode --quiet
+UNITTEST = cd scripts/compose && COMPOSE='$(COMPOSE)' python3 -m unittest --verbose
 # An empty broker for one command, on a port that leaves a running demo alone.
 WITH_KAFKA := BROKER_PORT=29192 scripts/kafka run
 
@@ -61,7 +64,7 @@ test-examples: $(VENV)/installed ## Put the Python example through `retry-lab ch
 	scripts/test-example evictions $(VENV)/bin/python examples/python/consumer.py
 
 test-compose: ## Test the Compose stack and its recipes; needs Docker
-	COMPOSE='$(COMPOSE)' python3 -m unittest discover --verbose --start-directory scripts/compose
+	$(UNITTEST) $(COMPOSE_TESTS)
 
 test-long: test-long-rust test-long-java test-install test-soak ## Everything that is too long for CI
 
@@ -76,7 +79,7 @@ test-install: dist
 	scripts/test-install
 
 test-soak:
-	COMPOSE='$(COMPOSE)' python3 scripts/compose/soak.py
+	$(UNITTEST) test_soak
 
 bench: ## Measure kafka-retry against its peers, on a real Kafka
 	cargo run --locked --release --package bench

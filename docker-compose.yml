@@ -94,6 +94,7 @@ services:
       KAFKA_EXTERNAL_SERVICE_URL: http://mock-service:8090/service
       KAFKA_GROUP_ID: resilient-consumer-group # a new name reads the topic again
       KAFKA_NUMBER_RETRY: -1 # never give up; N sends a record to the dead letters after N + 1 calls
+      CONCURRENCY: 64 # calls at once
       ORDERING: key # or partition, or none
       RETRY_BACKOFF_MS: 100 # the first wait; it grows with each failure
       RETRY_BACKOFF_MAX_MS: 2000 # the longest wait

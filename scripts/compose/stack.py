@@ -59,6 +59,7 @@ def run(command: list[str], environment: dict[str, str] | None = None) -> str:
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
+        check=False,
     )
     if done.returncode != 0:
         said = f"{done.stdout}{done.stderr}"
@@ -136,8 +137,10 @@ class Stack:
         return self.events(service, name)
 
     def groups(self) -> dict[str, Json]:
-        """The page's rows, by group."""
-        return {row["group"]: row for row in json.loads(request(f"{self.page}/api/groups"))}
+        """The page's rows by group, each with its verdict's counts: None while it has none."""
+        rows = json.loads(request(f"{self.page}/api/groups"))
+        no_verdict = dict.fromkeys(["delivered", "lost", "unknown"])
+        return {row["group"]: (row["verdict"] or no_verdict) | row for row in rows}
 
     def wait_for_group(
         self, group: str, what: str, holds: Callable[[Json], object], seconds: float = 120

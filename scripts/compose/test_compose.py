@@ -1,0 +1,164 @@
+"""Follows the README under Compose. `make test-compose` runs this."""
+
+import unittest
+
+from stack import (
+    GROUPS,
+    INFINITE,
+    LIMITED,
+    NO_RETRY,
+    OFFSETS,
+    POLL_VIOLATION,
+    PROFILES,
+    REBALANCE,
+    RESILIENT,
+    SERVICES,
+    Stack,
+    inspect,
+    request,
+    run,
+    wait_for,
+)
+
+PROJECT = "retriable-consumer-test"
+PORT = 28082
+
+
+def places(events):
+    return [(event["partition"], event["offset"]) for event in events]
+
+
+class StackTest(unittest.TestCase):
+    """The default stack, at the pace of docker-compose.talk.yml."""
+
+    @classmethod
+    def setUpClass(cls):
+        cls.stack = Stack(PROJECT, PORT, ("docker-compose.talk.yml",))
+        cls.addClassCleanup(cls.stack.close)
+        cls.stack.reset()
+        cls.stack.build(*SERVICES)
+        cls.stack.compose("up", "--detach")
+
+    def test_consumers_that_give_up_lose_the_records_that_they_say(self):
+        for service in (NO_RETRY, LIMITED):
+            self.stack.wait_for_events(service, "delivered")
+            row = self.stack.wait_for_group(GROUPS[service], "a loss", lambda row: row["lost"])
+            self.assertLessEqual(row["lost"], len(self.stack.events(service, "lost")))
+
+    def test_consumers_that_never_give_up_keep_up_and_lose_nothing(self):
+        for service in (INFINITE, RESILIENT):
+            row = self.stack.wait_for_group(
+                GROUPS[service],
+                "15 deliveries and little lag",
+                lambda row: (row["delivered"] or 0) >= 15 and row["lag"] <= 5,
+            )
+            self.assertEqual((row["lost"], row["unknown"]), (0, 0))
+        self.assertTrue(self.stack.events(INFINITE, "call_failed"))
+
+    def test_the_eviction_loop_goes_round_while_its_lag_grows(self):
+        for event in ("evicted", "commit_refused"):
+            self.stack.wait_for_events(POLL_VIOLATION, event, 2)
+        self.stack.wait_for_events(POLL_VIOLATION, "same_record")
+
+        group = GROUPS[POLL_VIOLATION]
+        before = self.stack.wait_for_group(group, "lag", lambda row: row["lag"])
+        after = self.stack.wait_for_group(group, "more lag", lambda row: row["lag"] > before["lag"])
+        self.assertEqual((after["status"], after["lost"]), ("never-committed", 0))
+        self.assertIn(group, request(self.stack.page))
+        metrics = request(f"{self.stack.page}/metrics")
+        self.assertIn(f'kafka_consumergroup_lag_sum{{consumergroup="{group}"', metrics)
+
+    def test_a_changed_variable_changes_the_failure(self):
+        self.assertEqual(self.stack.wait_for_events(LIMITED, "lost")[0]["attempt"], "4/4")
+        self.stack.set(LIMITED, KAFKA_NUMBER_RETRY=1, KAFKA_GROUP_ID="one-retry-group")
+        self.stack.compose("up", "--detach")
+        self.assertEqual(self.stack.wait_for_events(LIMITED, "lost")[0]["attempt"], "2/2")
+
+        self.stack.set(LIMITED, KAFKA_GROUP_ID=GROUPS[LIMITED])
+        self.stack.compose("up", "--detach")
+
+    def test_a_scaled_consumer_shares_its_partitions(self):
+        group = GROUPS[INFINITE]
+        self.stack.compose("up", "--detach", "--scale", f"{INFINITE}=2")
+        self.stack.wait_for_group(group, "two members", lambda row: len(row["members"]) == 2)
+        self.stack.compose("up", "--detach", "--scale", f"{INFINITE}=1")
+        self.stack.wait_for_group(group, "one member", lambda row: len(row["members"]) == 1)
+
+    def test_services_run_without_root_and_publish_on_loopback_only(self):
+        for container in self.stack.containers():
+            self.assertNotEqual(run(["docker", "exec", container, "id", "-u"]).strip(), "0")
+            for bindings in (inspect(container)["HostConfig"]["PortBindings"] or {}).values():
+                self.assertEqual({binding["HostIp"] for binding in bindings}, {"127.0.0.1"})
+
+
+class RecipeTest(unittest.TestCase):
+    """The recipes of the profiles, with the shipped values."""
+
+    @classmethod
+    def setUpClass(cls):
+        cls.stack = Stack(PROJECT, PORT)
+        cls.addClassCleanup(cls.stack.close)
+        cls.stack.reset()
+        cls.stack.build()
+
+    def up(self, profile, service, *options, **shell):
+        self.stack.shell.update(shell)
+        self.stack.compose("--profile", profile, "up", "--detach", *options, service)
+        self.addCleanup(self.stack.compose, *PROFILES, "rm", "--stop", "--force", service)
+
+    def scale_in_the_middle_of_a_batch(self, guard):
+        self.up("rebalance", REBALANCE, REBALANCE_GUARD=guard)
+        self.stack.wait_for_events(REBALANCE, "batch_started", 2)
+        (first,) = self.stack.containers(REBALANCE)
+        self.up("rebalance", REBALANCE, "--scale", f"{REBALANCE}=2")
+        return first
+
+    def test_rebalance_crashes_the_first_member_when_scaled(self):
+        first = self.scale_in_the_middle_of_a_batch("none")
+        fatal = self.stack.wait_for_events(REBALANCE, "fatal")[0]
+        self.assertIn("Local: Erroneous state", fatal["message"])
+        wait_for("the exit", lambda: not inspect(first)["State"]["Running"])
+        self.assertEqual(inspect(first)["State"]["ExitCode"], 1)
+
+    def test_rebalance_with_the_epoch_guard_survives(self):
+        self.scale_in_the_middle_of_a_batch("epoch")
+        self.stack.wait_for_events(REBALANCE, "stale_work_dropped")
+        done = len(self.stack.events(REBALANCE, "batch_done"))
+        self.stack.wait_for_events(REBALANCE, "batch_done", done + 2)
+        states = [inspect(member)["State"]["Status"] for member in self.stack.containers(REBALANCE)]
+        self.assertEqual(states, ["running", "running"])
+
+    def crash_and_resume(self, mode):
+        """The offset of the record in hand at the crash, and where its partition starts again."""
+        self.up("offsets", OFFSETS, OFFSET_MODE=mode, CRASH_AFTER_RECORDS="10")
+        ((partition, offset),) = places(self.stack.wait_for_events(OFFSETS, "crash")[:1])
+
+        def start_after_the_crash():
+            events = self.stack.events(OFFSETS)
+            events = events[[event.get("event") for event in events].index("crash") :]
+            starts = (event for event in events if event.get("event") == "start_position")
+            return next((start for start in starts if start["partition"] == partition), None)
+
+        return offset, wait_for("the restart", start_after_the_crash).get("offset", 0)
+
+    def test_offsets_auto_skips_the_record_in_hand(self):
+        in_hand, resumed_at = self.crash_and_resume("auto")
+        self.assertEqual(resumed_at, in_hand + 1)
+
+    def test_offsets_store_after_reads_it_again(self):
+        in_hand, resumed_at = self.crash_and_resume("store-after")
+        self.assertEqual(resumed_at, in_hand)
+
+    def test_offsets_files_outlive_their_container(self):
+        self.up("offsets", OFFSETS, OFFSET_MODE="file", CRASH_AFTER_RECORDS="")
+        self.stack.wait_for_events(OFFSETS, "delivered", 5)
+        self.stack.compose(*PROFILES, "stop", OFFSETS)
+        before = set(places(self.stack.events(OFFSETS, "delivered")))
+
+        self.up("offsets", OFFSETS, "--no-deps", "--force-recreate")
+        after = set(places(self.stack.wait_for_events(OFFSETS, "delivered", 3)))
+        self.assertEqual(before & after, set())
+
+    def test_the_lab_runs_a_scenario(self):
+        report = self.stack.compose("run", "--rm", "-T", "lab", "run", "poll-violation")
+        self.assertIn("evict", report)
