@@ -8,7 +8,7 @@ use rdkafka::Message;
 use tracing::{info, warn};
 
 use crate::service::Failure;
-use crate::settings::{Count, clean, deserialize_from_str};
+use crate::settings::{Count, clean};
 use crate::time::{Short, Timer};
 
 /// `KAFKA_NUMBER_RETRY`: how often a failed call is repeated.
@@ -45,7 +45,7 @@ impl FromStr for Retries {
     }
 }
 
-deserialize_from_str!([] Retries);
+crate::deserialize_from_str!([] Retries);
 
 /// The calls made so far for one record.
 #[derive(Debug)]

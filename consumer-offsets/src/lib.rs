@@ -28,6 +28,7 @@ use common::service::{self, Service};
 use common::settings::{Defaults, Env};
 use common::time::sleep;
 use files::FileConsumer;
+pub use mode::default_group;
 use mode::{Lesson, Mode};
 use rdkafka::consumer::{CommitMode, Consumer};
 use rdkafka::{Message, Offset, TopicPartitionList};
@@ -51,7 +52,7 @@ pub const DEFAULTS: Defaults = &[
 ];
 
 /// `EX_SOFTWARE`, so that a crash on request can be told from an error.
-const CRASH_EXIT_CODE: i32 = 70;
+pub const CRASH_EXIT_CODE: i32 = 70;
 
 pub fn main() -> ExitCode {
     common::run_blocking("offsets-consumer", DEFAULTS, run)

@@ -35,6 +35,11 @@ struct Variables {
     kafka_offset_store_path: Name,
 }
 
+/// Each mode has a group of its own, so that one experiment does not start at another's commits.
+pub fn default_group(env: &Env) -> Result<&'static str, BadSetting> {
+    Ok(env.read::<Variables>()?.offset_mode.0.preset().0)
+}
+
 pub(crate) struct Lesson {
     /// With the mode's group, unless the user named one.
     pub(crate) env: Env,

@@ -27,7 +27,7 @@ use common::kafka::{
     partitions_of,
 };
 use common::service::{self, Service};
-use common::settings::{Choice, Defaults, Env};
+use common::settings::{BadSetting, Choice, Defaults, Env};
 use common::time::Timer;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, Rebalance};
 use rdkafka::{Message, Offset, TopicPartitionList};
@@ -73,14 +73,15 @@ impl Guard {
             Self::Epoch => owned.epoch_of(place.partition) == Some(place.epoch),
         }
     }
+}
 
-    fn default_group(self) -> &'static str {
-        match self {
-            Self::None => "rebalance-none-group",
-            Self::OwnedPartitions => "rebalance-owned-partitions-group",
-            Self::Epoch => "rebalance-epoch-group",
-        }
-    }
+/// Each guard has a group of its own, so that one experiment does not start at another's commits.
+pub fn default_group(env: &Env) -> Result<&'static str, BadSetting> {
+    Ok(match env.read::<Lesson>()?.rebalance_guard.0 {
+        Guard::None => "rebalance-none-group",
+        Guard::OwnedPartitions => "rebalance-owned-partitions-group",
+        Guard::Epoch => "rebalance-epoch-group",
+    })
 }
 
 pub fn main() -> ExitCode {
@@ -89,7 +90,7 @@ pub fn main() -> ExitCode {
 
 fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     let guard = env.read::<Lesson>()?.rebalance_guard.0;
-    let env = &env.or("KAFKA_GROUP_ID", guard.default_group());
+    let env = &env.or("KAFKA_GROUP_ID", default_group(env)?);
     let settings = ConsumerSettings::read(env)?;
     let service = Service::new(env, shutdown)?;
     let mut batches = Batches::new(env, &settings, &service)?;

@@ -17,7 +17,7 @@ use tracing::{info, warn};
 pub use budget::log_poll_budget;
 pub use context::{ClientLog, Context, Hooks, NoHooks, lock, partitions_of};
 pub use member::{Member, log_commit};
-pub use properties::{client_config, is_known_variable, nearest_variable};
+pub use properties::{client_config, is_property_variable, nearest_variable};
 pub use topic::{Topic, TopicName};
 
 use crate::Shutdown;

@@ -138,9 +138,9 @@ pub fn client_config(env: &Env) -> Result<ClientConfig, BadSetting> {
     Ok(config)
 }
 
-/// Whether a `KAFKA_` variable is one of the stack's own or a librdkafka property.
-pub fn is_known_variable(variable: &str) -> bool {
-    OWN.contains(&variable) || property_for(variable).is_some()
+/// Whether a variable is passed on to librdkafka.
+pub fn is_property_variable(variable: &str) -> bool {
+    !OWN.contains(&variable) && property_for(variable).is_some()
 }
 
 /// The `KAFKA_` variable that this one is most like.
@@ -308,7 +308,7 @@ mod tests {
         assert_eq!(
             OFTEN_USED
                 .iter()
-                .find(|variable| !is_known_variable(variable)),
+                .find(|variable| !is_property_variable(variable)),
             None
         );
         assert_eq!(

@@ -14,7 +14,7 @@ use tracing::{info, warn};
 
 use super::context::ClientLog;
 use crate::Shutdown;
-use crate::settings::{BadSetting, Count, Env, clean, deserialize_from_str};
+use crate::settings::{BadSetting, Count, Env, clean};
 use crate::time::Timer;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
@@ -39,7 +39,7 @@ impl FromStr for TopicName {
     }
 }
 
-deserialize_from_str!([] TopicName);
+crate::deserialize_from_str!([] TopicName);
 
 #[derive(Debug, Clone)]
 pub struct Topic {

@@ -11,10 +11,11 @@ use std::fmt;
 
 use serde::de::DeserializeOwned;
 
+#[doc(hidden)]
+pub use values::Parsed;
 pub use values::{
     Address, Choice, Count, Flag, HttpUrl, Millis, Name, Percent, Rate, Scalar, clean,
 };
-pub(crate) use values::{Parsed, deserialize_from_str};
 
 /// Every variable that a service takes, with its default (`""` for none). A later list wins.
 pub type Defaults = &'static [&'static [(&'static str, &'static str)]];

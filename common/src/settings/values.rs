@@ -212,16 +212,16 @@ pub struct Scalar(pub String);
 impl<'de> Deserialize<'de> for Scalar {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer
-            .deserialize_any(Parsed::<String>::new())
+            .deserialize_any(Parsed::<String>::default())
             .map(Self)
     }
 }
 
 /// Parses inside the visitor, so that a format with positions can point at the value.
-pub(crate) struct Parsed<T>(std::marker::PhantomData<T>);
+pub struct Parsed<T>(std::marker::PhantomData<T>);
 
-impl<T> Parsed<T> {
-    pub(crate) fn new() -> Self {
+impl<T> Default for Parsed<T> {
+    fn default() -> Self {
         Self(std::marker::PhantomData)
     }
 }
@@ -256,16 +256,16 @@ impl<T: FromStr<Err: fmt::Display>> de::Visitor<'_> for Parsed<T> {
 }
 
 /// Implements `Deserialize` through `FromStr`. The type's generics go in the brackets.
+#[macro_export]
 macro_rules! deserialize_from_str {
     ($([$($generics:tt)*] $type:ty),+ $(,)?) => {$(
         impl<'de, $($generics)*> serde::Deserialize<'de> for $type {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                deserializer.deserialize_any($crate::settings::Parsed::new())
+                deserializer.deserialize_any($crate::settings::Parsed::default())
             }
         }
     )+};
 }
-pub(crate) use deserialize_from_str;
 
 deserialize_from_str! {
     [const MIN: u64, const MAX: u64] Count<MIN, MAX>,

@@ -1,0 +1,103 @@
+//! librdkafka's mock cluster, served from this process on a loopback port.
+//!
+//! It answers no question about a group, but its debug log names each member that comes and goes.
+
+use std::sync::Mutex;
+
+use anyhow::{Context, Result};
+use common::kafka::lock;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::producer::{DeliveryResult, Producer, ProducerContext, ThreadedProducer};
+use rdkafka::{ClientConfig, ClientContext};
+
+use crate::lab::Membership;
+
+pub(crate) struct Embedded {
+    pub(super) config: ClientConfig,
+    /// A producer with `test.mock.num.brokers` owns a cluster. It never produces.
+    owner: ThreadedProducer<MemberLog>,
+}
+
+impl Embedded {
+    pub(super) fn start(watch_members: bool) -> Result<Self> {
+        let mut config = ClientConfig::new();
+        config
+            .set("test.mock.num.brokers", "1")
+            .set_log_level(RDKafkaLogLevel::Debug);
+        if watch_members {
+            config.set("debug", "mock");
+        }
+        let owner: ThreadedProducer<MemberLog> = config
+            .create_with_context(MemberLog::default())
+            .context("cannot start the embedded broker")?;
+        quicken_groups(&owner);
+        let address = owner
+            .client()
+            .mock_cluster()
+            .context("the embedded broker did not start")?
+            .bootstrap_servers();
+        let mut config = ClientConfig::new();
+        config.set("bootstrap.servers", address);
+        Ok(Self { config, owner })
+    }
+
+    pub(super) fn create_topic(&self, name: &str, partitions: i32) -> Result<()> {
+        let cluster = self
+            .owner
+            .client()
+            .mock_cluster()
+            .context("the embedded broker has gone")?;
+        cluster
+            .create_topic(name, partitions, 1)
+            .with_context(|| format!("cannot create topic {name}"))
+    }
+
+    /// The members of all its groups.
+    pub(crate) fn membership(&self) -> Membership {
+        lock(&self.owner.context().0).clone()
+    }
+}
+
+/// Gives it the group timings of the Compose broker. The crate does not wrap these calls.
+#[allow(unsafe_code)]
+fn quicken_groups(owner: &ThreadedProducer<MemberLog>) {
+    use rdkafka::bindings as raw;
+    // SAFETY: the client is live and owns the cluster, whose handle is checked for null.
+    unsafe {
+        let cluster = raw::rd_kafka_handle_mock_cluster(owner.client().native_ptr());
+        if !cluster.is_null() {
+            raw::rd_kafka_mock_group_initial_rebalance_delay_ms(cluster, 0);
+            raw::rd_kafka_mock_set_group_consumer_session_timeout_ms(cluster, 6000);
+            raw::rd_kafka_mock_set_group_consumer_heartbeat_interval_ms(cluster, 500);
+        }
+    }
+}
+
+#[derive(Default)]
+struct MemberLog(Mutex<Membership>);
+
+impl ClientContext for MemberLog {
+    fn log(&self, _: RDKafkaLogLevel, _: &str, line: &str) {
+        let message = line.split_once("]: ").map_or(line, |(_, message)| message);
+        if let Some(member) = message
+            .strip_prefix("Marking mock consumer group member ")
+            .and_then(|rest| rest.strip_suffix(" as active"))
+        {
+            lock(&self.0).saw(member);
+        } else if let Some((member, what)) = message
+            .strip_prefix("Member ")
+            .and_then(|rest| rest.split_once(' '))
+            && ["is leaving", "is fenced", "session timed out"]
+                .iter()
+                .any(|departure| what.starts_with(departure))
+        {
+            lock(&self.0).left(member);
+        }
+    }
+}
+
+impl ProducerContext for MemberLog {
+    type DeliveryOpaque = ();
+
+    fn delivery(&self, _: &DeliveryResult<'_>, (): ()) {}
+}

@@ -1,0 +1,223 @@
+//! The broker under a run: the embedded one, or the user's cluster.
+
+mod embedded;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use common::kafka::{self, ClientLog};
+use common::settings::{Env, clean};
+pub(crate) use embedded::Embedded;
+use rdkafka::ClientConfig;
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::error::RDKafkaErrorCode;
+use rdkafka::producer::{BaseProducer, Producer};
+
+use crate::output::note;
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Below this a busy machine loses members by accident, whatever the broker allows.
+pub(crate) const SHORTEST_SESSION: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+#[group(id = "broker")]
+pub(crate) struct Args {
+    /// Use this cluster, not the embedded broker. Logins are read from KAFKA_SASL_USERNAME and the like
+    #[arg(long, value_name = "HOST:PORT", env = "KAFKA_BOOTSTRAP_SERVER")]
+    bootstrap_server: Option<String>,
+}
+
+impl Args {
+    /// The user's cluster, once it has answered. `None` for the embedded broker.
+    pub(crate) async fn connect(&self) -> Result<Option<Cluster>> {
+        let given = self
+            .bootstrap_server
+            .clone()
+            .filter(|servers| !clean(servers).is_empty());
+        let Some(servers) = given
+            .or_else(|| std::env::var("KAFKA_BOOTSTRAP_SERVERS").ok())
+            .filter(|servers| !clean(servers).is_empty())
+        else {
+            return Ok(None);
+        };
+        let process = Env::from_process(&[]);
+        let login = process
+            .effective()
+            .into_iter()
+            .filter(|(name, _)| is_login(name));
+        let config = kafka::client_config(&Env::new(
+            &[kafka::DEFAULTS],
+            login.chain([("KAFKA_BOOTSTRAP_SERVER", &*servers)]),
+        ))?;
+        Cluster::connect(config).await.map(Some)
+    }
+}
+
+pub(crate) fn is_login(variable: &str) -> bool {
+    [
+        "KAFKA_SECURITY_",
+        "KAFKA_SASL_",
+        "KAFKA_SSL_",
+        "KAFKA_ENABLE_SSL_",
+    ]
+    .iter()
+    .any(|prefix| variable.starts_with(prefix))
+}
+
+pub(crate) struct Cluster {
+    pub(crate) config: ClientConfig,
+    /// The shortest session timeout that the broker accepts.
+    pub(crate) shortest_session: Duration,
+    admin: AdminClient<ClientLog>,
+}
+
+impl Cluster {
+    async fn connect(config: ClientConfig) -> Result<Self> {
+        let probe: BaseProducer<ClientLog> = config.create_with_context(ClientLog::silent())?;
+        let answer = tokio::task::spawn_blocking(move || {
+            let broker = probe
+                .client()
+                .fetch_metadata(None, REQUEST_TIMEOUT)
+                .map(|metadata| metadata.brokers().first().map(|broker| broker.id()));
+            probe.poll(Duration::from_millis(if broker.is_ok() { 0 } else { 100 }));
+            broker.map_err(|error| {
+                probe
+                    .context()
+                    .last_error()
+                    .unwrap_or_else(|| error.to_string())
+            })
+        });
+        let broker = match answer.await? {
+            Ok(broker) => broker.unwrap_or_default(),
+            Err(reason) => bail!(
+                "no broker answers at {}: {reason}\nStart it, or leave out --bootstrap-server to use the embedded one.",
+                config.get("bootstrap.servers").unwrap_or_default()
+            ),
+        };
+        let admin: AdminClient<ClientLog> = config.create_with_context(ClientLog::silent())?;
+        let quick = AdminOptions::new().request_timeout(Some(Duration::from_secs(3)));
+        let described = admin
+            .describe_configs([&ResourceSpecifier::Broker(broker)], &quick)
+            .await;
+        let minimum = described
+            .into_iter()
+            .flatten()
+            .flatten()
+            .find_map(|resource| {
+                resource
+                    .get("group.min.session.timeout.ms")?
+                    .value
+                    .as_ref()?
+                    .parse()
+                    .ok()
+            });
+        // Kafka's default, for a cluster that does not tell.
+        let shortest_session = Duration::from_millis(minimum.unwrap_or(6000)).max(SHORTEST_SESSION);
+        Ok(Self {
+            config,
+            shortest_session,
+            admin,
+        })
+    }
+
+    /// Fails if one exists already, so what is removed later was made here.
+    async fn create_topic(&self, name: &str, partitions: i32) -> Result<()> {
+        let topic = NewTopic::new(name, partitions, TopicReplication::Fixed(-1));
+        let results = self
+            .admin
+            .create_topics([&topic], &options())
+            .await
+            .with_context(|| format!("cannot create topic {name}"))?;
+        match results.into_iter().find_map(Result::err) {
+            Some((_, code)) => bail!("cannot create topic {name}: {code}"),
+            None => Ok(()),
+        }
+    }
+
+    async fn remove(&self, topics: &[String], group: &str) {
+        // A killed member keeps its group alive until its session ends.
+        let deadline =
+            tokio::time::Instant::now() + self.shortest_session.max(Duration::from_secs(6)) * 2;
+        loop {
+            let result = self
+                .admin
+                .delete_groups(&[group], &options())
+                .await
+                .map(|mut results| results.pop());
+            match result {
+                Ok(Some(Ok(_) | Err((_, RDKafkaErrorCode::GroupIdNotFound)))) => break,
+                Ok(Some(Err((_, RDKafkaErrorCode::NonEmptyGroup))))
+                    if tokio::time::Instant::now() < deadline =>
+                {
+                    tokio::time::sleep(Duration::from_millis(250)).await;
+                }
+                _ => break note(&format!("could not remove the group {group}")),
+            }
+        }
+        for topic in topics {
+            if !self
+                .admin
+                .delete_topics(&[topic], &options())
+                .await
+                .is_ok_and(|results| results.iter().all(Result::is_ok))
+            {
+                note(&format!("could not remove the topic {topic}"));
+            }
+        }
+    }
+}
+
+fn options() -> AdminOptions {
+    AdminOptions::new()
+        .request_timeout(Some(2 * REQUEST_TIMEOUT))
+        .operation_timeout(Some(REQUEST_TIMEOUT))
+}
+
+/// One run's broker, and the topics that the run made on it.
+pub(crate) enum Broker<'a> {
+    Embedded(Embedded),
+    Cluster(&'a Cluster, Vec<String>),
+}
+
+impl<'a> Broker<'a> {
+    /// The user's cluster, or else an embedded broker for this run alone.
+    pub(crate) fn new(cluster: Option<&'a Cluster>, watch_members: bool) -> Result<Self> {
+        Ok(match cluster {
+            Some(cluster) => Self::Cluster(cluster, Vec::new()),
+            None => Self::Embedded(Embedded::start(watch_members)?),
+        })
+    }
+
+    pub(crate) fn config(&self) -> &ClientConfig {
+        match self {
+            Self::Embedded(embedded) => &embedded.config,
+            Self::Cluster(cluster, _) => &cluster.config,
+        }
+    }
+
+    pub(crate) fn address(&self) -> String {
+        self.config()
+            .get("bootstrap.servers")
+            .unwrap_or_default()
+            .to_owned()
+    }
+
+    pub(crate) async fn create_topic(&mut self, name: &str, partitions: i32) -> Result<()> {
+        match self {
+            Self::Embedded(embedded) => embedded.create_topic(name, partitions),
+            Self::Cluster(cluster, created) => {
+                cluster.create_topic(name, partitions).await?;
+                created.push(name.to_owned());
+                Ok(())
+            }
+        }
+    }
+
+    /// Removes the run's group and topics, and nothing else.
+    pub(crate) async fn clean_up(&self, group: &str) {
+        if let Self::Cluster(cluster, created) = self {
+            cluster.remove(created, group).await;
+        }
+    }
+}

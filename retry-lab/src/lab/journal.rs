@@ -1,0 +1,160 @@
+//! The compact timeline of a run: the steps, and the members' log lines that tell the story.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use common::kafka::lock;
+use common::logging::printable;
+use serde_json::{Map, Value};
+
+use crate::scenario::Target;
+
+/// Warnings and errors are told, except these; and of the other lines only these.
+const ROUTINE_WARNINGS: [&str; 4] = ["advice", "waiting", "poll_budget", "ignored_variable"];
+const TELLING_NOTES: [&str; 3] = ["assigned", "breaker_closed", "dead_lettered"];
+const TELLING_FIELDS: [&str; 8] = [
+    "partitions",
+    "partition",
+    "offset",
+    "attempt",
+    "from",
+    "to",
+    "round",
+    "error",
+];
+const MOST_ENTRIES: usize = 500;
+
+#[derive(Debug, Clone)]
+pub(crate) struct Entry {
+    pub(crate) at: Duration,
+    /// `None` for a step.
+    pub(crate) member: Option<Target>,
+    pub(crate) text: String,
+    /// How often the member logged this event before the next step.
+    pub(crate) times: u64,
+    event: String,
+}
+
+#[derive(Clone)]
+pub(super) struct Journal(Arc<Mutex<Pages>>);
+
+struct Pages {
+    started: Instant,
+    entries: Vec<Entry>,
+    logged_since_step: BTreeSet<(Target, String)>,
+    listening_on: Option<String>,
+    last_error: Option<String>,
+}
+
+impl Journal {
+    pub(super) fn new() -> Self {
+        let pages = Pages {
+            started: Instant::now(),
+            entries: Vec::new(),
+            logged_since_step: BTreeSet::new(),
+            listening_on: None,
+            last_error: None,
+        };
+        Self(Arc::new(Mutex::new(pages)))
+    }
+
+    pub(super) fn step(&self, text: &str) {
+        let mut pages = lock(&self.0);
+        pages.logged_since_step.clear();
+        pages.add(None, "", text);
+    }
+
+    pub(super) fn exited(&self, target: &Target, how: &str) {
+        lock(&self.0).add(Some(target), "exit", how);
+    }
+
+    /// Takes a line of one of the stack's own services.
+    pub(super) fn read(&self, target: &Target, line: &str) {
+        let Ok(fields) = serde_json::from_str::<Map<String, Value>>(line) else {
+            return;
+        };
+        let text = |name: &str| fields.get(name).and_then(Value::as_str).unwrap_or_default();
+        let (event, message) = (text("event"), text("message"));
+        let mut pages = lock(&self.0);
+        pages
+            .logged_since_step
+            .insert((target.clone(), event.to_owned()));
+        match event {
+            "listening" if !target.is_member() => {
+                pages.listening_on = Some(text("address").to_owned())
+            }
+            "bad_setting" | "fatal" => pages.last_error = Some(message.to_owned()),
+            _ => {}
+        }
+        let is_telling = if matches!(text("level"), "WARN" | "ERROR") {
+            !ROUTINE_WARNINGS.contains(&event)
+        } else {
+            TELLING_NOTES.contains(&event)
+        };
+        if target.is_member() && is_telling {
+            let shown = TELLING_FIELDS.iter().filter_map(|name| {
+                Some(format!(" {name}={}", fields.get(*name)?).replace('"', ""))
+            });
+            pages.add(
+                Some(target),
+                event,
+                format!("{message} {}", shown.collect::<String>()).trim_end(),
+            );
+        }
+    }
+
+    pub(super) fn has_logged(&self, target: &Target, event: &str) -> bool {
+        lock(&self.0)
+            .logged_since_step
+            .contains(&(target.clone(), event.to_owned()))
+    }
+
+    pub(super) fn take_listening_address(&self) -> Option<String> {
+        lock(&self.0).listening_on.take()
+    }
+
+    /// Why a service last gave up.
+    pub(super) fn last_error(&self) -> Option<String> {
+        lock(&self.0).last_error.clone()
+    }
+
+    pub(super) fn last(&self) -> String {
+        lock(&self.0)
+            .entries
+            .last()
+            .map(|entry| entry.text.clone())
+            .unwrap_or_default()
+    }
+
+    pub(super) fn entries(&self) -> Vec<Entry> {
+        lock(&self.0).entries.clone()
+    }
+}
+
+impl Pages {
+    fn add(&mut self, member: Option<&Target>, event: &str, text: &str) {
+        let is_full = self.entries.len() >= MOST_ENTRIES;
+        let mut since_step = self
+            .entries
+            .iter_mut()
+            .rev()
+            .take_while(|entry| entry.member.is_some());
+        // Another assignment is news; anything else that repeats is only counted.
+        match since_step.find(|entry| {
+            entry.member.as_ref() == member
+                && entry.event == event
+                && (event != "assigned" || entry.text == text)
+        }) {
+            Some(entry) => entry.times += 1,
+            None if is_full => {}
+            None => self.entries.push(Entry {
+                at: self.started.elapsed(),
+                member: member.cloned(),
+                text: printable(text),
+                times: 1,
+                event: event.to_owned(),
+            }),
+        }
+    }
+}

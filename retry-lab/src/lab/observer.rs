@@ -1,0 +1,152 @@
+//! Samples the broker and the mock service while a timeline plays. It asks no consumer.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use audit::{Audit, Auditor};
+use common::wire::{LedgerSummary, MockClient};
+
+use super::stage::Stage;
+use super::{Membership, Plan, SAMPLE_INTERVAL};
+use crate::broker::Broker;
+use crate::scenario::Counts;
+
+pub(super) struct Observer<'a> {
+    pub(super) mock: MockClient,
+    plan: &'a Plan,
+    broker: &'a Broker<'a>,
+    auditor: Auditor,
+    /// `None` until the broker has told who is in the group.
+    membership: Option<Membership>,
+    commits: BTreeMap<i32, i64>,
+    counts: Counts,
+    sampled_at: Option<Instant>,
+    last_error: Option<String>,
+}
+
+impl<'a> Observer<'a> {
+    pub(super) fn new(plan: &'a Plan, broker: &'a Broker<'a>, mock_url: &str) -> Result<Self> {
+        let target = audit::Target {
+            topic: &plan.topic,
+            dead_letter_topic: Some(&plan.dead_letter_topic),
+            mock_url,
+            whole_history: plan.is_auditable,
+        };
+        Ok(Self {
+            mock: MockClient::new(mock_url)?,
+            plan,
+            broker,
+            auditor: Auditor::new(broker.config(), target)?,
+            membership: None,
+            commits: BTreeMap::new(),
+            counts: Counts::default(),
+            sampled_at: None,
+            last_error: None,
+        })
+    }
+
+    /// A timeline may stop the mock service, and a test the broker: an error keeps the old counts.
+    pub(super) async fn sample(&mut self, stage: &Stage<'_>) {
+        self.last_error = self
+            .try_sample(stage)
+            .await
+            .err()
+            .map(|error| error.to_string());
+    }
+
+    async fn try_sample(&mut self, stage: &Stage<'_>) -> Result<Audit> {
+        let started = Instant::now();
+        match self.broker {
+            Broker::Embedded(embedded) => self.membership = Some(embedded.membership()),
+            Broker::Cluster(..) => {
+                if let Ok(Some(group)) = self.auditor.describe(&self.plan.group).await {
+                    self.membership
+                        .get_or_insert_default()
+                        .is_now(group.members.into_iter().map(|member| member.id).collect());
+                }
+            }
+        }
+        let audit = self.auditor.audit(&self.plan.group).await?;
+        let (ledger, faults) = tokio::try_join!(self.mock.ledger(), self.mock.faults())?;
+        let mut rewinds = self.counts.rewinds;
+        for (partition, commit) in audit
+            .partitions
+            .iter()
+            .filter_map(|lag| Some((lag.partition, lag.committed?)))
+        {
+            rewinds += u64::from(
+                self.commits
+                    .insert(partition, commit)
+                    .is_some_and(|before| commit < before),
+            );
+        }
+        let verdict = &audit.verdict;
+        self.counts = Counts {
+            records: verdict.records as u64,
+            delivered: verdict.delivered.len() as u64,
+            lost: verdict.lost.len() as u64,
+            duplicated: verdict.duplicated.len() as u64,
+            reordered: verdict.reordered.len() as u64,
+            dead_lettered: verdict.dead_lettered.len() as u64,
+            pending: verdict.pending.len() as u64,
+            unknown: verdict.unknown.len() as u64,
+            // With the calls that name no record, which the audit leaves out.
+            calls: ledger.calls(None),
+            lag: audit.lag().unsigned_abs(),
+            evictions: self
+                .membership
+                .as_ref()
+                .map(|members| members.evictions(&stage.excuses())),
+            crashes: stage.crashes,
+            rewinds,
+            held: faults.held.len() as u64,
+            members: self.membership.as_ref().map(Membership::count),
+        };
+        self.sampled_at = Some(started);
+        Ok(audit)
+    }
+
+    /// The counts, if they are no older than `time`.
+    pub(super) fn counts_since(&self, time: Instant) -> Option<&Counts> {
+        (self.sampled_at? >= time).then_some(&self.counts)
+    }
+
+    pub(super) fn summary(&self) -> String {
+        let Counts {
+            records,
+            delivered,
+            lost,
+            lag,
+            calls,
+            ..
+        } = self.counts;
+        let trouble = self
+            .last_error
+            .as_ref()
+            .map_or_else(String::new, |error| format!("; {error}"));
+        format!("{delivered}/{records} delivered, {lost} lost, lag {lag}, {calls} calls{trouble}")
+    }
+
+    /// The last sample, which must succeed.
+    pub(super) async fn conclude(
+        &mut self,
+        stage: &Stage<'_>,
+    ) -> Result<(Counts, Audit, LedgerSummary)> {
+        let deadline = Instant::now() + Duration::from_secs(30);
+        loop {
+            // The service needs a moment to see that a dead member's call has gone.
+            let ledger = self.mock.ledger().await?;
+            let is_settled = ledger.groups.iter().all(|group| group.in_flight == 0);
+            match self.try_sample(stage).await {
+                Ok(audit) if is_settled || Instant::now() > deadline => {
+                    return Ok((self.counts.clone(), audit, ledger));
+                }
+                Err(error) if Instant::now() > deadline => {
+                    return Err(error).context("cannot audit the run");
+                }
+                _ => tokio::time::sleep(SAMPLE_INTERVAL).await,
+            }
+        }
+    }
+}

@@ -1,0 +1,331 @@
+//! The processes of one run: the mock service, the producer and the group's members.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use nix::sys::signal::Signal;
+use tempfile::TempDir;
+use tokio::process::Command;
+
+use super::journal::Journal;
+use super::membership::Excuse;
+use super::{Plan, Program};
+use crate::broker::is_login;
+use crate::process::{Process, describe_exit, service_command};
+use crate::scenario::{BURST, Target};
+use crate::services::{
+    MOCK, MOCK_SERVICE, PRODUCER, PRODUCER_SERVICE, SERVICES, Service, Variables,
+};
+
+/// How far the sight of a departure can be from its cause: samples take time, and so does an exit.
+const SLACK: Duration = Duration::from_secs(3);
+/// A killed member is gone when its session runs out. This is Kafka's default, which also holds
+/// for a program that ignores ours, and under `group.protocol=consumer`.
+const USUAL_SESSION: Duration = Duration::from_secs(45);
+
+struct Actor {
+    process: Process,
+    /// When the timeline asked it to end.
+    stopped_at: Option<Instant>,
+    frozen_at: Option<Instant>,
+}
+
+pub(super) struct Stage<'a> {
+    pub(super) journal: Journal,
+    pub(super) crashes: u64,
+    plan: &'a Plan,
+    broker_address: String,
+    mock_address: String,
+    logs: PathBuf,
+    /// The mock's ledger, and a folder for each member: its own disk.
+    scratch: TempDir,
+    actors: BTreeMap<Target, Actor>,
+    members_started: BTreeSet<Target>,
+    last_member_crashed: bool,
+    past_excuses: Vec<Excuse>,
+}
+
+impl<'a> Stage<'a> {
+    pub(super) fn new(plan: &'a Plan, broker_address: String, logs: &Path) -> Result<Self> {
+        fs::create_dir_all(logs)
+            .with_context(|| format!("cannot make the folder {}", logs.display()))?;
+        Ok(Self {
+            journal: Journal::new(),
+            crashes: 0,
+            plan,
+            broker_address,
+            mock_address: "127.0.0.1:0".to_owned(),
+            logs: logs.to_owned(),
+            scratch: tempfile::tempdir().context("cannot make a scratch folder")?,
+            actors: BTreeMap::new(),
+            members_started: BTreeSet::new(),
+            last_member_crashed: false,
+            past_excuses: Vec::new(),
+        })
+    }
+
+    /// Returns its URL once it listens. A restart keeps the port and the ledger.
+    pub(super) async fn start_mock(&mut self) -> Result<String> {
+        let target = Target(MOCK.to_owned());
+        let mut command = self.own_service(&target, &MOCK_SERVICE, &self.plan.mock)?;
+        command
+            .env("LISTEN_ADDR", &self.mock_address)
+            .env("DEFAULT_GROUP", &self.plan.group);
+        self.spawn(&target, command)?;
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while Instant::now() < deadline {
+            if let Some(address) = self.journal.take_listening_address() {
+                self.mock_address = address;
+                return Ok(format!("http://{}", self.mock_address));
+            }
+            self.reap().await?;
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        bail!("the mock service did not start")
+    }
+
+    /// A second producer, which writes `count` records as fast as it can and exits.
+    pub(super) fn start_burst(&mut self, count: u64) -> Result<Target> {
+        let target = Target(BURST.to_owned());
+        let mut command = self.own_service(&target, &PRODUCER_SERVICE, &self.plan.producer)?;
+        command
+            .env("RECORD_COUNT", count.to_string())
+            .env("RECORDS_PER_SECOND", "1000000");
+        self.spawn(&target, command)?;
+        Ok(target)
+    }
+
+    pub(super) async fn start(&mut self, target: &Target) -> Result<()> {
+        let mut command = match (target.0.as_str(), &self.plan.program) {
+            (MOCK, _) => return self.start_mock().await.map(drop),
+            (PRODUCER, _) => self.own_service(target, &PRODUCER_SERVICE, &self.plan.producer)?,
+            (_, Program::Service(service)) => {
+                self.own_service(target, service, &self.plan.member)?
+            }
+            (_, Program::Command(program, arguments)) => {
+                let mut command = Command::new(program);
+                command
+                    .args(arguments)
+                    .envs(&self.plan.member)
+                    .envs(self.whereabouts());
+                command
+            }
+        };
+        if target.is_member() {
+            command.env(
+                "KAFKA_EXTERNAL_SERVICE_URL",
+                format!("http://{}/service", self.mock_address),
+            );
+            self.members_started.insert(target.clone());
+            self.last_member_crashed = false;
+        }
+        self.spawn(target, command)
+    }
+
+    fn whereabouts(&self) -> [(&str, &str); 3] {
+        [
+            ("KAFKA_BOOTSTRAP_SERVER", &self.broker_address),
+            ("KAFKA_BOOTSTRAP_SERVERS", &self.broker_address),
+            ("KAFKA_TOPIC", &self.plan.topic),
+        ]
+    }
+
+    /// Of the user's shell only the login reaches it, so that a run ends the same anywhere.
+    fn own_service(
+        &self,
+        target: &Target,
+        service: &Service,
+        variables: &Variables,
+    ) -> Result<Command> {
+        let mut command = service_command(service)?;
+        for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
+            let is_setting = name.starts_with("KAFKA_")
+                || SERVICES.iter().any(|service| service.declares(&name));
+            if is_setting && !(self.plan.is_on_cluster && is_login(&name)) {
+                command.env_remove(name);
+            }
+        }
+        let folder = self.scratch.path().join(&target.0);
+        fs::create_dir_all(&folder)?;
+        let disks = ["KAFKA_OFFSET_STORE_PATH", "LEDGER_DIR"]
+            .into_iter()
+            .filter(|name| service.declares(name));
+        command.envs(disks.map(|name| (name, &folder)));
+        command
+            .envs(variables)
+            .envs(self.whereabouts())
+            .env("LOG_FORMAT", "json");
+        Ok(command)
+    }
+
+    fn spawn(&mut self, target: &Target, command: Command) -> Result<()> {
+        let path = self.log_of(target);
+        let mut log = File::options()
+            .create(true)
+            .append(true)
+            .open(&path)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        let is_own = self.is_own(target);
+        let (journal, name) = (self.journal.clone(), target.clone());
+        let process = Process::start(command, move |line| {
+            // A full disk costs the log, not the run.
+            _ = log.write_all(format!("{line}\n").as_bytes());
+            if is_own {
+                journal.read(&name, line);
+            }
+        })?;
+        self.actors.insert(
+            target.clone(),
+            Actor {
+                process,
+                stopped_at: None,
+                frozen_at: None,
+            },
+        );
+        Ok(())
+    }
+
+    /// Whether it is one of the stack's services, not the user's program.
+    fn is_own(&self, target: &Target) -> bool {
+        !target.is_member() || matches!(self.plan.program, Program::Service(_))
+    }
+
+    pub(super) fn signal(&mut self, target: &Target, signal: Signal) {
+        let Some(actor) = self.actors.get_mut(target) else {
+            return;
+        };
+        let now = Instant::now();
+        match signal {
+            Signal::SIGSTOP => actor.frozen_at = actor.frozen_at.or(Some(now)),
+            Signal::SIGCONT => self.past_excuses.extend(
+                actor
+                    .frozen_at
+                    .take()
+                    .filter(|_| target.is_member())
+                    .map(freeze_excuse),
+            ),
+            _ => actor.stopped_at = actor.stopped_at.or(Some(now)),
+        }
+        actor.process.signal(signal);
+    }
+
+    pub(super) async fn kill(&mut self, target: &Target) {
+        self.signal(target, Signal::SIGKILL);
+        self.remove(target).await;
+    }
+
+    pub(super) async fn kill_all(&mut self) {
+        for target in self.running() {
+            self.kill(&target).await;
+        }
+    }
+
+    /// Notes who has exited. A member's exit that nobody asked for is a crash, whatever its code.
+    pub(super) async fn reap(&mut self) -> Result<()> {
+        for target in self.running() {
+            let Some(actor) = self.actors.get_mut(&target) else {
+                continue;
+            };
+            let Some(status) = actor.process.exit_status() else {
+                continue;
+            };
+            if actor.stopped_at.is_some() {
+                // A wrapper script dies at once, and its program still has the grace to finish.
+                if !actor.process.has_survivors() {
+                    self.remove(&target).await;
+                }
+                continue;
+            }
+            self.remove(&target).await;
+            let is_bad_setting = status.code() == Some(2) && self.is_own(&target);
+            if target.is_member() && !is_bad_setting {
+                self.journal.exited(&target, &describe_exit(status));
+                self.crashes += 1;
+                self.last_member_crashed = !self.actors.keys().any(Target::is_member);
+            } else if !status.success() {
+                bail!(
+                    "{}",
+                    self.journal
+                        .last_error()
+                        .unwrap_or_else(|| format!("{target} {}", describe_exit(status)))
+                );
+            }
+        }
+        Ok(())
+    }
+
+    async fn remove(&mut self, target: &Target) {
+        let Some(actor) = self.actors.remove(target) else {
+            return;
+        };
+        if target.is_member() {
+            self.past_excuses.extend(actor.frozen_at.map(freeze_excuse));
+            self.past_excuses.push(self.exit_excuse(actor.stopped_at));
+        }
+        actor.process.finish().await;
+    }
+
+    /// A member that ends leaves the group as it closes, or else when its session runs out.
+    fn exit_excuse(&self, stopped_at: Option<Instant>) -> Excuse {
+        let now = Instant::now();
+        Excuse {
+            during: stopped_at.unwrap_or(now - SLACK)
+                ..=now + self.plan.session.max(USUAL_SESSION) + SLACK,
+            departures: 1,
+        }
+    }
+
+    pub(super) fn excuses(&self) -> Vec<Excuse> {
+        let members = || {
+            self.actors
+                .iter()
+                .filter(|(target, _)| target.is_member())
+                .map(|(_, actor)| actor)
+        };
+        let stopping = members()
+            .filter(|actor| actor.stopped_at.is_some())
+            .map(|actor| self.exit_excuse(actor.stopped_at));
+        let frozen = members().filter_map(|actor| actor.frozen_at.map(freeze_excuse));
+        self.past_excuses
+            .iter()
+            .cloned()
+            .chain(stopping)
+            .chain(frozen)
+            .collect()
+    }
+
+    pub(super) fn running(&self) -> Vec<Target> {
+        self.actors.keys().cloned().collect()
+    }
+
+    pub(super) fn is_running(&self, target: &Target) -> bool {
+        self.actors.contains_key(target)
+    }
+
+    pub(super) fn all_members_crashed(&self) -> bool {
+        self.last_member_crashed
+    }
+
+    pub(super) fn member_logs(&self) -> Vec<PathBuf> {
+        self.members_started
+            .iter()
+            .map(|member| self.log_of(member))
+            .collect()
+    }
+
+    fn log_of(&self, target: &Target) -> PathBuf {
+        self.logs.join(format!("{target}.log"))
+    }
+}
+
+/// The session runs out during the freeze, and on waking the client may leave again for its missed poll.
+fn freeze_excuse(frozen_at: Instant) -> Excuse {
+    Excuse {
+        during: frozen_at..=Instant::now() + SLACK,
+        departures: 2,
+    }
+}

@@ -1,0 +1,127 @@
+//! `--set [SERVICE.]VARIABLE=VALUE`
+
+use std::str::FromStr;
+
+use anyhow::{Result, bail};
+use common::settings::nearest;
+
+use crate::services::{self, SERVICES, Service, Variables};
+
+#[derive(Debug, Clone)]
+pub(crate) struct Override {
+    service: Option<&'static Service>,
+    pub(crate) variable: String,
+    value: String,
+}
+
+impl FromStr for Override {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, value) = text
+            .split_once('=')
+            .ok_or("expected SERVICE.VARIABLE=VALUE or VARIABLE=VALUE")?;
+        let (service, variable) = match name.split_once('.') {
+            Some((service, variable)) => (Some(services::find(service)?), variable),
+            None => (None, name),
+        };
+        let variable = variable.trim().to_uppercase();
+        match service {
+            Some(service) => service.check_takes(&variable)?,
+            None if SERVICES.iter().any(|service| service.takes(&variable)) => {}
+            None => {
+                let known = SERVICES
+                    .iter()
+                    .flat_map(Service::variables)
+                    .chain([common::kafka::nearest_variable(&variable)]);
+                return Err(format!(
+                    "no service has a variable {variable}; the nearest is {}",
+                    nearest(&variable, known).unwrap_or_default()
+                ));
+            }
+        }
+        Ok(Self {
+            service,
+            variable,
+            value: value.to_owned(),
+        })
+    }
+}
+
+impl Override {
+    /// With no service named: each that has the variable, and for a librdkafka property each consumer.
+    fn applies_to(&self, service: &Service) -> bool {
+        match self.service {
+            Some(named) => named.name == service.name,
+            None => {
+                service.declares(&self.variable)
+                    || (service.is_consumer() && service.takes(&self.variable))
+            }
+        }
+    }
+}
+
+/// The last one for a variable wins.
+pub(crate) fn apply(overrides: &[Override], service: &Service, variables: &mut Variables) {
+    let applying = overrides.iter().filter(|set| set.applies_to(service));
+    variables.extend(applying.map(|set| (set.variable.clone(), set.value.clone())));
+}
+
+/// An override that changes nothing is a mistake, and would pass for an experiment.
+pub(crate) fn check_all_apply(overrides: &[Override], running: &[&Service]) -> Result<()> {
+    for set in overrides
+        .iter()
+        .filter(|set| !running.iter().any(|service| set.applies_to(service)))
+    {
+        match set.service {
+            Some(service) => bail!(
+                "--set {}.{}: that service does not run here",
+                service.name,
+                set.variable
+            ),
+            None => bail!(
+                "--set {}: none of the services that run here has that variable",
+                set.variable
+            ),
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bare_variable_reaches_the_services_that_have_it() {
+        let overrides = [
+            "kafka_group_protocol=consumer",
+            "KEY_COUNT=1",
+            "producer.KEY_COUNT=a=b",
+        ]
+        .map(|text| text.parse().unwrap());
+        let applied = ["producer", "consumer-limited", "mock-service"].map(|name| {
+            let mut variables = Variables::new();
+            apply(&overrides, services::find(name).unwrap(), &mut variables);
+            format!("{variables:?}")
+        });
+        assert_eq!(
+            applied,
+            [
+                r#"{"KEY_COUNT": "a=b"}"#,
+                r#"{"KAFKA_GROUP_PROTOCOL": "consumer"}"#,
+                "{}"
+            ]
+        );
+    }
+
+    #[test]
+    fn a_misspelling_gets_the_nearest_name() {
+        let error = |text: &str| text.parse::<Override>().unwrap_err();
+        assert!(error("mock.LATENCY_MS=1").ends_with("the nearest is mock-service"));
+        assert!(error("mock-service.LATENCY=1").ends_with("the nearest is LATENCY_MS"));
+        assert!(
+            error("KAFKA_SESION_TIMEOUT_MS=1").ends_with("the nearest is KAFKA_SESSION_TIMEOUT_MS")
+        );
+    }
+}

@@ -1,0 +1,214 @@
+//! What a step waits for, and what a count is expected to be.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use common::settings::{Count, Millis, clean};
+use common::time::Short;
+
+use super::{Measure, Target};
+
+/// A range of counts: `0`, `>= 1`, `1 to 5`, `any`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Bound {
+    least: u64,
+    most: u64,
+}
+
+impl Bound {
+    pub(crate) const ZERO: Self = Self { least: 0, most: 0 };
+    const ANY: Self = Self::at_least(0);
+
+    pub(crate) const fn at_least(least: u64) -> Self {
+        Self {
+            least,
+            most: u64::MAX,
+        }
+    }
+
+    /// A count that was not observed meets no bound but `any`.
+    pub(crate) fn admits(self, count: Option<u64>) -> bool {
+        self == Self::ANY || count.is_some_and(|count| (self.least..=self.most).contains(&count))
+    }
+}
+
+impl FromStr for Bound {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = clean(text).to_lowercase();
+        let number = |text: &str| text.parse::<Count>().ok().map(|count| count.0);
+        let (operator, rest) = text.split_at(
+            text.find(|character| !"<>=".contains(character))
+                .unwrap_or(0),
+        );
+        let range = || match (operator, rest.split_once(" to ")) {
+            ("", None) if rest == "any" => Some((0, u64::MAX)),
+            ("", Some((least, most))) => Some((number(least)?, number(most)?)),
+            ("" | "=" | "==", None) => Some((number(rest)?, number(rest)?)),
+            (">=", None) => Some((number(rest)?, u64::MAX)),
+            (">", None) => Some((number(rest)?.checked_add(1)?, u64::MAX)),
+            ("<=", None) => Some((0, number(rest)?)),
+            ("<", None) => Some((0, number(rest)?.checked_sub(1)?)),
+            _ => None,
+        };
+        (range()
+            .filter(|(least, most)| least <= most)
+            .map(|(least, most)| Self { least, most }))
+        .ok_or_else(|| {
+            format!("{text:?} is no count: expected one like 0, \">= 1\", \"1 to 5\" or \"any\"")
+        })
+    }
+}
+
+impl fmt::Display for Bound {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.least, self.most) {
+            (0, u64::MAX) => write!(f, "any"),
+            (least, u64::MAX) => write!(f, ">= {least}"),
+            (least, most) if least == most => write!(f, "{least}"),
+            (0, most) => write!(f, "<= {most}"),
+            (least, most) => write!(f, "{least} to {most}"),
+        }
+    }
+}
+
+/// Holds when any of its tests does: `evictions >= 2 or done`.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Condition(pub(crate) Vec<Test>);
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Test {
+    /// The step has waited this long.
+    Elapsed(Duration),
+    /// The producer has ended, and the group has committed every record.
+    Done,
+    Count(Measure, Bound),
+    /// The process has logged this event since the last step that was no wait.
+    Logs(Target, String),
+    Exits(Target),
+}
+
+impl Condition {
+    pub(super) fn targets(&self) -> impl Iterator<Item = &Target> {
+        self.0.iter().filter_map(|test| match test {
+            Test::Logs(target, _) | Test::Exits(target) => Some(target),
+            _ => None,
+        })
+    }
+
+    /// The time after which it holds whatever happens.
+    pub(crate) fn time_limit(&self) -> Option<Duration> {
+        self.0
+            .iter()
+            .filter_map(|test| {
+                if let Test::Elapsed(time) = test {
+                    Some(*time)
+                } else {
+                    None
+                }
+            })
+            .min()
+    }
+}
+
+impl FromStr for Condition {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = clean(text)
+            .to_lowercase()
+            .split_whitespace()
+            .collect::<Vec<_>>()
+            .join(" ");
+        text.split(" or ")
+            .map(str::parse)
+            .collect::<Result<_, _>>()
+            .map(Self)
+    }
+}
+
+impl FromStr for Test {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match (text.split(' ').collect::<Vec<_>>().as_slice(), text.find(['<', '>', '='])) {
+            (["done"], _) => Ok(Self::Done),
+            ([target, "exits"], _) => Ok(Self::Exits(target.parse()?)),
+            ([target, "logs", event], _) => Ok(Self::Logs(target.parse()?, (*event).to_owned())),
+            (_, Some(at)) => Ok(Self::Count(text[..at].parse()?, text[at..].parse()?)),
+            // In a timeline a bare 5 reads like seconds, and in a variable like milliseconds.
+            _ if text.parse::<f64>().is_ok() => Err(format!("unclear: write {text}s or {text}ms")),
+            _ => text.parse::<Millis>().map(|time| Self::Elapsed(time.0)).map_err(|_| {
+                format!("cannot wait for {text:?}: expected one like \"2s\", \"done\", \"delivered >= 10\", \"a logs assigned\" or \"a exits\"")
+            }),
+        }
+    }
+}
+
+impl fmt::Display for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let tests = self.0.iter().map(|test| match test {
+            Test::Elapsed(time) => Short(*time).to_string(),
+            Test::Done => "done".to_owned(),
+            Test::Count(measure, bound) if bound.least == bound.most => {
+                format!("{measure} = {bound}")
+            }
+            Test::Count(measure, bound) => format!("{measure} {bound}"),
+            Test::Logs(target, event) => format!("{target} logs {event}"),
+            Test::Exits(target) => format!("{target} exits"),
+        });
+        write!(f, "\"{}\"", tests.collect::<Vec<_>>().join(" or "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bound_admits_its_counts_and_never_an_unobserved_one() {
+        for (text, admitted) in [
+            ("2", "2"),
+            (">= 3", "34"),
+            (">3", "4"),
+            ("< 2", "01"),
+            ("<=0", "0"),
+            ("1 TO 3", "123"),
+            ("Any", "01234"),
+        ] {
+            let bound: Bound = text.parse().unwrap();
+            let counts: String = (0..5)
+                .filter(|&count| bound.admits(Some(count)))
+                .map(|count| count.to_string())
+                .collect();
+            assert_eq!(counts, admitted, "{text}");
+            assert_eq!(bound.admits(None), text == "Any");
+        }
+        for text in ["", ">=", "< 0", "3 to 1", "=> 1", "1.5", "-1"] {
+            assert!(text.parse::<Bound>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn conditions_are_read_in_any_case_and_spacing() {
+        let condition: Condition = "Dead-Lettered>=2  OR done or 1 min or B logs assigned"
+            .parse()
+            .unwrap();
+        assert_eq!(
+            condition.to_string(),
+            "\"dead_lettered >= 2 or done or 60s or b logs assigned\""
+        );
+        assert_eq!(
+            "5".parse::<Condition>(),
+            Err("unclear: write 5s or 5ms".to_owned())
+        );
+        assert!(
+            "delivred > 1"
+                .parse::<Condition>()
+                .unwrap_err()
+                .ends_with("the nearest is delivered")
+        );
+    }
+}

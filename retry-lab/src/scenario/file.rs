@@ -1,0 +1,303 @@
+//! Reading a scenario's text, in any letter case, with errors that name the file and the line.
+
+use std::io::Read;
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use common::settings::nearest;
+use serde::Deserialize;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue, Deserializer};
+
+use super::{Bound, Measure, Scenario};
+
+const MOST_BYTES: u64 = 256 * 1024;
+
+pub(super) fn read(path: &Path) -> Result<Scenario> {
+    let source = path.display().to_string();
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {source}"))?;
+    ensure!(
+        bytes.len() as u64 <= MOST_BYTES,
+        "{source} is too big: the limit for a scenario is {} KiB",
+        MOST_BYTES / 1024
+    );
+    let text = match std::str::from_utf8(&bytes) {
+        Ok(text) if !text.contains('\0') => text,
+        Ok(_) => bail!("{source} is not UTF-8 text: save it as UTF-8"),
+        Err(error) => bail!(
+            "{source}:{}: this is not UTF-8 text: save it as UTF-8",
+            line_at(&bytes, error.valid_up_to())
+        ),
+    };
+    parse(
+        &path.file_stem().unwrap_or_default().to_string_lossy(),
+        &source,
+        text,
+    )
+}
+
+pub(super) fn parse(name: &str, source: &str, text: &str) -> Result<Scenario> {
+    let text = text
+        .trim_start_matches('\u{feff}')
+        .replace("\r\n", "\n")
+        .replace('\r', "\n");
+    let at = |span: Option<Range<usize>>, message: &str| match span.filter(|span| span.end > 0) {
+        Some(span) => {
+            let number = line_at(text.as_bytes(), span.start);
+            let line: String = text
+                .lines()
+                .nth(number - 1)
+                .unwrap_or_default()
+                .trim()
+                .chars()
+                .take(120)
+                .collect();
+            anyhow!(
+                "{source}:{number}: {}{}\n  {line}",
+                with_nearest(message),
+                hint_for(&line)
+            )
+        }
+        None => anyhow!("{source}: {}", with_nearest(message)),
+    };
+    // The parser refuses more than 80 levels of nesting, which bounds the recursion below too.
+    let mut table = DeTable::parse(&text).map_err(|error| at(error.span(), error.message()))?;
+    lower_keys(table.get_mut())
+        .map_err(|key| at(Some(key.span()), &format!("{} stands twice", key.get_ref())))?;
+    let mut scenario = Scenario::deserialize(Deserializer::from(table))
+        .map_err(|error| at(error.span(), error.message()))?;
+    scenario
+        .check_timeline()
+        .map_err(|message| at(None, &message))?;
+    if scenario
+        .expect
+        .get(&Measure::Unknown)
+        .is_some_and(|bound| *bound != Bound::ZERO)
+    {
+        return Err(at(None, "unknown must be 0, or \"0 lost\" could not fail"));
+    }
+    scenario.name = common::logging::printable(name);
+    Ok(scenario)
+}
+
+fn line_at(bytes: &[u8], position: usize) -> usize {
+    bytes
+        .iter()
+        .take(position)
+        .filter(|&&byte| byte == b'\n')
+        .count()
+        + 1
+}
+
+/// Gives every key one spelling. The error is a key that then stands twice.
+fn lower_keys(table: &mut DeTable<'_>) -> Result<(), Spanned<String>> {
+    for (key, mut value) in std::mem::take(table) {
+        lower_keys_in(value.get_mut())?;
+        let lowered = key.get_ref().trim().to_lowercase().replace('-', "_");
+        if table
+            .insert(Spanned::new(key.span(), lowered.into()), value)
+            .is_some()
+        {
+            return Err(Spanned::new(key.span(), key.get_ref().to_string()));
+        }
+    }
+    Ok(())
+}
+
+fn lower_keys_in(value: &mut DeValue<'_>) -> Result<(), Spanned<String>> {
+    match value {
+        DeValue::Table(table) => lower_keys(table),
+        DeValue::Array(array) => array
+            .iter_mut()
+            .try_for_each(|value| lower_keys_in(value.get_mut())),
+        _ => Ok(()),
+    }
+}
+
+/// Turns serde's "unknown field `a`, expected one of `b`, `c`" into advice.
+fn with_nearest(message: &str) -> String {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    match (message.starts_with("unknown "), quoted.next()) {
+        (true, Some(key)) => nearest(key, quoted).map_or_else(
+            || message.to_owned(),
+            |nearest| format!("there is no key {key}; the nearest is {nearest}"),
+        ),
+        _ if message.starts_with("wanted exactly 1 element") => {
+            "a step has exactly one key, as in { start = \"a\" }".to_owned()
+        }
+        _ => message.to_owned(),
+    }
+}
+
+/// For the two things that are not TOML and that people write most.
+fn hint_for(line: &str) -> &'static str {
+    let is_variable = |name: &str| {
+        !name.is_empty()
+            && name
+                .chars()
+                .all(|character| character.is_ascii_uppercase() || character == '_')
+    };
+    let is_number_with_unit = |value: &str| {
+        value.starts_with(|first: char| first.is_ascii_digit())
+            && value.ends_with(|last: char| last == '%' || last.is_ascii_alphabetic())
+    };
+    if line
+        .split_once(':')
+        .is_some_and(|(name, _)| is_variable(name))
+    {
+        ". Write NAME = value, or paste the lines from Compose between quotes: services.SERVICE = '''…'''"
+    } else if line
+        .split(['=', ',', '}', '#'])
+        .skip(1)
+        .any(|value| is_number_with_unit(value.trim()))
+    {
+        ". A number with a unit needs quotes, as in \"60s\" or \"75%\""
+    } else {
+        ""
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CLEAN: &str = r#"question = "q"
+timeline = [{ produce = 5 }, { start = "a" }, { faults = { percent_of_error = 75 } }, { wait = "60s" }]
+[services.no-retry-consumer]
+KAFKA_COMMIT_INTERVAL_MS = 500
+[expect]
+dead_lettered = 1
+"#;
+
+    fn read(text: &str) -> Result<String, String> {
+        parse("s", "s.toml", text)
+            .map(|scenario| format!("{scenario:?}"))
+            .map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn other_spellings_give_the_clean_result() {
+        for (clean, other) in [
+            ("\n", "\r\n"),
+            ("\n", "  \n\n"),
+            ("question", "\u{feff}Question"),
+            ("produce = 5", "PRODUCE = \" 5\""),
+            ("\"a\"", "'A '"),
+            ("= 75", "= \"75%\""),
+            ("60s", "1 min"),
+            ("services.no-retry-consumer", "Services.No_Retry_Consumer"),
+            (
+                "KAFKA_COMMIT_INTERVAL_MS = 500",
+                "kafka_commit_interval_ms = \"500\"",
+            ),
+            (
+                "[services.no-retry-consumer]\nKAFKA_COMMIT_INTERVAL_MS = 500",
+                "services.no-retry-consumer = '''\nKAFKA_COMMIT_INTERVAL_MS: \"500\" # a: b\n'''",
+            ),
+            ("dead_lettered = 1", "Dead-Lettered = \"1\""),
+        ] {
+            assert_eq!(
+                read(&CLEAN.replace(clean, other)),
+                Ok(read(CLEAN).unwrap()),
+                "{other:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_file_and_line() {
+        for (clean, wrong, message) in [
+            (
+                "question",
+                "qestion",
+                "s.toml:1: there is no key qestion; the nearest is question",
+            ),
+            (
+                "start",
+                "strat",
+                "s.toml:2: there is no key strat; the nearest is start",
+            ),
+            (
+                "percent_of_error",
+                "percent_error",
+                "s.toml:2: there is no key percent_error; the nearest is percent_of_error",
+            ),
+            (
+                "no-retry-consumer",
+                "no-retry",
+                "s.toml:3: there is no service \"no_retry\"; the nearest is no-retry-consumer",
+            ),
+            (
+                "INTERVAL_MS",
+                "INTERVAL",
+                "s.toml:4: no-retry-consumer has no variable KAFKA_COMMIT_INTERVAL; the nearest is KAFKA_COMMIT_INTERVAL_MS",
+            ),
+            (
+                "dead_lettered",
+                "deadletters",
+                "s.toml:6: there is no count \"deadletters\"; the nearest is dead_lettered",
+            ),
+            ("dead_lettered = 1", "lost = 1\nLost = 2", "stands twice"),
+            ("dead_lettered", "unknown", "unknown must be 0"),
+            ("= 500", "= 5s", "needs quotes"),
+            (" = 500", ": 500", "paste the lines from Compose"),
+            (
+                "COMMIT_INTERVAL_MS",
+                "TOPIC",
+                "s.toml:4: KAFKA_TOPIC cannot be set",
+            ),
+            ("\"a\"", "\"../a\"", "s.toml:2: expected producer"),
+            ("\"a\"", "\"producr\"", "the nearest service is producer"),
+            (
+                "wait = \"60s\"",
+                "stop = \"b\"",
+                "step 4 (stop b (SIGTERM)): no earlier step starts b",
+            ),
+            (
+                "produce = 5",
+                "produce = 5, start = \"b\"",
+                "exactly one key",
+            ),
+        ] {
+            let error = read(&CLEAN.replace(clean, wrong)).unwrap_err();
+            assert!(error.contains(message), "{wrong}: {error}");
+        }
+    }
+
+    #[test]
+    fn past_the_limits_comes_a_refusal() {
+        assert!(
+            read(&format!("question = {}", "[".repeat(100_000)))
+                .unwrap_err()
+                .contains("recurs")
+        );
+        assert!(
+            read(&format!("{}b = 1", "a.".repeat(100_000)))
+                .unwrap_err()
+                .contains("recurs")
+        );
+        assert!(
+            read(&CLEAN.replace("{ produce = 5 },", &"{ produce = 5 },".repeat(1000)))
+                .unwrap_err()
+                .contains("the limit is 1000")
+        );
+        let members: String = (0..32)
+            .map(|number| format!("{{ start = \"m{number}\" }},"))
+            .collect();
+        assert!(
+            read(&CLEAN.replace("{ produce = 5 },", &members))
+                .unwrap_err()
+                .contains("the limit is 32")
+        );
+        assert!(
+            super::read(Path::new("/dev/zero"))
+                .unwrap_err()
+                .to_string()
+                .contains("too big")
+        );
+    }
+}
