@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use audit::GroupState;
 use maud::{Markup, html};
 
+use super::controls::OUT_OF_REACH;
 use super::{Scene, chart, controls, record};
 use crate::lessons;
 use crate::snapshot::{Counts, Group, Partition};
@@ -58,7 +59,7 @@ pub(super) fn card(scene: &Scene<'_>, group: &Group) -> Markup {
             (chart::chart(scene, group))
             div.audit {
                 @if scene.mock.is_some() { (verdict(group.verdict)) }
-                @if let Some(note) = controls::note(scene, group) { p.note { (note) } }
+                @if let Some(note) = controls::own_faults(scene, group) { p.note { (note) } }
             }
             div.strips {
                 @for partition in &partitions { (strip(partition, if is_alone { MANY_CELLS } else { FEW_CELLS })) }
@@ -101,20 +102,19 @@ fn figures(group: &Group) -> Markup {
 fn verdict(counts: Option<Counts>) -> Markup {
     // Zeros would say "nothing lost" of a group that the ledger knows nothing about.
     let known = counts.filter(|counts| counts.calls > 0 || counts.dead_lettered > 0);
-    let shown = known.unwrap_or_default();
-    let words = [
-        ("delivered", shown.delivered),
-        ("lost", shown.lost),
-        ("duplicated", shown.duplicated),
-        ("dead-lettered", shown.dead_lettered),
-    ];
+    let simulated = counts.is_some_and(|counts| counts.simulated);
     html! {
-        dl.verdict.stale[shown.stale] {
-            @for (word, count) in words {
-                div.(word).some[count > 0] {
-                    dt { (word) }
-                    dd data-figure=(word) { @if known.is_some() { (number(count)) } @else { span title="unknown" { "?" } } }
+        @if let Some(known) = known {
+            dl.verdict.stale[known.stale] {
+                @for (word, count) in [("delivered", known.delivered), ("lost", known.lost), ("duplicated", known.duplicated), ("dead-lettered", known.dead_lettered)] {
+                    div.(word).some[count > 0] { dt { (word) } dd data-figure=(word) { (number(count)) } }
                 }
+            }
+            @if simulated { p.note { (OUT_OF_REACH) } }
+        } @else {
+            p.no-verdict {
+                b { "Delivered and lost: unknown" }
+                @if simulated { (OUT_OF_REACH) } @else { "The mock service has no call from this group." }
             }
         }
         @if let Some(counts) = counts {

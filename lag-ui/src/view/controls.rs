@@ -10,7 +10,7 @@ use crate::words::{counted, duration};
 
 /// Just above the consumers' default time-out, so that the slider can cause one.
 const SLIDER_MS: u64 = 6000;
-const OUT_OF_REACH: &str =
+pub(super) const OUT_OF_REACH: &str =
     "This group simulates its calls, or calls another service: the controls cannot reach it.";
 
 pub(super) fn controls(scene: &Scene<'_>, mock: &MockState) -> Markup {
@@ -68,20 +68,13 @@ pub(super) fn controls(scene: &Scene<'_>, mock: &MockState) -> Markup {
                 button #poison type="button" { "Poison the next record" }
             }
             div { span { "Faults" } button #reset type="button" { "Reset" } }
-            @if target_group.is_some_and(is_out_of_reach) { p.note { (OUT_OF_REACH) } }
+            @if target_group.and_then(|group| group.verdict).is_some_and(|counts| counts.simulated) { p.note { (OUT_OF_REACH) } }
         }
     }
 }
 
-fn is_out_of_reach(group: &Group) -> bool {
-    group.verdict.is_some_and(|counts| counts.simulated)
-}
-
-/// What a card must say about the controls.
-pub(super) fn note(scene: &Scene<'_>, group: &Group) -> Option<String> {
-    if is_out_of_reach(group) {
-        return Some(OUT_OF_REACH.to_owned());
-    }
+/// The faults that are set for this group alone.
+pub(super) fn own_faults(scene: &Scene<'_>, group: &Group) -> Option<String> {
     let own = scene.mock?.faults.groups.get(&group.group)?;
     let own = describe(&Faults {
         outage_ms: own.outage_ms.filter(|&left| left > 0),

@@ -64,8 +64,9 @@ pub(super) fn legend(has_mock: bool) -> Markup {
                 @let (word, text) = meaning(fate);
                 li title=(text) { span.cell.(word) aria-hidden="true" {} (word) }
             }
+            @if has_mock { li { span.cell.pending.tried aria-hidden="true" {} "pending, tried" } }
             li { span.commit {} "commit" }
-            @if has_mock { li { "A cell's number counts its calls: select it to see them." } }
+            @if has_mock { li { "Numbers count calls. Select a cell to see them." } }
         }
     }
 }
