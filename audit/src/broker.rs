@@ -86,6 +86,8 @@ pub(crate) type Client = BaseConsumer<Quiet>;
 pub(crate) struct Quiet(std::sync::Mutex<Option<String>>);
 
 impl ClientContext for Quiet {
+    fn log(&self, _: RDKafkaLogLevel, _: &str, _: &str) {}
+
     fn error(&self, error: KafkaError, reason: &str) {
         if error.rdkafka_error_code() != Some(Code::AllBrokersDown) {
             *common::kafka::lock(&self.0) = Some(reason.to_owned());

@@ -13,13 +13,15 @@ mod reader;
 mod records;
 mod tail;
 mod verdict;
+mod witness;
 
 pub use auditor::{Audit, Auditor, Target};
 pub use broker::{Commits, GroupDescription, GroupState, Member, PartitionLag, Span, Spans, lags};
 pub use ledger::LedgerCopy;
 pub use reader::{Reader, Sample};
 pub use records::{DeadLetters, Preview, Record, Records};
-pub use verdict::{Evidence, Fate, Verdict, calls_for, judge};
+pub use verdict::{Evidence, Fate, Verdict, judge};
+pub use witness::calls_for;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

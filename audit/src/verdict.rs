@@ -3,13 +3,11 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use common::wire::{Call, RecordCalls, RecordId};
+use common::wire::RecordId;
 use serde::Serialize;
 
+use crate::witness::{Seen, Witness, with_gaps};
 use crate::{DeadLetters, LedgerCopy, PartitionLag, Record, Records};
-
-/// How far a producer's clock may be from the mock service's.
-const CLOCK_SKEW_MS: i64 = 2000;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Evidence<'a> {
@@ -70,76 +68,13 @@ impl Verdict {
     }
 }
 
-/// The calls in `entry` that can be about `record`. One from before the record was written was
-/// about another record at the same offset, in a topic that has since been created again.
-pub fn calls_for<'a>(entry: &'a RecordCalls, record: &Record) -> &'a [Call] {
-    let written_ms = record.timestamp_ms - CLOCK_SKEW_MS;
-    &entry.calls[entry.calls.partition_point(|call| call.at_ms < written_ms)..]
-}
-
-/// What the ledger has on one record.
-struct Seen<'a> {
-    record: &'a Record,
-    calls: &'a [Call],
-    accepted: usize,
-    in_flight: bool,
-    /// When a call that seems older than the record was accepted.
-    accepted_too_early_ms: Option<i64>,
-}
-
-impl<'a> Seen<'a> {
-    fn new(record: &'a Record, entry: Option<&'a RecordCalls>, whole_history: bool) -> Self {
-        let Some(entry) = entry else {
-            return Self {
-                record,
-                calls: &[],
-                accepted: 0,
-                in_flight: false,
-                accepted_too_early_ms: None,
-            };
-        };
-        let calls = if whole_history {
-            &entry.calls
-        } else {
-            calls_for(entry, record)
-        };
-        let too_early = &entry.calls[..entry.calls.len() - calls.len()];
-        Self {
-            record,
-            calls,
-            accepted: calls
-                .iter()
-                .filter(|call| call.outcome.is_accepted())
-                .count(),
-            in_flight: entry.in_flight > 0,
-            accepted_too_early_ms: too_early
-                .iter()
-                .rfind(|call| call.outcome.is_accepted())
-                .map(|call| call.at_ms),
-        }
-    }
-
-    fn was_called(&self) -> bool {
-        self.in_flight || !self.calls.is_empty()
-    }
-}
-
 pub fn judge(evidence: &Evidence<'_>) -> Verdict {
     let seen: Vec<(&PartitionLag, Vec<Seen<'_>>)> = evidence
         .partitions
         .iter()
         .map(|lag| (lag, look_up(evidence, lag.partition)))
         .collect();
-    let times = seen
-        .iter()
-        .flat_map(|(_, seen)| seen)
-        .flat_map(|seen| seen.calls)
-        .map(|call| call.at_ms);
-    let witness = Witness {
-        evidence,
-        first_call_ms: times.clone().min().unwrap_or(i64::MAX),
-        last_call_ms: times.max().unwrap_or(i64::MIN),
-    };
+    let witness = Witness::new(evidence, seen.iter().flat_map(|(_, seen)| seen));
 
     // Sets are built much faster from whole sorted lists than one insert at a time.
     let [
@@ -152,12 +87,8 @@ pub fn judge(evidence: &Evidence<'_>) -> Verdict {
     ] = [const { Vec::new() }; 6];
     for (lag, seen) in &seen {
         let committed = lag.committed.unwrap_or(0);
-        let called = seen
-            .iter()
-            .position(Seen::was_called)
-            .zip(seen.iter().rposition(Seen::was_called));
         let mut after_unknown = false;
-        for (index, seen) in seen.iter().enumerate() {
+        for (seen, gap) in with_gaps(seen) {
             let id = RecordId::new(lag.partition, seen.record.offset);
             let letter = evidence.dead_letters.records.get(&id);
             // A letter with another timestamp is about a topic that has since been created again.
@@ -171,17 +102,13 @@ pub fn judge(evidence: &Evidence<'_>) -> Verdict {
             if seen.accepted > 1 {
                 duplicated.push(id);
             }
-            let place = Place {
-                after_a_call: called.is_some_and(|(first, _)| first < index),
-                before_a_call: called.is_some_and(|(_, last)| index < last),
-                after_unknown: std::mem::take(&mut after_unknown),
-            };
+            let follows_unknown = std::mem::take(&mut after_unknown);
             if seen.accepted > 0 {
                 delivered.push(id);
             } else if is_dead_lettered {
             } else if seen.in_flight || id.offset >= committed {
                 pending.push(id);
-            } else if witness.would_have_seen(lag, seen, place) {
+            } else if witness.would_have_seen(lag, seen, gap, follows_unknown) {
                 lost.push(id);
             } else {
                 unknown.push(id);
@@ -248,73 +175,4 @@ fn reordered(partition: i32, seen: &[Seen<'_>]) -> Vec<RecordId> {
         (*earliest < accepted).then_some(RecordId::new(partition, seen.record.offset))
     });
     overtaken.collect()
-}
-
-/// Where a record stands among those of its partition.
-#[derive(Clone, Copy)]
-struct Place {
-    after_a_call: bool,
-    before_a_call: bool,
-    after_unknown: bool,
-}
-
-/// Tells lost from unknown, for a record that the commit has passed with no delivery on record.
-struct Witness<'a> {
-    evidence: &'a Evidence<'a>,
-    first_call_ms: i64,
-    last_call_ms: i64,
-}
-
-impl Witness<'_> {
-    fn would_have_seen(&self, lag: &PartitionLag, seen: &Seen<'_>, place: Place) -> bool {
-        let Evidence {
-            ledger,
-            dead_letters,
-            whole_history,
-            ..
-        } = self.evidence;
-        let facts = &ledger.facts;
-        let written_ms = seen.record.timestamp_ms;
-        let written_by = |at_ms: i64| written_ms <= at_ms.saturating_add(CLOCK_SKEW_MS);
-
-        let among_dropped = facts
-            .dropped
-            .offsets
-            .get(&lag.partition)
-            .is_some_and(|&highest| seen.record.offset <= highest);
-        let letter_may_be_gone =
-            dead_letters.complete_since_ms > 0 && written_by(dead_letters.complete_since_ms);
-        if letter_may_be_gone
-            || (among_dropped && (*whole_history || written_by(facts.dropped.at_ms)))
-        {
-            return false;
-        }
-        if *whole_history {
-            return true;
-        }
-        // Such a commit was made on an earlier topic of this name.
-        let commit_is_past_the_end = lag.committed > Some(lag.end);
-        // Among this topic's own calls, one "before its record" means a wrong clock, not an old topic.
-        let clock_is_wrong = seen
-            .accepted_too_early_ms
-            .is_some_and(|at_ms| at_ms >= self.first_call_ms);
-        if commit_is_past_the_end || clock_is_wrong {
-            return false;
-        }
-        if seen.was_called() {
-            return true;
-        }
-
-        // No call at all. It was skipped, unless the group began later or does not call this service.
-        let group_had_begun = place.after_a_call || !written_by(self.first_call_ms);
-        let missed_in_downtime = facts.last_downtime_ms.is_some_and(|(from_ms, until_ms)| {
-            let group_still_calls = self.last_call_ms >= until_ms;
-            !place.after_unknown
-                && written_ms <= until_ms
-                && (group_still_calls || written_ms >= from_ms - CLOCK_SKEW_MS)
-        });
-        !written_by(facts.started_at_ms)
-            && group_had_begun
-            && (place.before_a_call || missed_in_downtime)
-    }
 }

@@ -156,12 +156,25 @@ fn gaps_from_before_the_ledgers_start_are_unknown() {
 #[test]
 fn what_was_skipped_while_the_service_was_away_is_lost() {
     let mut history = History::delivering(0..4);
-    history.ledger.facts.last_downtime_ms = Some((written(3) + 9, written(7) + 9));
+    history.ledger.facts.downtimes_ms = vec![(written(3) + 9, written(7) + 9)];
     history.assert_lost_and_unknown(4..8, 8..10);
     // But not by a group that had stopped calling before.
     history.ledger.records.remove(&RecordId::new(0, 3));
     history.ledger.records.remove(&RecordId::new(0, 2));
     history.assert_lost_and_unknown([], 2..10);
+}
+
+#[test]
+fn a_long_gap_is_lost_if_the_service_was_away_and_unknown_if_the_group_simulated() {
+    let mut history = History::delivering([0, 1, 8, 9]);
+    history.ledger.facts.downtimes_ms = vec![(written(9) + 9, written(12))];
+    history.assert_lost_and_unknown([], 2..8);
+    history
+        .ledger
+        .facts
+        .downtimes_ms
+        .insert(0, (written(1) + 9, written(7) + 9));
+    history.assert_lost_and_unknown(2..8, []);
 }
 
 #[test]

@@ -18,7 +18,10 @@ const LOCK: &str = "ledger.lock";
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Line<'a> {
-    StartedAtMs(i64),
+    Started {
+        at_ms: i64,
+        downtimes_ms: Vec<(i64, i64)>,
+    },
     StoppedAtMs(i64),
     Book {
         group: Cow<'a, str>,

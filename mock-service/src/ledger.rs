@@ -15,6 +15,7 @@ use crate::journal::{Journal, Line};
 use crate::limits::{MAX_GROUPS, OverLimit};
 
 const PAGE_RECORDS: usize = 2000;
+const DOWNTIMES_KEPT: usize = 100;
 /// The journal is rotated when it has this many lines more than twice the records.
 const SPARE_LINES: usize = 1000;
 /// Old entries written again with each call. A whole snapshot at once would stall every caller.
@@ -43,7 +44,7 @@ pub(crate) struct Ledger {
     max_records: usize,
     run: u32,
     version: u64,
-    last_downtime_ms: Option<(i64, i64)>,
+    downtimes_ms: Vec<(i64, i64)>,
     /// Everything of the summary but its groups.
     totals: LedgerSummary,
     books: BTreeMap<BookName, Book>,
@@ -70,29 +71,45 @@ impl Ledger {
     pub(crate) fn in_folder(folder: &Path, max_records: usize, now_ms: i64) -> io::Result<Self> {
         let mut journal = Journal::open(folder)?;
         let mut ledger = Self::in_memory(max_records, now_ms);
-        if let Err(error) = journal.replay(|line| ledger.restore(line, now_ms)) {
+        let mut alive_at_ms = None;
+        if let Err(error) =
+            journal.replay(|line| alive_at_ms = alive_at_ms.max(ledger.restore(line)))
+        {
             // A history with holes would turn delivered records into lost ones.
             tracing::warn!(event = "ledger_damaged", %error, "the saved ledger is damaged: starting a new one");
             ledger = Self::in_memory(max_records, now_ms);
             journal.clear()?;
+        } else if let Some(from_ms) = alive_at_ms {
+            ledger.downtimes_ms.push((from_ms, now_ms));
+            ledger
+                .downtimes_ms
+                .drain(..ledger.downtimes_ms.len().saturating_sub(DOWNTIMES_KEPT));
         }
         ledger
             .books
             .values_mut()
             .for_each(|book| book.trim(max_records));
-        journal.append(&Line::StartedAtMs(ledger.totals.started_at_ms))?;
+        journal.append(&ledger.start_line())?;
         ledger.carry = journal.has_previous().then(|| ledger.carry_everything());
         ledger.journal = Some(journal);
         Ok(ledger)
     }
 
-    fn restore(&mut self, line: Line<'_>, now_ms: i64) {
-        let alive_at_ms = match line {
-            Line::StartedAtMs(at_ms) => {
-                self.totals.started_at_ms = at_ms;
-                at_ms
+    /// Returns a time at which the line shows that the service was running.
+    fn restore(&mut self, line: Line<'_>) -> Option<i64> {
+        match line {
+            Line::Started {
+                at_ms,
+                downtimes_ms,
+            } => {
+                (self.totals.started_at_ms, self.downtimes_ms) = (at_ms, downtimes_ms);
+                Some(
+                    self.downtimes_ms
+                        .last()
+                        .map_or(at_ms, |&(_, until_ms)| until_ms),
+                )
             }
-            Line::StoppedAtMs(at_ms) => at_ms,
+            Line::StoppedAtMs(at_ms) => Some(at_ms),
             Line::Book {
                 group,
                 topic,
@@ -105,18 +122,21 @@ impl Ledger {
                 if let Some(dropped) = dropped {
                     book.dropped = dropped.into_owned();
                 }
-                let Some(entry) = entry else { return };
+                let entry = entry?.into_owned();
                 let at_ms = entry.changed_at_ms;
                 self.version = self.version.max(entry.version);
                 // Trimming waits for the end: carried entries come out of order.
-                book.restore(entry.into_owned());
-                at_ms
+                book.restore(entry);
+                Some(at_ms)
             }
-        };
-        let from_ms = self
-            .last_downtime_ms
-            .map_or(alive_at_ms, |(from_ms, _)| from_ms.max(alive_at_ms));
-        self.last_downtime_ms = Some((from_ms, now_ms));
+        }
+    }
+
+    fn start_line(&self) -> Line<'static> {
+        Line::Started {
+            at_ms: self.totals.started_at_ms,
+            downtimes_ms: self.downtimes_ms.clone(),
+        }
     }
 
     pub(crate) fn begin(&mut self, caller: &Caller, now_ms: i64) -> Result<Ticket, OverLimit> {
@@ -206,7 +226,7 @@ impl Ledger {
         LedgerPage {
             run: self.run,
             started_at_ms: self.totals.started_at_ms,
-            last_downtime_ms: self.last_downtime_ms,
+            downtimes_ms: self.downtimes_ms.clone(),
             calls: book.calls,
             dropped: book.dropped.clone(),
             records: changed.by_ref().take(PAGE_RECORDS).cloned().collect(),
@@ -219,9 +239,9 @@ impl Ledger {
             journal: self.journal.take(),
             ..Self::in_memory(self.max_records, now_ms)
         };
-        self.write(|_, journal| {
+        self.write(|ledger, journal| {
             journal.clear()?;
-            journal.append(&Line::StartedAtMs(now_ms))
+            journal.append(&ledger.start_line())
         });
     }
 
@@ -262,7 +282,7 @@ impl Ledger {
         let Some(carry) = &mut self.carry else {
             if journal.lines > 2 * self.books.values().map(Book::len).sum::<usize>() + SPARE_LINES {
                 journal.rotate()?;
-                journal.append(&Line::StartedAtMs(self.totals.started_at_ms))?;
+                journal.append(&self.start_line())?;
                 self.carry = Some(self.carry_everything());
             }
             return Ok(());
@@ -310,123 +330,4 @@ fn entry_line<'a>((group, topic): &'a BookName, calls: u64, entry: &'a RecordCal
 }
 
 #[cfg(test)]
-mod tests {
-    use std::fs;
-
-    use super::*;
-
-    fn caller(group: &str, offset: i64) -> Caller {
-        Caller {
-            group: group.into(),
-            named_group: true,
-            topic: "t".into(),
-            record: Some(RecordId::new(0, offset)),
-            bad_key: None,
-        }
-    }
-
-    fn call(ledger: &mut Ledger, group: &str, offset: i64) {
-        let caller = caller(group, offset);
-        let ticket = ledger.begin(&caller, 10).unwrap();
-        ledger.finish(&caller, ticket, Outcome::Accepted, 10);
-    }
-
-    fn page(ledger: &Ledger, group: &str) -> LedgerPage {
-        let query = LedgerQuery {
-            group: group.into(),
-            topic: "t".into(),
-            after: 0,
-        };
-        LedgerPage {
-            run: 0,
-            last_downtime_ms: None,
-            ..ledger.page(query)
-        }
-    }
-
-    #[test]
-    fn the_history_survives_a_kill_at_any_point_of_compaction_in_bounded_files() {
-        let folder = tempfile::tempdir().unwrap();
-        let open = |now_ms| Ledger::in_folder(folder.path(), 60, now_ms).unwrap();
-        let mut ledger = open(1);
-        (0..70).for_each(|offset| call(&mut ledger, "quiet", offset));
-        let mut kills_while_carrying = 0;
-        for offset in 0..4000 {
-            call(&mut ledger, "busy", offset);
-            if offset % 900 == 0
-                || (ledger.carry.is_some() && offset % 50 == 0 && kills_while_carrying < 2)
-            {
-                kills_while_carrying += usize::from(ledger.carry.is_some());
-                let before = [page(&ledger, "quiet"), page(&ledger, "busy")];
-                drop(ledger);
-                ledger = open(99);
-                assert_eq!(
-                    [page(&ledger, "quiet"), page(&ledger, "busy")],
-                    before,
-                    "at {offset}"
-                );
-            }
-        }
-        assert!(kills_while_carrying > 0);
-        assert_eq!(ledger.last_downtime_ms, Some((10, 99)));
-        let files = fs::read_dir(folder.path()).unwrap();
-        let lines: usize = files
-            .map(|file| {
-                fs::read_to_string(file.unwrap().path())
-                    .unwrap()
-                    .lines()
-                    .count()
-            })
-            .sum();
-        assert!(lines < 2000, "{lines} lines");
-    }
-
-    #[test]
-    fn half_a_last_line_is_ignored_but_other_damage_starts_a_new_history() {
-        for (damage, started_at_ms, records) in [("{\"book\":{\"gro", 1, 2), ("nonsense\n", 50, 1)]
-        {
-            let folder = tempfile::tempdir().unwrap();
-            call(&mut Ledger::in_folder(folder.path(), 9, 1).unwrap(), "g", 0);
-            let path = folder.path().join("ledger.jsonl");
-            fs::write(&path, fs::read_to_string(&path).unwrap() + damage).unwrap();
-            call(
-                &mut Ledger::in_folder(folder.path(), 9, 50).unwrap(),
-                "g",
-                1,
-            );
-            let page = page(&Ledger::in_folder(folder.path(), 9, 60).unwrap(), "g");
-            assert_eq!(
-                (page.started_at_ms, page.records.len()),
-                (started_at_ms, records)
-            );
-        }
-    }
-
-    #[test]
-    fn a_cleared_history_stays_cleared() {
-        let folder = tempfile::tempdir().unwrap();
-        let mut ledger = Ledger::in_folder(folder.path(), 9, 1).unwrap();
-        call(&mut ledger, "g", 0);
-        assert!(
-            Ledger::in_folder(folder.path(), 9, 2)
-                .unwrap_err()
-                .to_string()
-                .contains("another mock")
-        );
-        ledger.clear(20);
-        ledger.close(30);
-        let summary = Ledger::in_folder(folder.path(), 9, 40).unwrap().summary();
-        assert_eq!((summary.started_at_ms, summary.groups), (20, vec![]));
-    }
-
-    #[test]
-    fn a_full_ledger_refuses_new_groups_only() {
-        let mut ledger = Ledger::in_memory(9, 0);
-        (0..MAX_GROUPS).for_each(|group| call(&mut ledger, &group.to_string(), 0));
-        assert_eq!(
-            ledger.begin(&caller("new", 0), 0).unwrap_err(),
-            OverLimit::LedgerGroups
-        );
-        assert_eq!(ledger.begin(&caller("7", 0), 0).unwrap().attempt, 2);
-    }
-}
+mod tests;

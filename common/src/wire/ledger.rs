@@ -86,8 +86,8 @@ pub struct LedgerPage {
     pub run: u32,
     /// When the history begins.
     pub started_at_ms: i64,
-    /// From and until when the service was last away, if the history has survived that.
-    pub last_downtime_ms: Option<(i64, i64)>,
+    /// From and until when the service was away, for the latest stops that the history survived.
+    pub downtimes_ms: Vec<(i64, i64)>,
     /// All of the group's calls for the topic, dropped ones too.
     pub calls: u64,
     pub dropped: Dropped,
