@@ -94,7 +94,7 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
                     consumer.pause(&to_pause(partition)?)?;
                     // Back to the failed record itself. There may be no earlier success to go back to.
                     consumer.seek(topic, partition, Offset::Offset(offset), SEEK_TIMEOUT)?;
-                    backoffs.start(partition, offset, settings.retry_backoff);
+                    backoffs.start(partition, settings.retry_backoff);
                     failing.insert(partition, attempts);
                     // Stored too: with no commit at all, the next owner would go by the reset strategy.
                     offset
@@ -107,10 +107,10 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
             };
             consumer.store_offsets(&offset_list(topic, [(partition, next_offset)])?)?;
         }
-        for (partition, offset) in backoffs.take_ended() {
+        for partition in backoffs.take_ended() {
             consumer.resume(&to_pause(partition)?)?;
-            // Already there, but a seek wakes the fetcher, which a resume leaves asleep for up to a second.
-            consumer.seek(topic, partition, Offset::Offset(offset), SEEK_TIMEOUT)?;
+            // Any request wakes the fetcher, which a resume alone leaves asleep for up to a second.
+            _ = consumer.fetch_watermarks(topic, partition, POLL_TIMEOUT);
         }
         if commit_timer.is_due() {
             log_commit(&consumer, consumer.commit_consumer_state(CommitMode::Sync));
@@ -120,29 +120,27 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     Ok(())
 }
 
-/// For each partition in a backoff: its failed offset, and when the backoff ends.
+/// When the backoff of each failing partition ends.
 #[derive(Default)]
-struct Backoffs(Mutex<BTreeMap<i32, (i64, Instant)>>);
+struct Backoffs(Mutex<BTreeMap<i32, Instant>>);
 
 impl Backoffs {
-    fn start(&self, partition: i32, offset: i64, backoff: Duration) {
-        lock(&self.0).insert(partition, (offset, Instant::now() + backoff));
+    fn start(&self, partition: i32, backoff: Duration) {
+        lock(&self.0).insert(partition, Instant::now() + backoff);
     }
 
     fn poll_timeout(&self) -> Duration {
-        let backoffs = lock(&self.0);
-        backoffs
-            .values()
-            .map(|(_, end)| end.saturating_duration_since(Instant::now()))
-            .fold(POLL_TIMEOUT, Duration::min)
+        let first_end = lock(&self.0).values().min().copied();
+        first_end.map_or(POLL_TIMEOUT, |end| {
+            end.saturating_duration_since(Instant::now())
+                .min(POLL_TIMEOUT)
+        })
     }
 
-    fn take_ended(&self) -> Vec<(i32, i64)> {
+    fn take_ended(&self) -> Vec<i32> {
         let mut backoffs = lock(&self.0);
-        let ended = backoffs.extract_if(.., |_, (_, end)| *end <= Instant::now());
-        ended
-            .map(|(partition, (offset, _))| (partition, offset))
-            .collect()
+        let ended = backoffs.extract_if(.., |_, end| *end <= Instant::now());
+        ended.map(|(partition, _)| partition).collect()
     }
 }
 

@@ -88,6 +88,7 @@ pub(crate) static SERVICES: &[Service] = &[
         consumer_resilient,
         None
     ),
+    service!("lag-ui", "lag-ui", lag_ui, None),
 ];
 
 pub(crate) fn find(name: &str) -> Result<&'static Service, String> {

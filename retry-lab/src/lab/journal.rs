@@ -41,6 +41,8 @@ pub(super) struct Journal(Arc<Mutex<Pages>>);
 
 struct Pages {
     started: Instant,
+    /// The library names a partition with its topic, and the topic's unique name says nothing.
+    topic_prefix: String,
     entries: Vec<Entry>,
     logged_since_step: BTreeSet<(Target, String)>,
     listening_on: Option<String>,
@@ -48,9 +50,10 @@ struct Pages {
 }
 
 impl Journal {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(topic: &str) -> Self {
         let pages = Pages {
             started: Instant::now(),
+            topic_prefix: format!("{topic}-"),
             entries: Vec::new(),
             logged_since_step: BTreeSet::new(),
             listening_on: None,
@@ -134,6 +137,7 @@ impl Journal {
 
 impl Pages {
     fn add(&mut self, member: Option<&Target>, event: &str, text: &str) {
+        let text = &text.replace(&self.topic_prefix, "");
         let is_full = self.entries.len() >= MOST_ENTRIES;
         let mut since_step = self
             .entries
@@ -144,7 +148,7 @@ impl Pages {
         match since_step.find(|entry| {
             entry.member.as_ref() == member
                 && entry.event == event
-                && (event != "assigned" || entry.text == text)
+                && (event != "assigned" || entry.text == *text)
         }) {
             Some(entry) => entry.times += 1,
             None if is_full => {}

@@ -54,7 +54,7 @@ impl<'a> Stage<'a> {
         fs::create_dir_all(logs)
             .with_context(|| format!("cannot make the folder {}", logs.display()))?;
         Ok(Self {
-            journal: Journal::new(),
+            journal: Journal::new(&plan.topic),
             crashes: 0,
             plan,
             broker_address,
