@@ -8,6 +8,8 @@ mod breaker;
 mod buffer;
 mod checkpoint;
 mod schedule;
+#[cfg(test)]
+mod tests;
 mod tracker;
 
 use std::cmp::Reverse;

@@ -7,13 +7,13 @@ use rdkafka::ClientConfig;
 use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 
-use crate::support::{Cluster, Ledger, Member, PATIENCE, Protocol, all, ms, wait_until};
+use crate::support::{Broker, Cluster, Ledger, Member, PATIENCE, Protocol, all, ms, wait_until};
 
 /// Far above the 3 s that are promised, and far below the session time-out, which a blocking
 /// commit or close would take.
 const SHUTDOWN_LIMIT: Duration = Duration::from_secs(10);
 
-pub(crate) fn assert_stops_in_time(cluster: &Cluster, break_the_broker: impl FnOnce()) {
+fn assert_stops_in_time(cluster: &Cluster, break_the_broker: impl FnOnce()) {
     cluster.produce(0..10, 10);
     let ledger = Ledger::default();
     let builder = cluster
@@ -248,4 +248,12 @@ fn the_largest_settings_do_not_overflow() {
     member.wait_for_event("attempt_failed");
     member.stop();
     assert_eq!(cluster.committed_offset(0), Some(9));
+}
+
+#[test]
+#[ignore = "needs Java and Maven, for a broker of its own: make test-kafka"]
+fn real_kafka_a_shutdown_keeps_its_deadline_with_the_broker_gone() {
+    let broker = Broker::new();
+    broker.run("start");
+    assert_stops_in_time(&Cluster::at(&broker.address(), 1), || broker.run("stop"));
 }

@@ -4,7 +4,10 @@
 mod dead_letters;
 mod ending;
 mod hand_over;
+mod memory;
 mod observability;
 mod retries;
+#[cfg(feature = "tls")]
+mod secure;
 mod support;
 mod topic_changes;

@@ -1,9 +1,11 @@
+mod broker;
 mod cluster;
 mod member;
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+pub(crate) use broker::Broker;
 pub(crate) use cluster::{Cluster, Protocol};
 use kafka_retry::Record;
 pub(crate) use member::Member;

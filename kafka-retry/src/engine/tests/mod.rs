@@ -1,0 +1,4 @@
+mod codec;
+mod model;
+mod scheduling;
+mod simulation;
