@@ -32,16 +32,19 @@ pub struct Header<'a> {
 
 impl Record {
     /// The topic that the record was read from.
+    #[inline]
     pub fn topic(&self) -> &str {
         &self.batch.source.topic
     }
 
     /// The partition that the record was read from.
+    #[inline]
     pub fn partition(&self) -> i32 {
         self.batch.source.partition
     }
 
     /// The record's offset in its partition.
+    #[inline]
     pub fn offset(&self) -> i64 {
         self.entry().offset
     }
@@ -52,12 +55,14 @@ impl Record {
     }
 
     /// The key, unless it is null.
+    #[inline]
     pub fn key(&self) -> Option<&[u8]> {
         let len = self.entry().key_len?;
         Some(&self.bytes()[..len as usize])
     }
 
     /// The value, unless it is null (a tombstone).
+    #[inline]
     pub fn value(&self) -> Option<&[u8]> {
         let entry = self.entry();
         let start = entry.key_len.unwrap_or(0) as usize;
@@ -86,6 +91,7 @@ impl Record {
     ///
     /// The number stands still while the circuit breaker is open, and starts again when the
     /// partition is assigned anew.
+    #[inline]
     pub fn attempt(&self) -> u32 {
         self.attempt
     }
@@ -98,6 +104,7 @@ impl Record {
         }
     }
 
+    #[inline]
     pub(crate) fn entry(&self) -> &Entry {
         &self.batch.entries[self.index as usize]
     }
@@ -106,6 +113,7 @@ impl Record {
         self.batch.fetched_at
     }
 
+    #[inline]
     pub(crate) fn source(&self) -> &Arc<Source> {
         &self.batch.source
     }
@@ -126,6 +134,7 @@ impl Record {
         }
     }
 
+    #[inline]
     fn bytes(&self) -> &[u8] {
         let entry = self.entry();
         &self.batch.bytes[entry.start as usize..][..entry.size as usize]
@@ -164,6 +173,7 @@ impl Source {
         self.ended.store(true, Relaxed);
     }
 
+    #[inline]
     pub(crate) fn has_ended(&self) -> bool {
         self.ended.load(Relaxed)
     }

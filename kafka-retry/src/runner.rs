@@ -211,12 +211,12 @@ where
         let verdicts: Vec<Verdict> = self.outcomes.drain(..).filter_map(report).collect();
         engine.start(now, &mut self.tasks);
         let next_wake = engine.next_wake(now);
-        let has_stale_tasks = engine.take_stale_flag();
+        let stale = engine.take_stale();
         let is_breaker_open = engine.is_breaker_open();
         drop(engine);
 
-        if has_stale_tasks {
-            self.workers.drop_stale();
+        if !stale.is_empty() {
+            self.workers.drop_stale(&stale.into_iter().collect());
         }
         for verdict in verdicts {
             self.announce(verdict, now);

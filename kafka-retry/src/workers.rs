@@ -3,7 +3,7 @@
 //! A task, a timer or a `FuturesUnordered` entry would each cost an allocation for every attempt.
 
 use std::any::Any;
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -17,7 +17,7 @@ use tracing::Span;
 
 use crate::engine::Ticket;
 use crate::failure::{Failure, FailureKind};
-use crate::record::{Record, Source};
+use crate::record::Record;
 use crate::shared::lock;
 
 pub(crate) struct Workers<H, F> {
@@ -41,7 +41,7 @@ struct Slot<F> {
 
 struct Attempt {
     ticket: Ticket,
-    source: Arc<Source>,
+
     deadline: Instant,
     span: Span,
 }
@@ -100,7 +100,7 @@ where
             offset = record.offset(),
             attempt = record.attempt(),
         );
-        let source = Arc::clone(record.source());
+
         let first_poll = guarded(&span, || {
             slot.future.set(Some((self.handler)(record)));
             slot.poll()
@@ -112,7 +112,6 @@ where
                 self.next_timeout.get_or_insert(deadline);
                 slot.attempt = Some(Attempt {
                     ticket,
-                    source,
                     deadline,
                     span,
                 });
@@ -160,9 +159,9 @@ where
     }
 
     /// Drops the attempts whose partition has gone. The engine ignores their reports.
-    pub(crate) fn drop_stale(&mut self) {
+    pub(crate) fn drop_stale(&mut self, stale: &HashSet<Ticket>) {
         self.cut_short(
-            |attempt| attempt.source.has_ended(),
+            |attempt| stale.contains(&attempt.ticket),
             FailureKind::Cancelled,
             "the partition has gone",
         );

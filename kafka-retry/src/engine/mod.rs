@@ -105,7 +105,7 @@ pub(crate) struct Engine {
     dead_letter_writes: usize,
     load: Load,
     skipped: u64,
-    has_stale_tasks: bool,
+    stale: Vec<Ticket>,
     stopped: bool,
 }
 
@@ -128,7 +128,7 @@ impl Engine {
             dead_letter_writes: 0,
             load: Load::default(),
             skipped: 0,
-            has_stale_tasks: false,
+            stale: Vec::new(),
             stopped: false,
         }
     }
@@ -216,7 +216,10 @@ impl Engine {
             .filter(|(_, job)| job.activity != Activity::Waiting && is_meant(job));
         for id in active.map(|(id, _)| id).collect::<Vec<JobId>>() {
             self.end_activity(id);
-            self.has_stale_tasks = true;
+            self.stale.push(Ticket {
+                job: id,
+                serial: self.jobs[id].serial,
+            });
         }
     }
 

@@ -15,10 +15,10 @@ const MAX_DEAD_LETTER_WRITES: usize = 64;
 const DEAD_LETTER_RETRY: Duration = Duration::from_secs(1);
 
 /// Names the job that a task is for.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Ticket {
-    job: JobId,
-    serial: u64,
+    pub(super) job: JobId,
+    pub(super) serial: u64,
 }
 
 /// Work for the runner: an attempt, or with a reason a dead-letter write.
@@ -89,10 +89,10 @@ impl Engine {
         self.breaker.is_open()
     }
 
-    /// Whether a partition was released with tasks under way since the last call. The runner must
-    /// drop those before it starts others, or a key could run twice at once.
-    pub(crate) fn take_stale_flag(&mut self) -> bool {
-        std::mem::take(&mut self.has_stale_tasks)
+    /// The tasks that were under way when their partition was released. The runner must drop
+    /// them before it starts others, or a key could run twice at once.
+    pub(crate) fn take_stale(&mut self) -> Vec<Ticket> {
+        std::mem::take(&mut self.stale)
     }
 
     pub(crate) fn report(

@@ -115,7 +115,7 @@ impl Poller<'_> {
                 && let Some(assigned) = self
                     .assigned
                     .get(&(element.topic().to_owned(), element.partition()))
-                && assigned.flow != Flow::Rewinding
+                && assigned.flow == Flow::Fetching
             {
                 self.shared.engine().advance(assigned.id, position);
             }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, RebalanceProtocol};
-use rdkafka::error::{KafkaError, KafkaResult};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::types::RDKafkaRespErr;
 use rdkafka::{ClientContext, TopicPartitionList};
 use tracing::{debug, warn};
@@ -32,6 +32,7 @@ pub(super) struct Context {
     rebalances: Mutex<VecDeque<Rebalance>>,
     last_error: Mutex<String>,
     throttles: Mutex<HashMap<String, Throttle>>,
+    was_called: AtomicBool,
     closing: AtomicBool,
 }
 
@@ -43,6 +44,18 @@ impl Context {
     /// The explanation of the error that the poll has just returned.
     pub(super) fn last_error(&self) -> String {
         lock(&self.last_error).clone()
+    }
+
+    /// Tells a poll that served an event from one that found none: both return nothing.
+    pub(super) fn take_was_called(&self) -> bool {
+        self.was_called.swap(false, Relaxed)
+    }
+
+    pub(super) fn log_error(&self, code: RDKafkaErrorCode, reason: &str) {
+        match self.admit(code.to_string()) {
+            Some(unlogged) => warn!(event = "client_error", unlogged, "Kafka: {reason}"),
+            None => debug!(event = "client_error", "Kafka: {reason}"),
+        }
     }
 
     /// From now on nothing is left to hand over, and every rebalance is acknowledged at once.
@@ -90,6 +103,7 @@ pub(super) fn list_of<'a>(
 
 impl ClientContext for Context {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        self.was_called.store(true, Relaxed);
         // A failed connection is reported as an error too.
         let matters = level as i32 <= RDKafkaLogLevel::Warning as i32 && facility != "FAIL";
         match matters.then(|| self.admit(facility.to_owned())).flatten() {
@@ -100,10 +114,21 @@ impl ClientContext for Context {
 
     fn error(&self, error: KafkaError, reason: &str) {
         reason.clone_into(&mut lock(&self.last_error));
-        match self.admit(error.to_string()) {
-            Some(unlogged) => warn!(event = "client_error", unlogged, "Kafka: {reason}"),
-            None => debug!(event = "client_error", "Kafka: {reason}"),
-        }
+        self.log_error(
+            error
+                .rdkafka_error_code()
+                .unwrap_or(RDKafkaErrorCode::Unknown),
+            reason,
+        );
+    }
+
+    fn stats_raw(&self, json: &[u8]) {
+        self.was_called.store(true, Relaxed);
+        debug!(
+            event = "client_stats",
+            json = %String::from_utf8_lossy(json),
+            "the client's statistics"
+        );
     }
 }
 

@@ -1,96 +1,92 @@
 //! Moves records from the client into the engine, in batches, as far as there is room.
 
+use std::iter::Peekable;
 use std::time::{Duration, Instant};
 
 use rdkafka::consumer::Consumer;
-use rdkafka::message::BorrowedMessage;
-use rdkafka::{Message, Offset, TopicPartitionList};
+use rdkafka::error::{KafkaResult, RDKafkaErrorCode};
+use rdkafka::{Offset, TopicPartitionList};
 use tracing::{debug, warn};
 
 use super::context::list_of;
-use super::{BUSY_POLL, Flow, Poller, TopicPartition};
-use crate::engine::{Load, Margin, PartitionId};
-use crate::native;
-use crate::record::Fetched;
+use super::{Flow, Poller, TopicPartition};
+use crate::engine::{Checkpoint, Load, Margin, PartitionId};
+use crate::native::{self, Message};
 
 /// A running attempt pins its batch, so batches stay small.
 const MAX_BATCH: Load = Load {
-    records: 512,
+    records: 256,
     bytes: 32 << 10,
 };
 /// How long a full partition may keep the others waiting before it is paused.
 const PATIENCE: Duration = Duration::from_millis(50);
+/// A seek waits only for the client's own thread.
 const SEEK_TIMEOUT: Duration = Duration::from_millis(200);
+/// So that a flood of log lines cannot keep the thread from its other work.
+const MAX_EVENTS: usize = 100;
 
-impl<'a> Poller<'a> {
-    /// Polls, and takes in the records that are at hand.
+impl Poller<'_> {
+    /// Takes in the records that are at hand or come within `wait`, and serves the client's events.
     pub(super) fn fetch(&mut self, wait: Duration) {
-        let mut next = self.poll(wait);
-        let deadline = Instant::now() + BUSY_POLL;
-        // The record that ends a batch by not belonging to it begins another. It cannot be kept for
-        // later, since the client's position is beyond it, so the last batch is that record alone.
-        while let Some(first) = next {
-            let most = if Instant::now() < deadline {
-                MAX_BATCH.records
-            } else {
-                1
-            };
-            next = self.take_batch(first, most);
-        }
-    }
-
-    fn poll(&mut self, wait: Duration) -> Option<BorrowedMessage<'a>> {
-        match self.client.poll(wait)? {
-            // After an error that ends the run, a record may lie beyond some that were unreadable.
-            Ok(message) => Some(message).filter(|_| self.error.is_none()),
-            Err(error) => {
-                self.on_error(&error);
-                None
-            }
-        }
-    }
-
-    /// Takes in `first` and what follows it in its partition. Returns a record that does not.
-    fn take_batch(
-        &mut self,
-        first: BorrowedMessage<'a>,
-        most: usize,
-    ) -> Option<BorrowedMessage<'a>> {
-        let key: TopicPartition = (first.topic().to_owned(), first.partition());
-        let (id, room) = self.prepare(&key, first.offset())?;
-        let topic = first.topic_ptr();
-        let mut message = first;
-        let mut leader_epoch;
-        let stranger = loop {
-            let offset = message.offset();
-            leader_epoch = native::leader_epoch(&message);
-            let fetched = Fetched {
-                offset,
-                timestamp: message.timestamp(),
-                leader_epoch,
-                key: message.key(),
-                value: message.payload(),
-            };
-            self.batch.push(fetched, native::headers(&message));
-            if self.batch.len() >= room.records.min(most)
-                || self.batch.size() >= room.bytes.min(MAX_BATCH.bytes)
-            {
-                break None;
-            }
-            match self.poll(Duration::ZERO) {
-                Some(next)
-                    if next.topic_ptr() == topic
-                        && next.partition() == key.1
-                        && next.offset() > offset =>
-                {
-                    message = next
+        self.take_in(self.inbox.take(MAX_BATCH.records, wait).iter());
+        for _ in 0..MAX_EVENTS {
+            match self.client.poll(Duration::ZERO) {
+                Some(Ok(message)) => self.take_in([Message::from(&message)].into_iter()),
+                Some(Err(error)) => {
+                    let code = error
+                        .rdkafka_error_code()
+                        .unwrap_or(RDKafkaErrorCode::Unknown);
+                    self.on_error(code, self.client.context().last_error());
                 }
-                other => break other,
+                None if self.client.context().take_was_called() => {}
+                None => break,
             }
-        };
+        }
+    }
+
+    fn take_in<'m>(&mut self, messages: impl Iterator<Item = Message<'m>>) {
+        let mut messages = messages.peekable();
+        while let Some(message) = messages.next() {
+            match message.error() {
+                Some((code, reason)) => {
+                    self.client.context().log_error(code, &reason);
+                    self.on_error(code, reason);
+                }
+                // After an error that ends the run, a record may lie beyond some that were unreadable.
+                None if self.error.is_some() => {}
+                None => _ = self.take_batch(message, &mut messages),
+            }
+        }
+    }
+
+    /// Takes in `first` and what follows it in its partition, unless that is not fetching.
+    fn take_batch<'m>(
+        &mut self,
+        first: Message<'m>,
+        rest: &mut Peekable<impl Iterator<Item = Message<'m>>>,
+    ) -> Option<()> {
+        let key: TopicPartition = (first.topic().into_owned(), first.partition());
+        let id = self.fetching(&key)?;
+        let engine = self.shared.engine();
+        let (room, position) = (engine.room(id, Margin::None), engine.position(id));
+        drop(engine);
+        if let Some(expected) = position.filter(|expected| first.offset() < *expected) {
+            self.jump_back(&key, expected, first.offset());
+            return None;
+        }
+
+        let mut last = first;
+        self.batch.push(first.record(), first.headers());
+        while self.batch.len() < room.records
+            && self.batch.size() < room.bytes.min(MAX_BATCH.bytes)
+            && let Some(next) = rest.next_if(|next| next.follows(last))
+        {
+            self.batch.push(next.record(), next.headers());
+            last = next;
+        }
 
         let assigned = self.assigned.get_mut(&key)?;
-        assigned.leader_epoch = leader_epoch;
+        assigned.last_fetched = Some((last.offset(), last.record().leader_epoch));
         let batch = self.batch.seal(&assigned.source, Instant::now());
         let mut engine = self.shared.engine();
         engine.push(id, batch);
@@ -100,16 +96,20 @@ impl<'a> Poller<'a> {
         if is_full && !self.room_comes_soon(id) {
             self.pause(&key);
         }
-        stranger
+        Some(())
     }
 
-    /// Finds the partition's room. If `offset` shows that the log jumped back, starts afresh.
-    fn prepare(&mut self, key: &TopicPartition, offset: i64) -> Option<(PartitionId, Load)> {
-        let position = self.shared.engine().position(self.fetching(key)?);
-        if let Some(expected) = position.filter(|expected| offset < *expected) {
-            // If the topic is a new one, finding that out later would mean reading it twice.
-            self.check_topics_now(&[], Instant::now() + self.max_poll_interval / 8);
-            self.fetching(key)?;
+    fn fetching(&self, key: &TopicPartition) -> Option<PartitionId> {
+        self.assigned
+            .get(key)
+            .filter(|assigned| assigned.flow == Flow::Fetching)
+            .map(|assigned| assigned.id)
+    }
+
+    fn jump_back(&mut self, key: &TopicPartition, expected: i64, offset: i64) {
+        // If the topic is a new one, finding that out later would mean reading it twice.
+        self.check_topics_now(&[], Instant::now() + self.max_poll_interval / 8);
+        if self.fetching(key).is_some() {
             let (topic, partition) = key;
             warn!(
                 event = "log_rewound",
@@ -119,17 +119,9 @@ impl<'a> Poller<'a> {
                 offset,
                 "the partition jumped back: forgetting what was buffered and finished"
             );
-            self.track(key, None);
+            // Taking messages in batches never lowers the client's position. A seek does.
+            self.track(key, Some(Checkpoint::at(offset))).flow = Flow::Seeking;
         }
-        let id = self.fetching(key)?;
-        Some((id, self.shared.engine().room(id, Margin::None)))
-    }
-
-    fn fetching(&self, key: &TopicPartition) -> Option<PartitionId> {
-        self.assigned
-            .get(key)
-            .filter(|assigned| assigned.flow != Flow::Rewinding)
-            .map(|assigned| assigned.id)
     }
 
     /// A pause throws the client's prefetched records away. While the workers have enough to do and
@@ -153,9 +145,9 @@ impl<'a> Poller<'a> {
     }
 
     fn pause(&mut self, key: &TopicPartition) {
-        if let Some(assigned) = self.assigned.get_mut(key)
-            && self.client.pause(&list_of([key])).is_ok()
-        {
+        if let Some(assigned) = self.assigned.get_mut(key) {
+            // Should the client not pause, its records are dropped here, and fetched again later.
+            let _ = self.client.pause(&list_of([key]));
             assigned.flow = Flow::Paused;
             debug!(
                 event = "paused",
@@ -166,7 +158,17 @@ impl<'a> Poller<'a> {
         }
     }
 
-    /// Resumes the partitions that have room again, and rewinds those that must.
+    /// For a rebalance the client pauses all partitions by itself, at a position that may lack the
+    /// batch that was being taken just then. Getting that again would look like a jump back.
+    pub(super) fn realign(&mut self) {
+        for assigned in self.assigned.values_mut() {
+            if assigned.flow == Flow::Fetching && assigned.last_fetched.is_some() {
+                assigned.flow = Flow::Seeking;
+            }
+        }
+    }
+
+    /// Resumes the partitions that have room again, and sends the client where the engine is.
     pub(super) fn restore_flow(&mut self) {
         let held = self
             .assigned
@@ -179,31 +181,38 @@ impl<'a> Poller<'a> {
                 engine.position(assigned.id),
             );
             drop(engine);
-            let seek = |offset: Offset, timeout: Duration| {
-                let mut list = TopicPartitionList::new();
-                list.add_partition_offset(&key.0, key.1, offset)?;
-                native::set_leader_epoch(&mut list, assigned.leader_epoch);
-                let list = self.client.seek_partitions(list, timeout)?;
-                list.elements()
-                    .iter()
-                    .try_for_each(|element| element.error())
-            };
-            if assigned.flow == Flow::Rewinding {
-                if seek(Offset::Beginning, SEEK_TIMEOUT).is_ok() {
-                    assigned.flow = Flow::Fetching;
-                }
-            } else if !room.is_exhausted() && self.client.resume(&list_of([key])).is_ok() {
-                // Only to wake the fetcher, which would take up to a second to see the resume.
-                if let Some(position) = position {
-                    let _ = seek(Offset::Offset(position), Duration::ZERO);
-                }
-                assigned.flow = Flow::Fetching;
+            if assigned.flow == Flow::Paused
+                && !room.is_exhausted()
+                && self.client.resume(&list_of([key])).is_ok()
+            {
+                assigned.flow = Flow::Seeking;
                 debug!(
                     event = "resumed",
                     topic = key.0,
                     partition = key.1,
                     "the buffer has room"
                 );
+            }
+            // The seek also wakes the fetcher, which would take up to a second to see a resume.
+            let seek = || -> KafkaResult<()> {
+                let mut list = TopicPartitionList::new();
+                let offset = position
+                    .filter(|position| *position > 0)
+                    .map_or(Offset::Beginning, Offset::Offset);
+                list.add_partition_offset(&key.0, key.1, offset)?;
+                if let Some((_, epoch)) = assigned
+                    .last_fetched
+                    .filter(|(last, _)| position == Some(last + 1))
+                {
+                    native::set_leader_epoch(&mut list, epoch);
+                }
+                let list = self.client.seek_partitions(list, SEEK_TIMEOUT)?;
+                list.elements()
+                    .iter()
+                    .try_for_each(|element| element.error())
+            };
+            if assigned.flow == Flow::Seeking && seek().is_ok() {
+                assigned.flow = Flow::Fetching;
             }
         }
     }

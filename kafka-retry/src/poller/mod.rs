@@ -14,13 +14,14 @@ use std::time::{Duration, Instant};
 
 use rdkafka::ClientConfig;
 use rdkafka::consumer::Consumer;
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::error::RDKafkaErrorCode;
 use tokio::sync::oneshot;
 
 use self::commits::Commits;
 use self::context::{Client, Context};
 use self::topics::TopicWatch;
 use crate::engine::{Checkpoint, Commit, PartitionId};
+use crate::native::Inbox;
 use crate::record::{BatchBuilder, Source};
 use crate::settings::{self, Settings};
 use crate::shared::Shared;
@@ -115,18 +116,19 @@ struct Assigned {
     id: PartitionId,
     source: Arc<Source>,
     flow: Flow,
-    /// Of the last record fetched.
-    leader_epoch: i32,
+    /// The offset and leader epoch of the last record taken in.
+    last_fetched: Option<(i64, i32)>,
     /// What the broker is known to hold.
     committed: Option<Commit>,
 }
 
+/// Unless a partition is fetching, its records are dropped and the client's position is ignored.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Flow {
     Fetching,
     Paused,
-    /// The topic was made anew, and the client has yet to go back to its beginning.
-    Rewinding,
+    /// The client has yet to go to the engine's position.
+    Seeking,
 }
 
 struct Poller<'a> {
@@ -136,6 +138,7 @@ struct Poller<'a> {
     max_poll_interval: Duration,
     assigned: BTreeMap<TopicPartition, Assigned>,
     has_joined: bool,
+    inbox: Inbox<'a>,
     batch: BatchBuilder,
     commits: Commits<'a>,
     topics: TopicWatch<'a>,
@@ -159,6 +162,7 @@ impl<'a> Poller<'a> {
             max_poll_interval,
             assigned: BTreeMap::new(),
             has_joined: false,
+            inbox: Inbox::new(client),
             batch: BatchBuilder::default(),
             commits: Commits::new(client, now + settings.commit_interval),
             topics: TopicWatch::new(client, now),
@@ -212,7 +216,7 @@ impl<'a> Poller<'a> {
             id: self.shared.engine().assign(from),
             source: Source::new(&key.0, key.1),
             flow: Flow::Fetching,
-            leader_epoch: -1,
+            last_fetched: None,
             committed: None,
         })
     }
@@ -231,12 +235,12 @@ impl<'a> Poller<'a> {
     }
 
     /// The context has logged the error. This decides whether to ride it out.
-    fn on_error(&mut self, error: &KafkaError) {
+    fn on_error(&mut self, code: RDKafkaErrorCode, reason: String) {
         use RDKafkaErrorCode as Code;
         if let Some((code, reason)) = self.client.client().fatal_error() {
             return self.fail(code, reason);
         }
-        let code = error.rdkafka_error_code().unwrap_or(Code::Unknown);
+
         let is_fatal = match code {
             // The client would step over records that it cannot read, or stop fetching.
             Code::BadCompression
@@ -249,10 +253,10 @@ impl<'a> Poller<'a> {
             | Code::InvalidGroupId => true,
             // Credentials that have worked may be failing only while they are rotated.
             Code::Authentication | Code::SaslAuthenticationFailed => !self.has_joined,
-            _ => matches!(error, KafkaError::MessageConsumptionFatal(_)),
+            _ => false,
         };
         if is_fatal {
-            self.fail(code, self.client.context().last_error());
+            self.fail(code, reason);
         }
     }
 

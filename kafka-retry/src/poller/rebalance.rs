@@ -35,6 +35,7 @@ impl Poller<'_> {
             }
         }
         self.has_joined = true;
+        self.realign();
         if let Err(error) = rebalance.acknowledge(self.client) {
             let unexpected = (
                 RDKafkaErrorCode::Fail,
@@ -57,6 +58,7 @@ impl Poller<'_> {
         self.check_topics_now(partitions, deadline);
         for key in partitions {
             self.track(key, None);
+            self.inbox.forward(&key.0, key.1);
         }
         while let Err(error) = self.inherit(partitions, deadline) {
             if Instant::now() >= deadline || self.shared.stopped_at().is_some() {

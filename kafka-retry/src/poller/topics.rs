@@ -131,7 +131,7 @@ impl Poller<'_> {
             .collect();
         for key in &partitions {
             // Committing 0 undoes any commit of ours that reached the new topic before we knew.
-            self.track(key, Some(Checkpoint::at(0))).flow = Flow::Rewinding;
+            self.track(key, Some(Checkpoint::at(0))).flow = Flow::Seeking;
         }
     }
 }

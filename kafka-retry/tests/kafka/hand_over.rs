@@ -215,3 +215,71 @@ fn a_shutdown_finishes_running_calls_starts_none_and_drops_one_that_hangs() {
         all([2].into_iter().chain(5..100))
     );
 }
+
+#[test]
+#[ignore = "needs a real broker: make test-kafka"]
+fn real_kafka_a_revoke_drops_a_hanging_call_within_half_the_poll_interval() {
+    let cluster = Cluster::real(2);
+    cluster.produce(0..2, 2);
+    let mut config = cluster.config(Protocol::Eager);
+    config.set("max.poll.interval.ms", "6000");
+    let builder = cluster.builder_with(config).drain_timeout(PATIENCE * 10);
+    let (calls, done) = (Ledger::default(), Ledger::default());
+    let (started, finished) = (calls.clone(), done.clone());
+    let first = Member::start(builder.clone(), async move |record| {
+        started.note(&record);
+        if started.len() <= 2 {
+            std::future::pending::<()>().await;
+        }
+        finished.note(&record);
+        Ok(())
+    });
+    calls.wait_for(2);
+    let _second = Member::noting(builder, &done);
+    cluster.wait_for_no_lag();
+    assert_eq!(done.numbers(), [0, 1]);
+    assert_eq!(first.metric("attempts_total:cancelled"), 2.0);
+    assert_eq!(first.metric("rebalances_total:lost"), 0.0);
+}
+
+/// Partitions that stay are paused and resumed by the client in the middle of a fast read.
+#[test]
+#[ignore = "needs a real broker: make test-kafka"]
+fn real_kafka_rebalances_at_full_speed_repeat_nothing() {
+    let cluster = Cluster::real(4);
+    let ledger = Ledger::default();
+    let join = || {
+        Member::run({
+            let (ledger, builder) = (
+                ledger.clone(),
+                cluster.builder_with(cluster.config(Protocol::Cooperative)),
+            );
+            async move |stopped| {
+                let _quiet =
+                    tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
+                let handler = async |record| {
+                    ledger.note(&record);
+                    Ok(())
+                };
+                builder
+                    .max_buffered_records(2000)
+                    .build(handler)?
+                    .run(stopped)
+                    .await
+            }
+        })
+    };
+    let mut member = join();
+    for round in 0..4 {
+        let next = join();
+        cluster.produce(round * 50_000..(round + 1) * 50_000, 1000);
+        wait_until("the new member has partitions", || {
+            next.metric("rebalances_total:assigned") > 0.0
+        });
+        member = next;
+    }
+    cluster.wait_for_no_lag();
+    member.stop();
+    assert!(ledger.numbers() == all(0..200_000));
+    ledger.assert_in_key_order();
+}

@@ -1,0 +1,148 @@
+//! Requests whose answers are collected later. rdkafka's own commits either block for as long as
+//! the broker is silent or hide their result, and it cannot ask for a topic's id.
+
+use std::ffi::{CStr, CString, c_char};
+use std::ptr::{self, NonNull};
+use std::time::Duration;
+
+use rdkafka::TopicPartitionList;
+use rdkafka::bindings as sys;
+use rdkafka::consumer::{BaseConsumer, ConsumerContext};
+use rdkafka::error::RDKafkaErrorCode;
+
+use super::{Queue, check, elements, slice};
+
+/// A topic's UUID, which changes when the topic is deleted and made again.
+pub(crate) type TopicId = (i64, i64);
+
+pub(crate) struct Requests<'a>(Queue<'a>);
+
+/// Frees an event when it is dropped.
+struct Event(NonNull<sys::rd_kafka_event_t>);
+
+/// A commit's error for each partition that has one, or for the whole request.
+pub(crate) struct CommitAnswer {
+    pub(crate) whole: Result<(), RDKafkaErrorCode>,
+    pub(crate) refused: Vec<(String, i32, RDKafkaErrorCode)>,
+}
+
+impl<'a> Requests<'a> {
+    pub(crate) fn new<C: ConsumerContext>(consumer: &'a BaseConsumer<C>) -> Self {
+        Self(Queue::new(consumer))
+    }
+
+    pub(crate) fn commit(&self, offsets: &TopicPartitionList) -> Result<(), RDKafkaErrorCode> {
+        // SAFETY: client and queue are alive, and the list is copied.
+        check(unsafe {
+            sys::rd_kafka_commit_queue(
+                self.0.client,
+                offsets.ptr(),
+                self.0.queue,
+                None,
+                ptr::null_mut(),
+            )
+        })
+    }
+
+    pub(crate) fn commit_answer(&self, wait: Duration) -> Option<CommitAnswer> {
+        let event = self.next_event(wait)?;
+        // SAFETY: the event is alive and owns the list, whose topics are C strings.
+        unsafe {
+            let list = sys::rd_kafka_event_topic_partition_list(event.0.as_ptr());
+            let refused = elements(list).iter().filter_map(|element| {
+                let code = check(element.err).err()?;
+                Some((
+                    CStr::from_ptr(element.topic).to_string_lossy().into_owned(),
+                    element.partition,
+                    code,
+                ))
+            });
+            Some(CommitAnswer {
+                whole: check(sys::rd_kafka_event_error(event.0.as_ptr())),
+                refused: refused.collect(),
+            })
+        }
+    }
+
+    pub(crate) fn describe_topics<'t>(
+        &self,
+        topics: impl Iterator<Item = &'t str>,
+        timeout: Duration,
+    ) {
+        let names: Vec<CString> = topics
+            .filter_map(|topic| CString::new(topic).ok())
+            .collect();
+        let mut pointers: Vec<*const c_char> = names.iter().map(|name| name.as_ptr()).collect();
+        // SAFETY: the names outlive the calls, which copy them and the options. No error text is
+        // asked for, and its buffer's size is given as 0.
+        unsafe {
+            let options = sys::rd_kafka_AdminOptions_new(
+                self.0.client,
+                sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS,
+            );
+            sys::rd_kafka_AdminOptions_set_request_timeout(
+                options,
+                timeout.as_millis() as i32,
+                ptr::null_mut(),
+                0,
+            );
+            let collection =
+                sys::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
+            sys::rd_kafka_DescribeTopics(self.0.client, collection, options, self.0.queue);
+            sys::rd_kafka_TopicCollection_destroy(collection);
+            sys::rd_kafka_AdminOptions_destroy(options);
+        }
+    }
+
+    /// Each topic's id or error. An empty list if the request failed as a whole.
+    pub(crate) fn topics_answer(
+        &self,
+        wait: Duration,
+    ) -> Option<Vec<(String, Result<TopicId, RDKafkaErrorCode>)>> {
+        let event = self.next_event(wait)?;
+        // SAFETY: the event is alive and owns all that is read. Each pointer that may be null is
+        // checked.
+        unsafe {
+            let result = sys::rd_kafka_event_DescribeTopics_result(event.0.as_ptr());
+            if result.is_null() || check(sys::rd_kafka_event_error(event.0.as_ptr())).is_err() {
+                return Some(Vec::new());
+            }
+            let mut count = 0;
+            let topics = sys::rd_kafka_DescribeTopics_result_topics(result, &mut count);
+            let describe = |&topic: &*const sys::rd_kafka_TopicDescription_t| {
+                let name = CStr::from_ptr(sys::rd_kafka_TopicDescription_name(topic));
+                // A null error has the code for "no error".
+                let error = sys::rd_kafka_error_code(sys::rd_kafka_TopicDescription_error(topic));
+                let id = sys::rd_kafka_TopicDescription_topic_id(topic);
+                let id = (
+                    sys::rd_kafka_Uuid_most_significant_bits(id),
+                    sys::rd_kafka_Uuid_least_significant_bits(id),
+                );
+                (
+                    name.to_string_lossy().into_owned(),
+                    check(error).map(|()| id),
+                )
+            };
+            Some(
+                slice(topics.cast_const(), count)
+                    .unwrap_or_default()
+                    .iter()
+                    .map(describe)
+                    .collect(),
+            )
+        }
+    }
+
+    fn next_event(&self, wait: Duration) -> Option<Event> {
+        // SAFETY: the queue is alive.
+        NonNull::new(unsafe { sys::rd_kafka_queue_poll(self.0.queue, wait.as_millis() as i32) })
+            .map(Event)
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours, and nothing borrowed from it is left.
+        unsafe { sys::rd_kafka_event_destroy(self.0.as_ptr()) }
+    }
+}
