@@ -47,6 +47,7 @@ lint-scripts: $(VENV)/installed
 
 lint-java:
 	$(MAVEN) --file examples/java/pom.xml spotless:check compile
+	$(MAVEN) --file bench/peers/pom.xml spotless:check compile
 
 test: ## Test on the embedded broker; needs only Rust and a C toolchain
 	cargo test --locked --workspace
