@@ -1,0 +1,213 @@
+//! Running `retry-lab` and watching what it prints.
+
+use std::io::{BufRead, BufReader};
+use std::net::TcpListener;
+use std::path::Path;
+use std::process::{Child, Command, Output, Stdio};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub(crate) const RETRY_LAB: &str = env!("CARGO_BIN_EXE_retry-lab");
+
+/// The command, with none of the shell's settings.
+pub(crate) fn lab<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Command {
+    let mut command = Command::new(RETRY_LAB);
+    command
+        .args(arguments)
+        .env_clear()
+        .envs(std::env::vars().filter(|(name, _)| ["PATH", "TMPDIR"].contains(&name.as_str())));
+    command
+}
+
+/// [`lab`] on the broker under test.
+pub(crate) fn lab_on_broker<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Command {
+    let mut command = lab(arguments);
+    command.envs(test_broker().map(|address| ("KAFKA_BOOTSTRAP_SERVER", address)));
+    command
+}
+
+pub(crate) fn test_broker() -> Option<String> {
+    std::env::var("TEST_BOOTSTRAP_SERVER").ok()
+}
+
+pub(crate) fn real_broker() -> String {
+    test_broker().expect("this test needs a real Kafka in TEST_BOOTSTRAP_SERVER")
+}
+
+pub(crate) fn text(output: &Output) -> String {
+    String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned()
+}
+
+/// Runs a `--json` command that must exit with `code`, and returns its objects.
+pub(crate) fn json_lines(command: &mut Command, code: i32) -> Vec<Value> {
+    let output = command.output().unwrap();
+    assert_eq!(output.status.code(), Some(code), "{}", text(&output));
+    output
+        .stdout
+        .lines()
+        .map(|line| serde_json::from_str(&line.unwrap()).unwrap())
+        .collect()
+}
+
+/// Writes a scenario into `folder`, and returns its path.
+pub(crate) fn scenario_file(folder: &TempDir, name: &str, text: &str) -> String {
+    let path = folder.path().join(format!("{name}.toml"));
+    std::fs::write(&path, text).unwrap();
+    path.to_str().unwrap().to_owned()
+}
+
+pub(crate) fn unique(name: &str) -> String {
+    format!("test-{name}-{:08x}", rand::random::<u32>())
+}
+
+pub(crate) fn wait_until(what: &str, patience: Duration, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + patience;
+    while !holds() {
+        assert!(Instant::now() < deadline, "not within {patience:?}: {what}");
+        thread::sleep(Duration::from_millis(50));
+    }
+}
+
+/// The running processes that have `mark` in their environment.
+pub(crate) fn processes_marked(mark: &str) -> Vec<String> {
+    let listing = |entry: std::fs::DirEntry| {
+        let environment = std::fs::read(entry.path().join("environ")).ok()?;
+        String::from_utf8_lossy(&environment)
+            .contains(mark)
+            .then(|| std::fs::read_to_string(entry.path().join("cmdline")).ok())?
+    };
+    std::fs::read_dir("/proc")
+        .expect("this test needs /proc")
+        .flatten()
+        .filter_map(listing)
+        .collect()
+}
+
+/// A process in the background, killed when this is dropped.
+pub(crate) struct Running {
+    child: Child,
+    lines: Arc<Mutex<Vec<String>>>,
+    reader: Option<thread::JoinHandle<()>>,
+}
+
+impl Running {
+    pub(crate) fn start(command: &mut Command) -> Self {
+        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+        let (output, lines) = (
+            child.stdout.take().unwrap(),
+            Arc::new(Mutex::new(Vec::new())),
+        );
+        let sink = Arc::clone(&lines);
+        let reader = thread::spawn(move || {
+            BufReader::new(output)
+                .lines()
+                .for_each(|line| sink.lock().unwrap().push(line.unwrap()))
+        });
+        Self {
+            child,
+            lines,
+            reader: Some(reader),
+        }
+    }
+
+    pub(crate) fn lines_with(&self, text: &str) -> Vec<String> {
+        self.lines
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|line| line.contains(text))
+            .cloned()
+            .collect()
+    }
+
+    /// The first line that has all of `texts`.
+    pub(crate) fn wait_for(&self, texts: &[&str]) -> String {
+        let find = || {
+            self.lines_with("")
+                .into_iter()
+                .find(|line| texts.iter().all(|text| line.contains(text)))
+        };
+        wait_until(
+            &format!("a line with {texts:?}"),
+            Duration::from_secs(90),
+            || find().is_some(),
+        );
+        find().unwrap()
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
+    }
+
+    pub(crate) fn exit_code_within(&mut self, patience: Duration) -> Option<i32> {
+        wait_until("the exit", patience, || {
+            self.child.try_wait().unwrap().is_some()
+        });
+        self.reader.take().unwrap().join().unwrap();
+        self.child.wait().unwrap().code()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+        if thread::panicking() {
+            let lines = self.lines_with("");
+            eprintln!("{}\n", lines[lines.len().saturating_sub(40)..].join("\n"));
+        }
+    }
+}
+
+/// A real Kafka for one test, which may stop it.
+pub(crate) struct PrivateKafka {
+    port: u16,
+    folder: TempDir,
+}
+
+impl PrivateKafka {
+    pub(crate) fn start() -> Self {
+        // Below the range that the system hands out, so nothing takes them during a restart.
+        let is_free = |port| TcpListener::bind(("127.0.0.1", port)).is_ok();
+        let port = std::iter::repeat_with(|| rand::random_range(10_000..14_000) * 2)
+            .find(|&port| is_free(port) && is_free(port + 1))
+            .unwrap();
+        let kafka = Self {
+            port,
+            folder: tempfile::tempdir().unwrap(),
+        };
+        kafka.run("start");
+        kafka
+    }
+
+    pub(crate) fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    pub(crate) fn run(&self, verb: &str) {
+        let output = self.script(verb).output().unwrap();
+        assert!(output.status.success(), "{}", text(&output));
+    }
+
+    fn script(&self, verb: &str) -> Command {
+        let mut command =
+            Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/kafka"));
+        command
+            .arg(verb)
+            .env("BROKER_PORT", self.port.to_string())
+            .env("BROKER_DIR", self.folder.path().join("broker"));
+        command
+    }
+}
+
+impl Drop for PrivateKafka {
+    fn drop(&mut self) {
+        _ = self.script("stop").output();
+    }
+}
