@@ -46,6 +46,10 @@ pub(crate) fn cells(
         let id = RecordId::new(partition.partition, record.offset);
         let entry = audit.and_then(|(_, ledger)| ledger.records.get(&id));
         let calls = entry.map_or(&[][..], |entry| calls_for(entry, record));
+        // After a topic is created again, the ledger counts on from the old record's attempts.
+        let earlier = entry
+            .and_then(|entry| entry.calls.iter().rev().nth(calls.len()))
+            .map_or(0, |call| call.attempt);
         let in_flight = entry.is_some_and(|entry| entry.in_flight > 0);
         let fate = match audit.map(|(verdict, _)| verdict.fate(id)) {
             // A stale verdict knows nothing of newer records or commits.
@@ -59,9 +63,15 @@ pub(crate) fn cells(
             reordered: audit.is_some_and(|(verdict, _)| verdict.reordered.contains(&id)),
             attempts: entry
                 .filter(|_| in_flight || !calls.is_empty())
-                .map_or(0, |entry| entry.attempts),
+                .map_or(0, |entry| entry.attempts.saturating_sub(earlier)),
             in_flight,
-            calls: calls.to_vec(),
+            calls: calls
+                .iter()
+                .map(|call| Call {
+                    attempt: call.attempt.saturating_sub(earlier),
+                    ..*call
+                })
+                .collect(),
         }
     })
 }

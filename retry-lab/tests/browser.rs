@@ -1,0 +1,381 @@
+//! The page in headless Chromium, against the running stack.
+#![allow(clippy::unwrap_used)]
+
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use fantoccini::actions::{
+    InputSource, KeyAction, KeyActions, MOUSE_BUTTON_LEFT, MouseActions, PointerAction,
+};
+use fantoccini::elements::Element;
+use fantoccini::key::Key;
+use fantoccini::{Client, ClientBuilder, Locator};
+use hyper_util::client::legacy::connect::HttpConnector;
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+use serde_json::{Value, json};
+
+const NO_RETRY: &str = "[data-group=no-retriable-consumer-group]";
+const INFINITE: &str = "[data-group=infinite-retriable-consumer-group]";
+const SIMULATED: &str = "max-poll-internal-raising-consumer-group";
+
+/// A server in a process group of its own, which ends with the test, however that ends.
+struct Server {
+    process: Child,
+    url: String,
+}
+
+impl Server {
+    /// Waits for the line in which the server's port follows `marker`.
+    fn start(command: &mut Command, marker: &str) -> Self {
+        let spawned = command.process_group(0).stdout(Stdio::piped()).spawn();
+        let process = spawned.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
+        let mut server = Self {
+            process,
+            url: String::new(),
+        };
+        let mut lines = BufReader::new(server.process.stdout.take().unwrap())
+            .lines()
+            .map_while(Result::ok);
+        let rest = lines
+            .find_map(|line| Some(line.split_once(marker)?.1.to_owned()))
+            .expect("it ended without a port");
+        server.url = format!(
+            "http://127.0.0.1:{}",
+            rest.chars()
+                .take_while(char::is_ascii_digit)
+                .collect::<String>()
+        );
+        std::thread::spawn(move || lines.for_each(|line| println!("{line}")));
+        server
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = killpg(Pid::from_raw(self.process.id() as i32), Signal::SIGTERM);
+        let _ = self.process.wait();
+    }
+}
+
+struct Page {
+    browser: Client,
+    _driver: Server,
+    stack: Option<Server>,
+    _profile: tempfile::TempDir,
+}
+
+impl Page {
+    async fn open(records_per_second: u32) -> Self {
+        let mut up = Command::new(env!("CARGO_BIN_EXE_retry-lab"));
+        up.args([
+            "up",
+            "lag-ui",
+            "no-retry-consumer",
+            "infinite-retries-consumer",
+            "max-poll-internal-raising-consumer",
+        ]);
+        let rate = format!("RECORDS_PER_SECOND={records_per_second}");
+        for setting in [
+            "LISTEN_ADDR=127.0.0.1:0",
+            "PERCENT_OF_ERROR=0",
+            "KAFKA_COMMIT_INTERVAL_MS=1000",
+            &rate,
+        ] {
+            up.args(["--set", setting]);
+        }
+        let stack = Server::start(&mut up, "lag-ui on http://127.0.0.1:");
+        let profile = tempfile::tempdir().unwrap();
+        let driver = Server::start(
+            Command::new("chromedriver")
+                .arg("--port=0")
+                .env("TMPDIR", profile.path()),
+            "successfully on port ",
+        );
+
+        // Chromium's sandbox does not start as root, which is what CI containers run as.
+        let arguments = [
+            "--headless=new",
+            "--no-sandbox",
+            "--disable-dev-shm-usage",
+            "--no-proxy-server",
+            "--window-size=1500,1100",
+        ];
+        let options = [("goog:chromeOptions".to_owned(), json!({"args": arguments}))]
+            .into_iter()
+            .collect();
+        let browser = ClientBuilder::new(HttpConnector::new())
+            .capabilities(options)
+            .connect(&driver.url)
+            .await
+            .unwrap();
+        let page = Self {
+            browser,
+            _driver: driver,
+            stack: Some(stack),
+            _profile: profile,
+        };
+        page.until("the page loads", async || {
+            page.browser
+                .goto(&page.stack.as_ref().unwrap().url)
+                .await
+                .is_ok()
+                && page.text("#controls").await.contains("20")
+        })
+        .await;
+        page
+    }
+
+    async fn run(&self, script: &str) -> Value {
+        self.browser.execute(script, vec![]).await.unwrap()
+    }
+
+    /// Empty if there is no such element.
+    async fn text(&self, selector: &str) -> String {
+        let script = format!("return document.querySelector({selector:?})?.textContent ?? ''");
+        self.run(&script).await.as_str().unwrap().to_owned()
+    }
+
+    async fn figure(&self, card: &str, name: &str) -> Option<u64> {
+        self.text(&format!("{card} [data-figure={name}]"))
+            .await
+            .replace(',', "")
+            .parse()
+            .ok()
+    }
+
+    async fn find(&self, selector: &str) -> Element {
+        self.browser.find(Locator::Css(selector)).await.unwrap()
+    }
+
+    async fn click(&self, selector: &str) {
+        self.find(selector).await.click().await.unwrap();
+    }
+
+    async fn press(&self, key: Key) {
+        let value = key.into();
+        let stroke = KeyActions::new("keys".into())
+            .then(KeyAction::Down { value })
+            .then(KeyAction::Up { value });
+        self.browser.perform_actions(stroke).await.unwrap();
+    }
+
+    async fn until(&self, what: &str, condition: impl AsyncFn() -> bool) {
+        let deadline = Instant::now() + Duration::from_secs(90);
+        while !condition().await {
+            assert!(
+                Instant::now() < deadline,
+                "waited in vain until {what}:\n{}",
+                self.run("return document.body.innerText").await
+            );
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    }
+
+    async fn until_shown(&self, selector: &str, text: &str) {
+        self.until(&format!("{selector} shows {text:?}"), async || {
+            self.text(selector).await.contains(text)
+        })
+        .await;
+    }
+
+    async fn until_updated_twice(&self) {
+        for _ in 0..2 {
+            let before = self.text(".subject").await;
+            self.until("the page updates", async || {
+                self.text(".subject").await != before
+            })
+            .await;
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs chromedriver: make test-browser"]
+async fn browser_outage_makes_no_retry_lose_records_while_infinite_catches_up() {
+    let page = Page::open(10).await;
+    for card in [NO_RETRY, INFINITE] {
+        page.until("it delivers", async || {
+            page.figure(card, "delivered").await > Some(20)
+        })
+        .await;
+        assert_eq!(page.figure(card, "lost").await, Some(0));
+    }
+
+    page.find("#seconds").await.send_keys("00").await.unwrap();
+    page.click("#start-outage").await;
+    page.until_shown("#outage", "left").await;
+    page.until("no-retry loses records", async || {
+        page.figure(NO_RETRY, "lost").await > Some(30)
+    })
+    .await;
+    page.until_shown(
+        &format!("{INFINITE}[data-status=falling-behind] .status"),
+        "falling behind",
+    )
+    .await;
+    assert!(page.figure(INFINITE, "lag").await > Some(100));
+    // By script, since the cells move on while a pointer travels.
+    page.until("a hole is selected", async || {
+        page.run(&format!(
+            "[...document.querySelectorAll('{NO_RETRY} .cell.lost')].pop()?.click()"
+        ))
+        .await;
+        page.text("#record")
+            .await
+            .contains("503 service unavailable")
+    })
+    .await;
+    assert_eq!(page.text("#record .fate strong").await, "lost");
+    page.click("#close").await;
+
+    let must_deliver = page.figure(INFINITE, "delivered").await.unwrap()
+        + page.figure(INFINITE, "lag").await.unwrap();
+    page.click("#end-outage").await;
+    page.until_shown(&format!("{INFINITE} .status"), "caught up")
+        .await;
+    page.until("the backlog is delivered", async || {
+        page.figure(INFINITE, "delivered").await >= Some(must_deliver)
+    })
+    .await;
+    assert_eq!(page.figure(INFINITE, "lost").await, Some(0));
+    assert!(
+        !page
+            .text(INFINITE)
+            .await
+            .replace("evictions unknown", "")
+            .contains("unknown")
+    );
+    assert!(page.figure(NO_RETRY, "lost").await > Some(100));
+    assert_eq!(
+        page.run(&format!(
+            "return document.querySelectorAll('{INFINITE} .mark.fault').length"
+        ))
+        .await,
+        2
+    );
+    page.browser.clone().close().await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs chromedriver: make test-browser"]
+async fn browser_controls_work_by_keyboard_and_updates_disturb_nothing() {
+    let mut page = Page::open(2).await;
+    let focused = "return document.activeElement.id || document.activeElement.ariaLabel";
+
+    // A slider stays where it is held, and is sent when it is let go.
+    let mouse = |action| MouseActions::new("mouse".into()).then(action);
+    let to_slider = PointerAction::MoveToElement {
+        element: page.find("#percent").await,
+        duration: None,
+        x: 0.0,
+        y: 0.0,
+    };
+    page.browser
+        .perform_actions(mouse(to_slider).then(PointerAction::Down {
+            button: MOUSE_BUTTON_LEFT,
+        }))
+        .await
+        .unwrap();
+    let held = page.run("return percent.value").await;
+    assert_ne!(held, "0");
+    page.until_updated_twice().await;
+    assert_eq!(page.run("return percent.value").await, held);
+    page.browser
+        .perform_actions(mouse(PointerAction::Up {
+            button: MOUSE_BUTTON_LEFT,
+        }))
+        .await
+        .unwrap();
+    page.until("the service has it", async || {
+        page.run("return percent.defaultValue").await == held
+    })
+    .await;
+    page.click("#reset").await;
+    page.until("the slider returns", async || {
+        page.run("return percent.value").await == "0"
+    })
+    .await;
+
+    // One group only, by keyboard.
+    page.until_shown("#target", "no-retriable").await;
+    page.find("#target")
+        .await
+        .select_by_value("no-retriable-consumer-group")
+        .await
+        .unwrap();
+    page.find("#percent")
+        .await
+        .send_keys(&Key::End)
+        .await
+        .unwrap();
+    page.until_shown(NO_RETRY, "For this group only: 100% of calls fail")
+        .await;
+    page.until_updated_twice().await;
+    assert_eq!(page.run(focused).await, "percent");
+    assert!(!page.text(INFINITE).await.contains("For this group only"));
+    page.find("#target")
+        .await
+        .select_by_value(SIMULATED)
+        .await
+        .unwrap();
+    page.until_shown("#controls", "the controls cannot reach it")
+        .await;
+
+    // A poison record blocks the infinite consumer, so its strips stand still.
+    page.find("#target")
+        .await
+        .select_by_value("")
+        .await
+        .unwrap();
+    page.until("it delivers", async || {
+        page.figure(INFINITE, "delivered").await > Some(8)
+    })
+    .await;
+    page.click("#poison").await;
+    let retried = format!("{INFINITE} .cell.pending.tried");
+    page.until("a record is retried", async || {
+        page.text(&retried).await.parse().unwrap_or(0) > 5
+    })
+    .await;
+    page.find(&retried)
+        .await
+        .send_keys(&Key::Enter)
+        .await
+        .unwrap();
+    page.until_shown("#record", "422 poison").await;
+    let cell = page.run("return document.activeElement.dataset.key").await;
+    page.until_updated_twice().await;
+    assert_eq!(
+        page.run("return document.activeElement.dataset.key").await,
+        cell
+    );
+    page.until("the strip has a later record", async || {
+        page.run("return !!document.activeElement.nextSibling")
+            .await
+            == true
+    })
+    .await;
+    page.press(Key::Right).await;
+    page.until_shown("#record", "no call for it").await;
+    page.press(Key::Escape).await;
+    assert!(!page.find("#detail").await.is_displayed().await.unwrap());
+
+    page.browser.set_window_size(500, 900).await.unwrap();
+    assert_eq!(
+        page.run("return innerWidth <= 500 && document.documentElement.scrollWidth <= innerWidth")
+            .await,
+        true
+    );
+    let foreign = "return performance.getEntriesByType('resource').filter(entry => !entry.name.startsWith(location.origin)).length";
+    assert_eq!(page.run(foreign).await, 0);
+
+    page.stack = None;
+    page.until("the page says that it is stale", async || {
+        page.find("#offline").await.is_displayed().await.unwrap()
+    })
+    .await;
+    page.browser.clone().close().await.unwrap();
+}
