@@ -9,7 +9,9 @@
 //! - **What to change:** `KAFKA_MAX_POLL_INTERVAL_MS=90000` or `KAFKA_NUMBER_RETRY=13` ends the
 //!   evictions, and then every record is lost instead. The cure is in `consumer-infinite`.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod rounds;
+
+use std::collections::BTreeMap;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -21,7 +23,7 @@ use common::settings::{Defaults, Env};
 use common::time::{Timer, sleep};
 use rdkafka::Message;
 use rdkafka::consumer::{CommitMode, Consumer};
-use tracing::warn;
+use rounds::Rounds;
 
 pub const DEFAULTS: Defaults = &[
     kafka::DEFAULTS,
@@ -69,8 +71,7 @@ fn consume_until_refused(
     let mut commit_timer = Timer::every(settings.commit_interval);
     'polling: while !shutdown.is_cancelled() {
         let mut next_offsets = BTreeMap::new();
-        for record in consumer.poll_records(settings.max_poll_records)? {
-            rounds.log_if_first(&record);
+        for record in rounds.poll_records(consumer, settings.max_poll_records)? {
             let mut attempts = Attempts::new(&record, settings.retries);
             // No poll in here. Heartbeats go on in the background, but they only show that the
             // process lives. That it makes progress is shown by polling.
@@ -110,37 +111,4 @@ fn consume_until_refused(
     }
     log_commit(consumer, consumer.commit_consumer_state(CommitMode::Sync));
     Ok(())
-}
-
-/// Remembers, for the log alone, where each consumer began.
-#[derive(Default)]
-struct Rounds {
-    round: u64,
-    has_read: bool,
-    first_records: BTreeSet<(i32, i64)>,
-}
-
-impl Rounds {
-    fn begin(&mut self) {
-        self.round += 1;
-        self.has_read = false;
-    }
-
-    fn log_if_first(&mut self, record: &impl Message) {
-        if std::mem::replace(&mut self.has_read, true) {
-            return;
-        }
-        let (partition, offset, round) = (record.partition(), record.offset(), self.round);
-        if !self.first_records.insert((partition, offset)) {
-            warn!(
-                event = "same_record",
-                partition, offset, round, "new consumer, same record"
-            );
-        } else if round > 1 {
-            warn!(
-                event = "new_consumer",
-                partition, offset, round, "new consumer, at a partition's first uncommitted record"
-            );
-        }
-    }
 }

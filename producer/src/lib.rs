@@ -95,8 +95,6 @@ async fn write(
     while settings.record_count.is_none_or(|count| *next < count.0)
         && receipts.failed.load(Relaxed) == 0
     {
-        // Of four partitions `user-0` takes the last, which librdkafka fetches first. So a consumer
-        // that starts with the producer and one that starts later both begin at the first record.
         let key = format!("user-{}", *next % settings.key_count.0);
         let value = format!("record {next}");
         match producer.send(BaseRecord::to(topic).key(&key).payload(&value)) {
