@@ -23,7 +23,8 @@ pub struct Target<'a> {
     pub topic: &'a str,
     pub dead_letter_topic: Option<&'a str>,
     pub mock_url: &'a str,
-    /// See [`Evidence::whole_history`]. Dead letters that name no group then count too.
+    /// See [`Evidence::whole_history`]. Dead letters that name no group then count too, and
+    /// one without headers counts for one undelivered record with its key and value.
     pub whole_history: bool,
 }
 

@@ -1,7 +1,7 @@
 //! What the audit keeps of a topic's records, and of its dead letters.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::Arc;
 
 use common::wire::RecordId;
@@ -24,6 +24,8 @@ pub struct Record {
     /// 0 for a record that has none.
     pub timestamp_ms: i64,
     pub key_hash: Option<u64>,
+    /// Of its key and value together.
+    pub content_hash: u64,
     pub preview: Option<Arc<Preview>>,
 }
 
@@ -39,12 +41,22 @@ pub struct Preview {
 pub struct DeadLetters {
     /// With the original record's timestamp, if the letter has it.
     pub records: BTreeMap<RecordId, Option<i64>>,
+    /// How many letters without headers there are for each [`Record::content_hash`].
+    pub by_content: BTreeMap<u64, usize>,
     /// Letters written before this time may be missing.
     pub complete_since_ms: i64,
 }
 
 pub(crate) fn timestamp_ms(message: &BorrowedMessage<'_>) -> i64 {
     message.timestamp().to_millis().unwrap_or(0).max(0)
+}
+
+fn hash(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
+}
+
+fn content_hash(message: &BorrowedMessage<'_>) -> u64 {
+    hash((message.key(), message.payload()))
 }
 
 pub(crate) fn keep_record(kept: &mut VecDeque<Record>, message: &BorrowedMessage<'_>) {
@@ -58,9 +70,8 @@ pub(crate) fn keep_record(kept: &mut VecDeque<Record>, message: &BorrowedMessage
     kept.push_back(Record {
         offset: message.offset(),
         timestamp_ms: timestamp_ms(message),
-        key_hash: message
-            .key()
-            .map(|key| BuildHasherDefault::<DefaultHasher>::new().hash_one(key)),
+        key_hash: message.key().map(hash),
+        content_hash: content_hash(message),
         preview: Some(Arc::new(Preview {
             key: message.key().map(text),
             value: message.payload().map(text),
@@ -70,6 +81,7 @@ pub(crate) fn keep_record(kept: &mut VecDeque<Record>, message: &BorrowedMessage
 
 pub(crate) struct Letter {
     written_ms: i64,
+    content_hash: u64,
     /// `None` without Spring Kafka's headers.
     origin: Option<Origin>,
 }
@@ -98,12 +110,13 @@ pub(crate) fn keep_letter(kept: &mut VecDeque<Letter>, message: &BorrowedMessage
     };
     kept.push_back(Letter {
         written_ms: timestamp_ms(message),
+        content_hash: content_hash(message),
         origin: origin(),
     });
 }
 
 impl Tail<Letter> {
-    /// `nameless_too` also takes the letters that name no group.
+    /// `nameless_too` also takes the letters that name no group, or have no headers at all.
     pub(crate) fn of_group(
         &self,
         topic: &str,
@@ -130,7 +143,17 @@ impl Tail<Letter> {
         // A letter is written after its record, so one that is gone was about an older record.
         let horizons =
             cut_short.map(|(_, kept)| kept.front().map_or(now_ms, |letter| letter.written_ms));
+        let mut by_content = BTreeMap::new();
+        for letter in self
+            .kept
+            .values()
+            .flatten()
+            .filter(|letter| nameless_too && letter.origin.is_none())
+        {
+            *by_content.entry(letter.content_hash).or_default() += 1;
+        }
         DeadLetters {
+            by_content,
             records: ours
                 .map(|origin| (origin.record, origin.timestamp_ms))
                 .collect(),

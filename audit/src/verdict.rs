@@ -76,6 +76,8 @@ pub fn judge(evidence: &Evidence<'_>) -> Verdict {
         .collect();
     let witness = Witness::new(evidence, seen.iter().flat_map(|(_, seen)| seen));
 
+    let by_content = dead_lettered_by_content(evidence.dead_letters, &seen);
+
     // Sets are built much faster from whole sorted lists than one insert at a time.
     let [
         mut delivered,
@@ -92,10 +94,11 @@ pub fn judge(evidence: &Evidence<'_>) -> Verdict {
             let id = RecordId::new(lag.partition, seen.record.offset);
             let letter = evidence.dead_letters.records.get(&id);
             // A letter with another timestamp is about a topic that has since been created again.
-            let is_dead_lettered = letter.is_some_and(|original_ms| {
-                evidence.whole_history
-                    || original_ms.is_none_or(|ms| ms == seen.record.timestamp_ms)
-            });
+            let is_dead_lettered = by_content.contains(&id)
+                || letter.is_some_and(|original_ms| {
+                    evidence.whole_history
+                        || original_ms.is_none_or(|ms| ms == seen.record.timestamp_ms)
+                });
             if is_dead_lettered {
                 dead_lettered.push(id);
             }
@@ -158,6 +161,31 @@ fn look_up<'a>(evidence: &Evidence<'a>, partition: i32) -> Vec<Seen<'a>> {
         .flatten()
         .map(look_up)
         .collect()
+}
+
+/// Gives each letter without headers to one record with its key and value that nothing else
+/// accounts for. Among equal records, those that the commit has passed come first.
+fn dead_lettered_by_content(
+    letters: &DeadLetters,
+    seen: &[(&PartitionLag, Vec<Seen<'_>>)],
+) -> BTreeSet<RecordId> {
+    let mut left = letters.by_content.clone();
+    let mut candidates = Vec::new();
+    for (lag, seen) in seen {
+        for Seen { record, .. } in seen.iter().filter(|seen| seen.accepted == 0) {
+            let id = RecordId::new(lag.partition, record.offset);
+            if left.contains_key(&record.content_hash) && !letters.records.contains_key(&id) {
+                candidates.push((lag.committed <= Some(id.offset), id, record.content_hash));
+            }
+        }
+    }
+    candidates.sort_unstable();
+    let served = candidates.into_iter().filter_map(|(_, id, content)| {
+        let count = left.get_mut(&content)?;
+        *count = count.checked_sub(1)?;
+        Some(id)
+    });
+    served.collect()
 }
 
 fn reordered(partition: i32, seen: &[Seen<'_>]) -> Vec<RecordId> {

@@ -37,6 +37,7 @@ impl History {
             offset,
             timestamp_ms: written(offset),
             key_hash,
+            content_hash: 7,
             preview: None,
         };
         Self {
@@ -132,6 +133,18 @@ fn one_planted_loss_duplicate_and_reordering_are_each_found() {
             reordered: ids([6]),
             ..clean
         }
+    );
+}
+
+#[test]
+fn a_letter_without_headers_accounts_for_one_undelivered_record() {
+    let mut history = History::delivering([0, 1, 3, 5, 7, 8, 9]);
+    history.letters.records.insert(RecordId::new(0, 2), None);
+    history.letters.by_content = [(7, 1), (8, 5)].into();
+    let verdict = history.judge(true);
+    assert_eq!(
+        (verdict.dead_lettered, verdict.lost),
+        (ids([2, 4]), ids([6]))
     );
 }
 
