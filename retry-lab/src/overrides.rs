@@ -69,23 +69,21 @@ pub(crate) fn apply(overrides: &[Override], service: &Service, variables: &mut V
 
 /// An override that changes nothing is a mistake, and would pass for an experiment.
 pub(crate) fn check_all_apply(overrides: &[Override], running: &[&Service]) -> Result<()> {
-    for set in overrides
+    let is_idle = |set: &&Override| !running.iter().any(|service| set.applies_to(service));
+    match overrides
         .iter()
-        .filter(|set| !running.iter().any(|service| set.applies_to(service)))
+        .find(is_idle)
+        .map(|set| (set.service, &set.variable))
     {
-        match set.service {
-            Some(service) => bail!(
-                "--set {}.{}: that service does not run here",
-                service.name,
-                set.variable
-            ),
-            None => bail!(
-                "--set {}: none of the services that run here has that variable",
-                set.variable
-            ),
+        Some((Some(service), variable)) => bail!(
+            "--set {}.{variable}: that service does not run here",
+            service.name
+        ),
+        Some((None, variable)) => {
+            bail!("--set {variable}: none of the services that run here has that variable")
         }
+        None => Ok(()),
     }
-    Ok(())
 }
 
 #[cfg(test)]

@@ -125,7 +125,7 @@ pub(crate) async fn check(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
     if grades.iter().all(Grade::is_wired_up) {
         // The longest stand last, and start first.
         let results: Vec<_> = stream::iter(not_run.drain(..).rev())
-            .map(|trial| grade(trial))
+            .map(&grade)
             .buffer_unordered(args.jobs.into())
             .collect()
             .await;

@@ -15,6 +15,8 @@ const PROTOCOLS: [&str; 3] = [
 /// Each step comes when another ninth is delivered. New records keep coming, so that each meets work.
 fn scenario(records: u32, steps: [&str; 8], tolerated: &str) -> String {
     let ninth = records / 9;
+    // A ninth then takes some seconds, however few the records are.
+    let concurrency = (ninth / 80).clamp(4, 64);
     let timeline = (1..).zip(steps).map(|(done, step)| {
         format!(
             "{{ wait = 'delivered >= {}' }}, {{ produce = {ninth} }}, {step},",
@@ -27,7 +29,7 @@ fn scenario(records: u32, steps: [&str; 8], tolerated: &str) -> String {
         timeline = [{{ produce = {first} }}, {{ start = 'a' }}, {timeline} {{ wait = 'done' }}]
         services.producer = {{ KAFKA_PARTITION = 6, KEY_COUNT = 500 }}
         services.mock-service = {{ PERCENT_OF_ERROR = 20, LATENCY_MS = 50, LEDGER_MAX_RECORDS = {records} }}
-        services.resilient-consumer = {{ RETRY_BACKOFF_MAX_MS = 400, KAFKA_COMMIT_INTERVAL_MS = 1000, SERVICE_TIMEOUT_MS = 60000 }}
+        services.resilient-consumer = {{ CONCURRENCY = {concurrency}, RETRY_BACKOFF_MAX_MS = 400, KAFKA_COMMIT_INTERVAL_MS = 1000, SERVICE_TIMEOUT_MS = 60000 }}
         expect = {{ delivered = {records}, lag = 0, {tolerated} }}",
         first = records - 8 * ninth,
         timeline = timeline.collect::<String>(),
@@ -74,7 +76,7 @@ fn run(scenario: &str, protocol: &str, broker: &str, logs: &Path) -> serde_json:
 
 fn with_clean_stops(records: u32, protocol: &str) {
     let steps = [
-        "{ start = 'b' }, { wait = 'b logs delivered' }",
+        "{ start = 'b' }, { wait = 'b logs assigned' }",
         "{ start = 'c' }, { wait = 'c logs assigned' }",
         "{ stop = 'a' }",
         "{ restart = 'b' }",
@@ -103,7 +105,7 @@ fn with_clean_stops(records: u32, protocol: &str) {
 
 fn with_kills_and_a_broker_restart(records: u32, protocol: &str) {
     let steps = [
-        "{ start = 'b' }, { wait = 'b logs delivered' }",
+        "{ start = 'b' }, { wait = 'b logs assigned' }",
         "{ kill = 'a' }",
         "{ start = 'a' }, { wait = 'a logs assigned' }",
         "{ freeze = 'b' }, { wait = 'members = 1' }",
