@@ -264,8 +264,12 @@ impl Bench<'_> {
             "{faults} records were skipped, repeated or out of order"
         );
         ensure!(
-            records == trial.records || (is_timed && records > 0),
+            is_timed || records == trial.records,
             "only {records} records were handled"
+        );
+        ensure!(
+            records > 0,
+            "no record was handled after the warm-up: raise --records, or --seconds"
         );
         Ok(measurement)
     }

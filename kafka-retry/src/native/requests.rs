@@ -15,6 +15,8 @@ use super::{Queue, check, elements, slice};
 /// A topic's UUID, which changes when the topic is deleted and made again.
 pub(crate) type TopicId = (i64, i64);
 
+type TopicAnswer = (String, Result<TopicId, RDKafkaErrorCode>);
+
 pub(crate) struct Requests<'a>(Queue<'a>);
 
 /// Frees an event when it is dropped.
@@ -94,18 +96,21 @@ impl<'a> Requests<'a> {
         }
     }
 
-    /// Each topic's id or error. An empty list if the request failed as a whole.
+    /// Each topic's id or error, unless the request failed as a whole.
     pub(crate) fn topics_answer(
         &self,
         wait: Duration,
-    ) -> Option<Vec<(String, Result<TopicId, RDKafkaErrorCode>)>> {
+    ) -> Option<Result<Vec<TopicAnswer>, RDKafkaErrorCode>> {
         let event = self.next_event(wait)?;
         // SAFETY: the event is alive and owns all that is read. Each pointer that may be null is
         // checked.
         unsafe {
             let result = sys::rd_kafka_event_DescribeTopics_result(event.0.as_ptr());
-            if result.is_null() || check(sys::rd_kafka_event_error(event.0.as_ptr())).is_err() {
-                return Some(Vec::new());
+            if let Err(code) = check(sys::rd_kafka_event_error(event.0.as_ptr())) {
+                return Some(Err(code));
+            }
+            if result.is_null() {
+                return Some(Err(RDKafkaErrorCode::InvalidType));
             }
             let mut count = 0;
             let topics = sys::rd_kafka_DescribeTopics_result_topics(result, &mut count);
@@ -123,13 +128,8 @@ impl<'a> Requests<'a> {
                     check(error).map(|()| id),
                 )
             };
-            Some(
-                slice(topics.cast_const(), count)
-                    .unwrap_or_default()
-                    .iter()
-                    .map(describe)
-                    .collect(),
-            )
+            let topics = slice(topics.cast_const(), count).unwrap_or_default();
+            Some(Ok(topics.iter().map(describe).collect()))
         }
     }
 

@@ -96,7 +96,7 @@ impl Poller<'_> {
             let key: TopicPartition = (element.topic().to_owned(), element.partition());
             let checkpoint = Checkpoint::decode(offset, metadata).unwrap_or_else(|| {
                 if !metadata.is_empty() {
-                    info!(
+                    warn!(
                         event = "metadata_ignored",
                         partitions = names([&key]),
                         offset,

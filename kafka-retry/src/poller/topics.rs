@@ -86,7 +86,12 @@ impl Poller<'_> {
             return;
         };
         self.topics.awaits_answer = false;
-        for (topic, id) in answer {
+        let context = self.client.context();
+        // The client itself takes most of a minute to notice a broker that has gone silent.
+        let answer = answer.inspect_err(|&code| {
+            context.log_error(code, &format!("no answer about the topics: {code}"))
+        });
+        for (topic, id) in answer.unwrap_or_default() {
             match id {
                 Ok(NO_ID) => {}
                 Ok(id) => {
@@ -113,7 +118,7 @@ impl Poller<'_> {
                         );
                     }
                 }
-                Err(_) => {}
+                Err(code) => context.log_error(code, &format!("topic {topic}: {code}")),
             }
         }
     }

@@ -257,3 +257,19 @@ fn real_kafka_a_shutdown_keeps_its_deadline_with_the_broker_gone() {
     broker.run("start");
     assert_stops_in_time(&Cluster::at(&broker.address(), 1), || broker.run("stop"));
 }
+
+#[test]
+fn a_broker_that_goes_silent_is_logged_before_the_client_notices() {
+    let cluster = Cluster::mock(1);
+    let member = Member::noting(cluster.builder(), &Ledger::default());
+    member.wait_for_event("assigned");
+    cluster
+        .faults()
+        .broker_round_trip_time(1, PATIENCE)
+        .unwrap();
+    assert!(
+        member
+            .wait_for_event("client_error")
+            .contains("no answer about the topics")
+    );
+}

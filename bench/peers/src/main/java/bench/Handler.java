@@ -108,14 +108,15 @@ final class Handler {
     return new Mark(System.nanoTime(), SYSTEM.getProcessCpuTime(), handled.sum());
   }
 
-  /** Waits until all records are handled or the time is up. */
-  Measurement measure(double limitSeconds) throws InterruptedException, IOException {
+  /** After the warm-up, waits until all records are handled or the time is up. */
+  Measurement measure(double warmUpSeconds, double limitSeconds)
+      throws InterruptedException, IOException {
     if (!firstCall.await(60, TimeUnit.SECONDS)) {
       throw new IllegalStateException("no record came within a minute");
     }
     Mark from = began;
-    if (trial.steady()) {
-      Thread.sleep((long) (trial.warmUpSeconds() * 1e3));
+    if (warmUpSeconds > 0) {
+      Thread.sleep((long) (warmUpSeconds * 1e3));
       latencies.clear();
       from = mark();
     }

@@ -22,16 +22,19 @@ public final class Main {
   }
 
   private static Handler.Measurement run(Trial trial) throws Exception {
-    // A steady trial warms up as it goes. The others first read the topic in groups of their own.
-    double warmedUp = trial.steady() ? trial.warmUpSeconds() : 0;
-    for (int pass = 0; warmedUp < trial.warmUpSeconds(); pass++) {
+    // Spring would be through a no-op topic before it is warm, so it first reads it in other
+    // groups.
+    // All else warms up as it goes, which also keeps the start of its threads out of the figures.
+    boolean rehearses = trial.subject().equals("spring-kafka") && trial.callMs() == 0;
+    double warmUp = trial.warmUpSeconds();
+    for (int pass = 0; rehearses && warmUp > 0; pass++) {
       var handler = new Handler(trial);
       Runnable stop = Peers.start(trial, trial.group() + "-warm-up-" + pass, handler);
-      warmedUp += Math.max(1, handler.measure(trial.warmUpSeconds()).seconds() + 0.1);
+      warmUp -= Math.max(1, handler.measure(0, warmUp).seconds());
       stop.run();
     }
     var handler = new Handler(trial);
     Peers.start(trial, trial.group(), handler);
-    return handler.measure(trial.limitSeconds());
+    return handler.measure(warmUp, trial.limitSeconds());
   }
 }
