@@ -55,7 +55,7 @@ impl Builder {
     /// How long an attempt may take before its future is dropped and it counts as failed. The
     /// default is 60 s; [`Duration::MAX`] turns it off.
     pub fn attempt_timeout(mut self, timeout: Duration) -> Self {
-        self.settings.attempt_timeout = timeout.min(LONGEST_WAIT);
+        self.settings.policy.attempt_timeout = timeout.min(LONGEST_WAIT);
         self
     }
 
@@ -81,8 +81,10 @@ impl Builder {
         self
     }
 
-    /// How many unfinished records are held at most. Half of the buffer goes to whichever
-    /// partition needs it, and half is reserved in equal shares. The default is 100,000.
+    /// How many unfinished records are held at most. The default is 100,000.
+    ///
+    /// One partition can fill half of the buffer. The other half keeps each of the others an equal
+    /// share. So make it at least twice the concurrency.
     pub fn max_buffered_records(mut self, records: usize) -> Self {
         self.settings.policy.buffer.records = records;
         self
@@ -158,9 +160,12 @@ impl Consumer<()> {
     /// overrides `enable.auto.commit`, `enable.auto.offset.store` and `enable.partition.eof`.
     pub fn builder(
         config: ClientConfig,
-        topics: impl IntoIterator<Item = impl Into<String>>,
+        topics: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Builder {
-        let topics = topics.into_iter().map(Into::into).collect();
+        let topics = topics
+            .into_iter()
+            .map(|topic| topic.as_ref().to_owned())
+            .collect();
         Builder {
             config,
             settings: Settings::new(topics),
@@ -173,7 +178,8 @@ where
     H: FnMut(Record) -> F,
     F: Future<Output = Result<(), Failure>>,
 {
-    /// Consumes until `shutdown` completes, then drains, commits and leaves the group.
+    /// Consumes until `shutdown` completes, with whatever output, then drains, commits and leaves
+    /// the group.
     ///
     /// It needs a Tokio runtime of either flavour with the timer enabled. Dropping the future
     /// drops the running attempts; what had finished is still committed, in the background.

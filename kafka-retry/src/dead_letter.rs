@@ -26,8 +26,9 @@ const REMOVED: [&str; 5] = [
     "transactional.id",
 ];
 
-const FIXED: [(&str, &str); 8] = [
+const FIXED: [(&str, &str); 9] = [
     ("acks", "all"),
+    ("delivery.report.only.error", "false"),
     // An idempotent producer can fail for good. This one can at worst write a letter twice.
     ("enable.idempotence", "false"),
     // So that a write that cannot succeed is logged soon.

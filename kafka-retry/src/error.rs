@@ -5,8 +5,12 @@ use rdkafka::error::RDKafkaErrorCode;
 #[non_exhaustive]
 pub enum Error {
     /// A setting is missing or makes no sense. The text names it.
-    #[error("invalid configuration: {0}")]
-    Config(String),
+    #[error("invalid configuration: {reason}")]
+    #[non_exhaustive]
+    Config {
+        /// What is wrong.
+        reason: String,
+    },
 
     /// The client or the broker reported an error that waiting does not cure.
     #[error("fatal Kafka error: {code}: {reason}")]
@@ -36,6 +40,24 @@ pub enum Error {
     },
 
     /// The thread that polls Kafka could not be started, or died.
-    #[error("the polling thread failed: {0}")]
-    Thread(String),
+    #[error("the polling thread failed: {reason}")]
+    #[non_exhaustive]
+    Thread {
+        /// What happened.
+        reason: String,
+    },
+}
+
+impl Error {
+    pub(crate) fn config(reason: impl Into<String>) -> Self {
+        Self::Config {
+            reason: reason.into(),
+        }
+    }
+
+    pub(crate) fn thread(reason: impl Into<String>) -> Self {
+        Self::Thread {
+            reason: reason.into(),
+        }
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::fmt::{self, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 type Cause = Box<dyn Error + Send + Sync>;
@@ -23,6 +24,7 @@ pub(crate) enum FailureKind {
     Retry,
     RetryAfter(Duration),
     Permanent,
+    Filtered,
     Timeout,
     Panic,
     /// The partition went away during the attempt.
@@ -46,6 +48,26 @@ impl Failure {
         Self::new(FailureKind::Permanent, cause)
     }
 
+    /// Finish this record without having called the service, because it is of no interest.
+    ///
+    /// `Ok(())` would finish it too, but would tell the circuit breaker that the service is up.
+    pub fn filtered() -> Self {
+        Self::new(FailureKind::Filtered, "filtered")
+    }
+
+    /// Whether this was made by [`permanent`](Self::permanent).
+    pub fn is_permanent(&self) -> bool {
+        self.kind == FailureKind::Permanent
+    }
+
+    /// The delay, if this was made by [`retry_after`](Self::retry_after).
+    pub fn delay(&self) -> Option<Duration> {
+        match self.kind {
+            FailureKind::RetryAfter(delay) => Some(delay),
+            _ => None,
+        }
+    }
+
     pub(crate) fn new(kind: FailureKind, cause: impl Into<Cause>) -> Self {
         Self {
             kind,
@@ -59,8 +81,8 @@ impl Failure {
         let first: &(dyn Error + 'static) = &*self.cause;
         for error in std::iter::successors(Some(first), |&error| error.source()).take(16) {
             let separator = if message.is_empty() { "" } else { ": " };
-            // A `Display` that fails leaves what it wrote so far.
-            let _ = write!(message, "{separator}{error}");
+            // A `Display` that fails or panics leaves what it wrote so far.
+            let _ = catch_unwind(AssertUnwindSafe(|| write!(message, "{separator}{error}")));
         }
         message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
         message.shrink_to_fit();

@@ -13,7 +13,6 @@ mod runner;
 mod settings;
 mod shared;
 mod telemetry;
-mod workers;
 
 /// The client that this crate is built on, for its `ClientConfig`.
 pub use rdkafka;

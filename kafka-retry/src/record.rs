@@ -31,6 +31,31 @@ pub struct Header<'a> {
 }
 
 impl Record {
+    /// A record on its first attempt, with no headers or timestamp, for a handler's unit test.
+    pub fn new(
+        topic: &str,
+        partition: i32,
+        offset: i64,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+    ) -> Self {
+        let mut batch = BatchBuilder::default();
+        batch.push(
+            Fetched {
+                offset,
+                timestamp: Timestamp::NotAvailable,
+                leader_epoch: -1,
+                key,
+                value,
+            },
+            [],
+        );
+        Self::in_batch(
+            batch.seal(&Source::new(topic, partition), Instant::now()),
+            0,
+        )
+    }
+
     /// The topic that the record was read from.
     #[inline]
     pub fn topic(&self) -> &str {
@@ -96,7 +121,7 @@ impl Record {
         self.attempt
     }
 
-    pub(crate) fn new(batch: Arc<Batch>, index: usize) -> Self {
+    pub(crate) fn in_batch(batch: Arc<Batch>, index: usize) -> Self {
         Self {
             batch,
             index: index as u32,

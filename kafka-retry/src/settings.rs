@@ -37,7 +37,7 @@ pub(crate) enum GiveUp {
 pub(crate) struct Settings {
     pub(crate) topics: Vec<String>,
     pub(crate) policy: Policy,
-    pub(crate) attempt_timeout: Duration,
+
     pub(crate) commit_interval: Duration,
     pub(crate) drain_timeout: Duration,
 }
@@ -50,6 +50,7 @@ impl Settings {
                 ordering: Ordering::Key,
                 concurrency: 64,
                 max_attempts: None,
+                attempt_timeout: Duration::from_secs(60),
                 backoff: Backoff {
                     initial: Duration::from_millis(100),
                     max: Duration::from_secs(10),
@@ -61,7 +62,7 @@ impl Settings {
                     bytes: 32 << 20,
                 },
             },
-            attempt_timeout: Duration::from_secs(60),
+
             commit_interval: Duration::from_secs(1),
             drain_timeout: Duration::from_secs(5),
         }
@@ -74,20 +75,20 @@ impl Settings {
             ("max_attempts", policy.max_attempts == Some(0)),
             ("max_buffered_records", policy.buffer.records == 0),
             ("max_buffered_bytes", policy.buffer.bytes == 0),
-            ("attempt_timeout", self.attempt_timeout.is_zero()),
+            ("attempt_timeout", policy.attempt_timeout.is_zero()),
             ("commit_interval", self.commit_interval.is_zero()),
         ];
         if let Some((name, _)) = zeroes.iter().find(|(_, is_zero)| *is_zero) {
-            return Err(Error::Config(format!("{name} must be more than 0")));
+            return Err(Error::config(format!("{name} must be more than 0")));
         }
         let Backoff { initial, max } = policy.backoff;
         if initial > max {
-            return Err(Error::Config(format!(
+            return Err(Error::config(format!(
                 "the initial backoff ({initial:?}) is longer than the maximum ({max:?})"
             )));
         }
         if self.topics.is_empty() {
-            return Err(Error::Config("there is no topic to consume".into()));
+            return Err(Error::config("there is no topic to consume"));
         }
         for topic in &self.topics {
             if !is_pattern(topic) || topic.contains('\0') {
@@ -97,13 +98,17 @@ impl Settings {
         if let GiveUp::DeadLetter(topic) = &policy.give_up {
             validate_topic("dead_letter_topic", topic)?;
             if self.topics.contains(topic) {
-                return Err(Error::Config(format!(
-                    "dead_letter_topic {topic:?} is also consumed, so its records would go round for ever"
-                )));
+                return Err(own_dead_letters(topic));
             }
         }
         Ok(())
     }
+}
+
+pub(crate) fn own_dead_letters(topic: &str) -> Error {
+    Error::config(format!(
+        "dead_letter_topic {topic:?} is also consumed, so its records would go round for ever"
+    ))
 }
 
 /// librdkafka takes a topic that starts with `^` as a regular expression.
@@ -116,7 +121,7 @@ fn validate_topic(setting: &str, name: &str) -> Result<(), Error> {
     if (1..=249).contains(&name.len()) && name.bytes().all(legal) && name != "." && name != ".." {
         return Ok(());
     }
-    Err(Error::Config(format!(
+    Err(Error::config(format!(
         "{setting} {name:?} is no topic name: use 1 to 249 of a-z, A-Z, 0-9, '.', '_' and '-'"
     )))
 }
@@ -162,7 +167,7 @@ pub(crate) fn consumer_config(user: &ClientConfig) -> ClientConfig {
 
 pub(crate) fn group_id(config: &ClientConfig) -> Result<String, Error> {
     match config.get("group.id") {
-        None | Some("") => Err(Error::Config("group.id is not set".into())),
+        None | Some("") => Err(Error::config("group.id is not set")),
         Some(group) => Ok(group.to_owned()),
     }
 }
@@ -176,16 +181,16 @@ pub(crate) fn max_poll_interval(config: &ClientConfig) -> Result<Duration, Error
         .trim_matches(['\0', ' '])
         .is_empty()
     {
-        return Err(Error::Config("bootstrap.servers is not set".into()));
+        return Err(Error::config("bootstrap.servers is not set"));
     }
     let millis = get("max.poll.interval.ms")?.trim_end_matches('\0').parse();
     millis
         .map(Duration::from_millis)
-        .map_err(|error| Error::Config(format!("max.poll.interval.ms: {error}")))
+        .map_err(|error| Error::config(format!("max.poll.interval.ms: {error}")))
 }
 
 pub(crate) fn config_error(error: KafkaError) -> Error {
-    Error::Config(match error {
+    Error::config(match error {
         // rdkafka's own text would repeat the value, which may be a secret.
         KafkaError::ClientConfig(_, reason, name, _) => format!("{name}: {reason}"),
         other => other.to_string(),

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use futures_util::task::AtomicWaker;
 
+use crate::Error;
 use crate::engine::Engine;
 use crate::telemetry::Metrics;
 
@@ -12,6 +13,7 @@ pub(crate) struct Shared {
     /// Never held while a handler runs, so a handler that blocks cannot hold up the poll.
     engine: Mutex<Engine>,
     stopped_at: OnceLock<Instant>,
+    error: Mutex<Option<Error>>,
     pub(crate) runner: AtomicWaker,
     pub(crate) metrics: Metrics,
 }
@@ -21,6 +23,7 @@ impl Shared {
         Self {
             engine: Mutex::new(engine),
             stopped_at: OnceLock::new(),
+            error: Mutex::new(None),
             runner: AtomicWaker::new(),
             metrics,
         }
@@ -34,6 +37,17 @@ impl Shared {
     pub(crate) fn stop(&self) -> Instant {
         self.engine().stop();
         *self.stopped_at.get_or_init(Instant::now)
+    }
+
+    /// Begins the shutdown, after which `run` returns the first such error.
+    pub(crate) fn fail(&self, error: Error) {
+        lock(&self.error).get_or_insert(error);
+        self.stop();
+        self.runner.wake();
+    }
+
+    pub(crate) fn take_error(&self) -> Option<Error> {
+        lock(&self.error).take()
     }
 
     pub(crate) fn stopped_at(&self) -> Option<Instant> {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 const FAILURES_TO_OPEN: u32 = 40;
 /// Fewer keys than this may simply be bad ones.
 const KEYS_TO_OPEN: usize = 5;
-const PROBE_INTERVAL: Duration = Duration::from_millis(200);
+pub(super) const PROBE_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub(super) struct Breaker {
@@ -42,9 +42,14 @@ impl Breaker {
         }
     }
 
-    pub(super) fn probed(&mut self, now: Instant) {
+    pub(super) fn probed(&mut self, next: Instant) {
         self.probes = self.probes.wrapping_add(1);
-        self.next_probe = Some(now + PROBE_INTERVAL);
+        self.next_probe = Some(next);
+    }
+
+    /// A probe did not call the service, so another may go at once.
+    pub(super) fn probe_again(&mut self, now: Instant) {
+        self.next_probe = self.next_probe.and(Some(now));
     }
 
     /// An untried record is the better witness, since those that failed may be bad ones. But the

@@ -15,7 +15,7 @@ mod tracker;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use slab::Slab;
@@ -35,6 +35,7 @@ pub(crate) struct Policy {
     pub(crate) ordering: Ordering,
     pub(crate) concurrency: usize,
     pub(crate) max_attempts: Option<u32>,
+    pub(crate) attempt_timeout: Duration,
     pub(crate) backoff: Backoff,
     pub(crate) breaker: bool,
     pub(crate) give_up: GiveUp,
@@ -70,6 +71,14 @@ struct Job {
     reason: Option<Arc<Reason>>,
 }
 
+impl Job {
+    fn reason_bytes(&self) -> usize {
+        self.reason
+            .as_ref()
+            .map_or(0, |reason| reason.message.len())
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Activity {
     Waiting,
@@ -103,6 +112,8 @@ pub(crate) struct Engine {
     retries: usize,
     last_start_was_retry: bool,
     dead_letter_writes: usize,
+    /// Of the reasons that jobs hold.
+    reason_bytes: usize,
     load: Load,
     skipped: u64,
     stale: Vec<Ticket>,
@@ -126,6 +137,7 @@ impl Engine {
             retries: 0,
             last_start_was_retry: false,
             dead_letter_writes: 0,
+            reason_bytes: 0,
             load: Load::default(),
             skipped: 0,
             stale: Vec::new(),
@@ -177,6 +189,11 @@ impl Engine {
         !self.rotation.is_empty() && !self.breaker.is_open()
     }
 
+    /// Whether the partition has no untried record that could start.
+    pub(crate) fn is_starved(&self, id: PartitionId) -> bool {
+        !self.partitions[id].in_rotation
+    }
+
     /// Starts nothing more, on any partition.
     pub(crate) fn stop(&mut self) {
         self.stopped = true;
@@ -196,6 +213,7 @@ impl Engine {
         self.abandon(|job| job.partition == id);
         self.jobs.retain(|_, job| job.partition != id);
         let jobs = &self.jobs;
+        self.reason_bytes = jobs.iter().map(|(_, job)| job.reason_bytes()).sum();
         self.backoffs
             .retain(|Reverse((_, job))| jobs.contains(*job));
         self.due_retries.retain(|job| jobs.contains(*job));
@@ -204,9 +222,11 @@ impl Engine {
         self.load -= self.partitions.remove(id).load;
     }
 
-    /// Stops waiting for every task under way. Their records stay unfinished.
-    pub(crate) fn abandon_all(&mut self) {
+    /// Stops waiting for every task under way. Their records stay unfinished. Says how many.
+    pub(crate) fn abandon_all(&mut self) -> usize {
+        let active = self.attempts + self.dead_letter_writes;
         self.abandon(|_| true);
+        active
     }
 
     fn abandon(&mut self, is_meant: impl Fn(&Job) -> bool) {

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::breaker::PROBE_INTERVAL;
 use super::tracker::Next;
 use super::{Activity, Engine, Job, JobId, Load, PartitionId};
 use crate::failure::{FailureKind, Reason};
@@ -13,6 +14,11 @@ use crate::settings::{GiveUp, LONGEST_WAIT, Ordering};
 /// Each write holds a second copy of its record, in the producer.
 const MAX_DEAD_LETTER_WRITES: usize = 64;
 const DEAD_LETTER_RETRY: Duration = Duration::from_secs(1);
+
+/// While many letters wait, their reasons are cut short, since the buffer does not count them.
+const MAX_REASON_BYTES: usize = 8 << 20;
+const SHORT_REASON_BYTES: usize = 64;
+const LONGEST_PROBE_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Names the job that a task is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -71,11 +77,21 @@ impl Engine {
         {
             let is_probe = self.breaker.is_open();
             if is_probe {
-                self.breaker.probed(now);
+                self.breaker.probed(now + self.probe_interval());
             }
             self.last_start_was_retry = is_retry;
             tasks.push(self.begin(id, Activity::Attempt { is_retry, is_probe }));
         }
+    }
+
+    /// Probes that hang must not take every worker, or none could go out until they time out.
+    fn probe_interval(&self) -> Duration {
+        let spare = self.policy.concurrency.div_ceil(2);
+        if self.attempts < spare {
+            return PROBE_INTERVAL;
+        }
+        let spread = self.policy.attempt_timeout.div_f64(spare as f64);
+        spread.clamp(PROBE_INTERVAL, LONGEST_PROBE_INTERVAL)
     }
 
     /// When `start` may have more to give although nothing was fetched or reported.
@@ -107,6 +123,12 @@ impl Engine {
             .filter(|job| job.serial == ticket.serial)?;
         match (self.end_activity(id), outcome) {
             (Activity::Waiting, _) => {}
+            (Activity::Attempt { is_probe, .. }, Outcome::Failed(FailureKind::Filtered, _)) => {
+                if is_probe {
+                    self.breaker.probe_again(now);
+                }
+                self.finish(id);
+            }
             (Activity::Attempt { is_probe, .. }, Outcome::Failed(kind, message)) => {
                 return Some(self.fail(id, kind, message, is_probe, now));
             }
@@ -124,7 +146,7 @@ impl Engine {
         &mut self,
         id: JobId,
         kind: FailureKind,
-        message: String,
+        mut message: String,
         was_probe: bool,
         now: Instant,
     ) -> Verdict {
@@ -144,6 +166,10 @@ impl Engine {
                 .is_some_and(|max| record.attempt >= max);
 
         if permanent || exhausted {
+            if self.reason_bytes > MAX_REASON_BYTES {
+                message = message[..message.floor_char_boundary(SHORT_REASON_BYTES)].to_owned();
+            }
+            self.reason_bytes += message.len();
             let reason = Arc::new(Reason { permanent, message });
             job.reason = Some(Arc::clone(&reason));
             match self.policy.give_up {
@@ -279,6 +305,7 @@ impl Engine {
 
     fn finish(&mut self, id: JobId) {
         let job = self.jobs.remove(id);
+        self.reason_bytes -= job.reason_bytes();
         let partition = &mut self.partitions[job.partition];
         if let Some(next) = job.next_in_lane {
             partition.ready.push_back(next);

@@ -63,7 +63,7 @@ impl Tracker {
 
     pub(super) fn next(&mut self) -> Option<Next> {
         let batch = self.fetched.front()?;
-        let record = Record::new(Arc::clone(batch), self.cursor);
+        let record = Record::in_batch(Arc::clone(batch), self.cursor);
         self.cursor += 1;
         if self.cursor == batch.entries.len() {
             self.fetched.pop_front();

@@ -30,7 +30,11 @@ pub(crate) struct Messages<'a> {
 
 /// A record, or an error in its place.
 #[derive(Clone, Copy)]
-pub(crate) struct Message<'a>(&'a sys::rd_kafka_message_t);
+pub(crate) struct Message<'a> {
+    /// Not a reference: librdkafka reaches through it to memory around it, and writes there.
+    raw: *const sys::rd_kafka_message_t,
+    _owner: PhantomData<&'a ()>,
+}
 
 impl<'a> Inbox<'a> {
     pub(crate) fn new<C: ConsumerContext>(consumer: &'a BaseConsumer<C>) -> Self {
@@ -85,10 +89,10 @@ impl<'a> Inbox<'a> {
 
 impl Messages<'_> {
     pub(crate) fn iter(&self) -> impl Iterator<Item = Message<'_>> {
-        // SAFETY: each is a message that lives until `self` is dropped.
-        self.messages
-            .iter()
-            .map(|&message| Message(unsafe { &*message }))
+        self.messages.iter().map(|&message| Message {
+            raw: message,
+            _owner: PhantomData,
+        })
     }
 }
 
@@ -103,38 +107,51 @@ impl Drop for Messages<'_> {
 
 impl<'a> From<&'a BorrowedMessage<'_>> for Message<'a> {
     fn from(message: &'a BorrowedMessage<'_>) -> Self {
-        // SAFETY: the pointer is valid for as long as the message is borrowed.
-        Self(unsafe { &*message.ptr() })
+        Self {
+            raw: message.ptr(),
+            _owner: PhantomData,
+        }
     }
 }
 
 impl<'a> Message<'a> {
+    fn fields(self) -> &'a sys::rd_kafka_message_t {
+        // SAFETY: the message lives for `'a`, and these fields do not change.
+        unsafe { &*self.raw }
+    }
+
     /// The methods below are for a message that is no error.
     pub(crate) fn error(self) -> Option<(RDKafkaErrorCode, String)> {
-        let code = check(self.0.err).err()?;
+        let code = check(self.fields().err).err()?;
         // SAFETY: an error has a text, which belongs to the message.
-        let reason = unsafe { CStr::from_ptr(sys::rd_kafka_message_errstr(self.0)) };
+        let reason = unsafe { CStr::from_ptr(sys::rd_kafka_message_errstr(self.raw)) };
         Some((code, reason.to_string_lossy().into_owned()))
     }
 
     pub(crate) fn topic(self) -> Cow<'a, str> {
         // SAFETY: a record holds a reference to its topic, which owns the name.
-        unsafe { CStr::from_ptr(sys::rd_kafka_topic_name(self.0.rkt)) }.to_string_lossy()
+        unsafe { CStr::from_ptr(sys::rd_kafka_topic_name(self.fields().rkt)) }.to_string_lossy()
     }
 
     pub(crate) fn partition(self) -> i32 {
-        self.0.partition
+        self.fields().partition
     }
 
     pub(crate) fn offset(self) -> i64 {
-        self.0.offset
+        self.fields().offset
+    }
+
+    /// Without the headers.
+    pub(crate) fn size(self) -> usize {
+        self.fields().key_len + self.fields().len
     }
 
     /// Whether this is a later record of the same partition.
     pub(crate) fn follows(self, other: Self) -> bool {
-        check(self.0.err).is_ok()
-            && (self.0.rkt, self.0.partition) == (other.0.rkt, other.0.partition)
-            && self.0.offset > other.0.offset
+        check(self.fields().err).is_ok()
+            && (self.fields().rkt, self.fields().partition)
+                == (other.fields().rkt, other.fields().partition)
+            && self.fields().offset > other.fields().offset
     }
 
     pub(crate) fn record(self) -> Fetched<'a> {
@@ -142,9 +159,9 @@ impl<'a> Message<'a> {
         let mut kind = Kind::RD_KAFKA_TIMESTAMP_NOT_AVAILABLE;
         // SAFETY: the message is alive, and owns its key and value, each null or of that length.
         unsafe {
-            let millis = sys::rd_kafka_message_timestamp(self.0, &mut kind);
+            let millis = sys::rd_kafka_message_timestamp(self.raw, &mut kind);
             Fetched {
-                offset: self.0.offset,
+                offset: self.fields().offset,
                 timestamp: match kind {
                     Kind::RD_KAFKA_TIMESTAMP_CREATE_TIME if millis != -1 => {
                         Timestamp::CreateTime(millis)
@@ -152,9 +169,9 @@ impl<'a> Message<'a> {
                     Kind::RD_KAFKA_TIMESTAMP_LOG_APPEND_TIME => Timestamp::LogAppendTime(millis),
                     _ => Timestamp::NotAvailable,
                 },
-                leader_epoch: sys::rd_kafka_message_leader_epoch(self.0),
-                key: slice(self.0.key.cast(), self.0.key_len),
-                value: slice(self.0.payload.cast(), self.0.len),
+                leader_epoch: sys::rd_kafka_message_leader_epoch(self.raw),
+                key: slice(self.fields().key.cast(), self.fields().key_len),
+                value: slice(self.fields().payload.cast(), self.fields().len),
             }
         }
     }
@@ -162,9 +179,8 @@ impl<'a> Message<'a> {
     /// rdkafka's accessors would panic on a name that is not UTF-8.
     pub(crate) fn headers(self) -> impl Iterator<Item = Header<'a>> {
         let mut list = ptr::null_mut();
-        // SAFETY: the message is alive and keeps the list, in a part of itself that lies beyond
-        // what we refer to. Without headers the pointer stays null.
-        unsafe { sys::rd_kafka_message_headers(self.0, &mut list) };
+        // SAFETY: the message is alive and keeps the list. Without headers the pointer stays null.
+        unsafe { sys::rd_kafka_message_headers(self.raw, &mut list) };
         (0..).map_while(move |index| {
             let list = NonNull::new(list)?.as_ptr();
             let (mut name, mut value, mut len) = (ptr::null::<c_char>(), ptr::null::<c_void>(), 0);

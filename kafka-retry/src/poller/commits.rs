@@ -107,7 +107,7 @@ impl Poller<'_> {
     /// position shows that they are behind us, and without it the lag would never reach 0.
     fn pass_gaps(&mut self) {
         // After an error, what the client stepped over may have been records.
-        let Some(positions) = self.client.position().ok().filter(|_| self.error.is_none()) else {
+        let Some(positions) = self.client.position().ok().filter(|_| !self.has_failed) else {
             return;
         };
         for element in positions.elements() {

@@ -18,8 +18,10 @@ const MAX_BATCH: Load = Load {
     records: 256,
     bytes: 32 << 10,
 };
-/// How long a full partition may keep the others waiting before it is paused.
+/// How long full partitions may keep one poll's messages waiting before they are paused.
 const PATIENCE: Duration = Duration::from_millis(50);
+/// How often a partition with nothing to start is resumed for little room.
+const STARVED_RESUME_INTERVAL: Duration = Duration::from_secs(1);
 /// A seek waits only for the client's own thread.
 const SEEK_TIMEOUT: Duration = Duration::from_millis(200);
 /// So that a flood of log lines cannot keep the thread from its other work.
@@ -46,15 +48,20 @@ impl Poller<'_> {
 
     fn take_in<'m>(&mut self, messages: impl Iterator<Item = Message<'m>>) {
         let mut messages = messages.peekable();
+        let patient_until = Instant::now() + PATIENCE;
         while let Some(message) = messages.next() {
             match message.error() {
                 Some((code, reason)) => {
                     self.client.context().log_error(code, &reason);
-                    self.on_error(code, reason);
+                    match code {
+                        // Here it is a record that cannot be read. From the poll it may be any garbled response.
+                        RDKafkaErrorCode::BadMessage => self.fail(code, reason),
+                        _ => self.on_error(code, reason),
+                    }
                 }
                 // After an error that ends the run, a record may lie beyond some that were unreadable.
-                None if self.error.is_some() => {}
-                None => _ = self.take_batch(message, &mut messages),
+                None if self.has_failed => {}
+                None => _ = self.take_batch(message, &mut messages, patient_until),
             }
         }
     }
@@ -64,6 +71,7 @@ impl Poller<'_> {
         &mut self,
         first: Message<'m>,
         rest: &mut Peekable<impl Iterator<Item = Message<'m>>>,
+        patient_until: Instant,
     ) -> Option<()> {
         let key: TopicPartition = (first.topic().into_owned(), first.partition());
         let id = self.fetching(&key)?;
@@ -78,8 +86,11 @@ impl Poller<'_> {
         let mut last = first;
         self.batch.push(first.record(), first.headers());
         while self.batch.len() < room.records
-            && self.batch.size() < room.bytes.min(MAX_BATCH.bytes)
-            && let Some(next) = rest.next_if(|next| next.follows(last))
+            && let space = room
+                .bytes
+                .min(MAX_BATCH.bytes)
+                .saturating_sub(self.batch.size())
+            && let Some(next) = rest.next_if(|next| next.follows(last) && next.size() < space)
         {
             self.batch.push(next.record(), next.headers());
             last = next;
@@ -93,7 +104,7 @@ impl Poller<'_> {
         let is_full = engine.room(id, Margin::None).is_exhausted();
         drop(engine);
         self.shared.runner.wake();
-        if is_full && !self.room_comes_soon(id) {
+        if is_full && !self.room_comes_by(id, patient_until) {
             self.pause(&key);
         }
         Some(())
@@ -126,8 +137,7 @@ impl Poller<'_> {
 
     /// A pause throws the client's prefetched records away. While the workers have enough to do and
     /// the partition moves quickly, it is cheaper to wait for it.
-    fn room_comes_soon(&self, id: PartitionId) -> bool {
-        let deadline = Instant::now() + PATIENCE;
+    fn room_comes_by(&self, id: PartitionId, deadline: Instant) -> bool {
         loop {
             let engine = self.shared.engine();
             if !engine.room(id, Margin::Slim).is_exhausted() {
@@ -148,7 +158,9 @@ impl Poller<'_> {
         if let Some(assigned) = self.assigned.get_mut(key) {
             // Should the client not pause, its records are dropped here, and fetched again later.
             let _ = self.client.pause(&list_of([key]));
-            assigned.flow = Flow::Paused;
+            assigned.flow = Flow::Paused {
+                since: Instant::now(),
+            };
             debug!(
                 event = "paused",
                 topic = key.0,
@@ -176,15 +188,21 @@ impl Poller<'_> {
             .filter(|(_, assigned)| assigned.flow != Flow::Fetching);
         for (key, assigned) in held {
             let engine = self.shared.engine();
-            let (room, position) = (
-                engine.room(assigned.id, Margin::Half),
-                engine.position(assigned.id),
-            );
+            let has_room = |margin: Margin| !engine.room(assigned.id, margin).is_exhausted();
+            let may_resume = match assigned.flow {
+                // Stuck records may hold more than half of the room for good, and healthy keys must go on.
+                Flow::Paused { since }
+                    if since.elapsed() >= STARVED_RESUME_INTERVAL
+                        && engine.is_starved(assigned.id) =>
+                {
+                    has_room(Margin::Slim)
+                }
+                Flow::Paused { .. } => has_room(Margin::Half),
+                Flow::Fetching | Flow::Seeking => false,
+            };
+            let position = engine.position(assigned.id);
             drop(engine);
-            if assigned.flow == Flow::Paused
-                && !room.is_exhausted()
-                && self.client.resume(&list_of([key])).is_ok()
-            {
+            if may_resume && self.client.resume(&list_of([key])).is_ok() {
                 assigned.flow = Flow::Seeking;
                 debug!(
                     event = "resumed",
@@ -196,9 +214,8 @@ impl Poller<'_> {
             // The seek also wakes the fetcher, which would take up to a second to see a resume.
             let seek = || -> KafkaResult<()> {
                 let mut list = TopicPartitionList::new();
-                let offset = position
-                    .filter(|position| *position > 0)
-                    .map_or(Offset::Beginning, Offset::Offset);
+                // Not `Beginning`, for which the client would use the start of a log that may have gone.
+                let offset = Offset::Offset(position.unwrap_or(0));
                 list.add_partition_offset(&key.0, key.1, offset)?;
                 if let Some((_, epoch)) = assigned
                     .last_fetched

@@ -39,7 +39,7 @@ type TopicPartition = (String, i32);
 
 /// The runner's view of the polling thread.
 pub(crate) struct PollerHandle {
-    handed_over: oneshot::Receiver<Result<(), Error>>,
+    handed_over: oneshot::Receiver<()>,
     /// Nothing is sent: the sender is dropped when the client is.
     closed: Option<oneshot::Receiver<()>>,
 }
@@ -56,7 +56,7 @@ impl PollerHandle {
         cx: &mut task::Context<'_>,
     ) -> Poll<Result<(), Error>> {
         let result = Pin::new(&mut self.handed_over).poll(cx);
-        result.map(|result| result.unwrap_or_else(|_| Err(Error::Thread("it panicked".into()))))
+        result.map_err(|_| Error::thread("it panicked"))
     }
 
     pub(crate) async fn closed(self) {
@@ -89,15 +89,15 @@ pub(crate) fn spawn(
         let _closed_sender: oneshot::Sender<()> = closed_sender;
         // Dropping the client in a panic could hang before the runner hears of it.
         let client = std::mem::ManuallyDrop::new(client);
-        let result = Poller::new(&client, &shared, &settings, max_poll_interval).run();
-        let _ = handed_over_sender.send(result);
+        Poller::new(&client, &shared, &settings, max_poll_interval).run();
+        let _ = handed_over_sender.send(());
         close(std::mem::ManuallyDrop::into_inner(client));
     };
     // Not Tokio's blocking pool, for which a runtime waits at exit however long a close takes.
     let thread = std::thread::Builder::new().name("kafka-retry".into());
     thread
         .spawn(poll)
-        .map_err(|error| Error::Thread(error.to_string()))?;
+        .map_err(|error| Error::thread(error.to_string()))?;
     Ok(PollerHandle {
         handed_over,
         closed: Some(closed),
@@ -126,7 +126,9 @@ struct Assigned {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Flow {
     Fetching,
-    Paused,
+    Paused {
+        since: Instant,
+    },
     /// The client has yet to go to the engine's position.
     Seeking,
 }
@@ -144,7 +146,7 @@ struct Poller<'a> {
     topics: TopicWatch<'a>,
     next_chores: Instant,
     next_gauges: Instant,
-    error: Option<Error>,
+    has_failed: bool,
 }
 
 impl<'a> Poller<'a> {
@@ -168,11 +170,11 @@ impl<'a> Poller<'a> {
             topics: TopicWatch::new(client, now),
             next_chores: now,
             next_gauges: now,
-            error: None,
+            has_failed: false,
         }
     }
 
-    fn run(mut self) -> Result<(), Error> {
+    fn run(mut self) {
         while self.shared.stopped_at().is_none() {
             let all_fetching = self
                 .assigned
@@ -186,7 +188,6 @@ impl<'a> Poller<'a> {
         }
         self.shut_down();
         self.publish_gauges(Instant::now());
-        self.error.map_or(Ok(()), Err)
     }
 
     fn do_chores(&mut self) {
@@ -227,7 +228,7 @@ impl<'a> Poller<'a> {
             self.shared.engine().release(assigned.id);
             self.shared.runner.wake();
             self.commits.forget(key);
-            if assigned.flow == Flow::Paused {
+            if matches!(assigned.flow, Flow::Paused { .. }) {
                 // A pause outlives the assignment, and would silence the partition if it came back.
                 let _ = self.client.resume(&context::list_of([key]));
             }
@@ -243,10 +244,7 @@ impl<'a> Poller<'a> {
 
         let is_fatal = match code {
             // The client would step over records that it cannot read, or stop fetching.
-            Code::BadCompression
-            | Code::BadMessage
-            | Code::NotImplemented
-            | Code::AutoOffsetReset => true,
+            Code::BadCompression | Code::NotImplemented | Code::AutoOffsetReset => true,
             Code::TopicAuthorizationFailed | Code::GroupAuthorizationFailed => true,
             Code::InvalidSessionTimeout
             | Code::InconsistentGroupProtocol
@@ -261,9 +259,8 @@ impl<'a> Poller<'a> {
     }
 
     fn fail(&mut self, code: RDKafkaErrorCode, reason: String) {
-        self.error.get_or_insert(Error::Kafka { code, reason });
-        self.shared.stop();
-        self.shared.runner.wake();
+        self.has_failed = true;
+        self.shared.fail(Error::Kafka { code, reason });
     }
 }
 

@@ -11,6 +11,7 @@ use super::context::{Rebalance, list_of};
 use super::{BUSY_POLL, COMMIT_GRACE, Poller, TopicPartition, names};
 use crate::engine::Checkpoint;
 use crate::native;
+use crate::settings::{GiveUp, own_dead_letters};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// How long to try to read what the last owner committed, and how long to wait for one answer.
@@ -54,6 +55,12 @@ impl Poller<'_> {
     }
 
     fn take_over(&mut self, partitions: &[TopicPartition]) {
+        if let GiveUp::DeadLetter(topic) = &self.settings.policy.give_up
+            && partitions.iter().any(|key| key.0 == *topic)
+        {
+            // Only a pattern gets this far.
+            return self.shared.fail(own_dead_letters(topic));
+        }
         let deadline = Instant::now() + LOOKUP_LIMIT.min(self.max_poll_interval / 4);
         self.check_topics_now(partitions, deadline);
         for key in partitions {
@@ -189,6 +196,8 @@ impl Poller<'_> {
                 return;
             }
             self.fetch(BUSY_POLL);
+            // For the partitions that stay.
+            self.commit_if_due(Instant::now());
         }
     }
 

@@ -6,6 +6,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
+use rdkafka::consumer::Consumer;
 use rdkafka::error::RDKafkaErrorCode;
 use tracing::warn;
 
@@ -27,7 +28,8 @@ pub(super) struct TopicWatch<'a> {
     requests: Requests<'a>,
     awaits_answer: bool,
     next_check: Instant,
-    ids: HashMap<String, TopicId>,
+    /// Every id that a topic has had. A broker that lags may still answer with an old one.
+    ids: HashMap<String, Vec<TopicId>>,
     missing: HashMap<String, Throttle>,
 }
 
@@ -96,13 +98,12 @@ impl Poller<'_> {
                 Ok(NO_ID) => {}
                 Ok(id) => {
                     self.topics.missing.remove(&topic);
-                    if self
-                        .topics
-                        .ids
-                        .insert(topic.clone(), id)
-                        .is_some_and(|old| old != id)
-                    {
-                        self.start_over(&topic);
+                    let ids = self.topics.ids.entry(topic.clone()).or_default();
+                    if !ids.contains(&id) {
+                        ids.push(id);
+                        if ids.len() > 1 {
+                            self.start_over(&topic);
+                        }
                     }
                 }
                 Err(RDKafkaErrorCode::UnknownTopicOrPartition) => {

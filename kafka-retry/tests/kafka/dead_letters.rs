@@ -286,3 +286,23 @@ fn real_kafka_records_at_the_size_limit_fit_and_a_larger_one_says_why_not() {
     );
     assert_eq!(member.events("dead_letter_trimmed").len(), 2);
 }
+
+#[test]
+#[ignore = "needs a real broker: make test-kafka"]
+fn real_kafka_a_pattern_that_matches_the_dead_letter_topic_ends_the_run() {
+    let cluster = Cluster::real(1);
+    cluster.create_topic(&cluster.dead_letter_topic, 1, &[]);
+    let config = cluster.config(crate::support::Protocol::Eager);
+    let builder = kafka_retry::Consumer::builder(config, [format!("^{}.*", cluster.topic)]);
+    let mut member = Member::noting(
+        builder.dead_letter_topic(&cluster.dead_letter_topic),
+        &Ledger::default(),
+    );
+    assert!(
+        member
+            .result()
+            .unwrap_err()
+            .to_string()
+            .contains("also consumed")
+    );
+}

@@ -165,6 +165,7 @@ fn dropping_the_run_still_commits_what_was_finished() {
     });
     calls.wait_for(6);
     member.stop();
+    member.wait_for_event("drain_timed_out");
     wait_until("five records are committed", || {
         cluster.committed_offset(0) == Some(5)
     });

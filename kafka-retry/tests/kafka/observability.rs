@@ -15,6 +15,7 @@ fn metrics_spans_and_events_tell_what_happened() {
         match (number(&record), record.attempt()) {
             (_, 1) => Err(Failure::retry("unavailable")),
             (10, _) => Err(Failure::permanent("malformed")),
+            (12, _) => Err(Failure::filtered()),
             (11, _) => {
                 tracing::info!(event = "from_the_handler");
                 std::future::pending().await
@@ -23,12 +24,13 @@ fn metrics_spans_and_events_tell_what_happened() {
         }
     });
     let expected = [
-        ("attempts_total:success", 98.0),
+        ("attempts_total:success", 97.0),
         ("attempts_total:retry", 100.0),
         ("attempts_total:permanent", 1.0),
-        ("records_total:handled", 98.0),
+        ("records_total:handled", 97.0),
         ("records_total:discarded", 1.0),
         ("rebalances_total:assigned", 1.0),
+        ("records_total:filtered", 1.0),
         ("in_flight", 1.0),
         ("buffered_records", 1.0),
         ("buffered_bytes", 4.0),

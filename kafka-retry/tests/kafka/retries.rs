@@ -192,3 +192,44 @@ fn real_kafka_lag_reaches_zero_across_the_gaps_of_transactions() {
     });
     assert_eq!(ledger.numbers(), all((0..10).chain(20..30)));
 }
+
+#[test]
+fn a_small_buffer_that_drains_slowly_does_not_keep_the_thread_from_polling() {
+    let cluster = Cluster::any(1);
+    cluster.produce(0..150, 150);
+    let mut config = cluster.config(Protocol::Consumer);
+    config.set("max.poll.interval.ms", "2000");
+    let builder = cluster
+        .builder_with(config)
+        .max_buffered_records(20)
+        .concurrency(1);
+    let member = Member::start(builder, async |_| {
+        tokio::time::sleep(ms(25)).await;
+        Ok(())
+    });
+    cluster.wait_for_no_lag();
+    assert_eq!(member.metric("records_total:handled"), 150.0);
+    assert_eq!(member.metric("rebalances_total:lost"), 0.0);
+}
+
+#[test]
+fn healthy_keys_go_on_while_a_stuck_one_holds_most_of_the_room() {
+    let cluster = Cluster::any(1);
+    cluster.produce(0..70, 1);
+    cluster.produce(1001..1100, 1000);
+    let ledger = Ledger::default();
+    let done = ledger.clone();
+    let _member = Member::start(
+        cluster.builder().max_buffered_records(200),
+        async move |record| {
+            if number(&record) < 70 {
+                return Err("unavailable".into());
+            }
+            tokio::time::sleep(ms(200)).await;
+            done.note(&record);
+            Ok(())
+        },
+    );
+    ledger.wait_for(99);
+    assert_eq!(ledger.numbers(), all(1001..1100));
+}

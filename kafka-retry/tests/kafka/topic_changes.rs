@@ -91,12 +91,7 @@ fn real_kafka_records_deleted_before_they_were_fetched_are_logged_and_passed() {
     let cluster = Cluster::real(1);
     cluster.produce(0..100, 10);
     cluster.commit(20, "");
-    let mut list = TopicPartitionList::new();
-    list.add_partition_offset(&cluster.topic, 0, Offset::Offset(60))
-        .unwrap();
-    cluster
-        .admin(async |admin, options| admin.delete_records(&list, options).await.map(drop))
-        .unwrap();
+    delete_records_before(&cluster, 60);
 
     let mut strict = cluster.config(Protocol::Consumer);
     strict.set("auto.offset.reset", "error");
@@ -131,4 +126,35 @@ fn real_kafka_a_log_that_ends_before_the_commit_is_read_again_without_its_metada
     cluster.produce(50..200, 10);
     cluster.wait_for_no_lag();
     assert_eq!(ledger.numbers(), all(0..200));
+}
+
+/// The client remembers where the old log began, and a paused partition has no fetch to correct that.
+#[test]
+#[ignore = "needs a real broker: make test-kafka"]
+fn real_kafka_a_paused_partition_of_a_recreated_topic_starts_at_its_first_record() {
+    let cluster = Cluster::real(1);
+    cluster.produce(0..200, 1);
+    delete_records_before(&cluster, 50);
+    let ledger = Ledger::default();
+    let builder = cluster
+        .builder_with(cluster.config(Protocol::Eager))
+        .max_buffered_records(100);
+    let member = Member::failing(builder, &ledger, |record| number(record) < 1000);
+    member.wait_for_event("paused");
+
+    cluster.delete_topic(&cluster.topic);
+    cluster.create_topic(&cluster.topic, 1, &[]);
+    cluster.produce(1000..1300, 100);
+    member.wait_for_event("topic_recreated");
+    cluster.wait_for_no_lag();
+    assert_eq!(ledger.numbers(), all(1000..1300));
+}
+
+fn delete_records_before(cluster: &Cluster, offset: i64) {
+    let mut list = TopicPartitionList::new();
+    list.add_partition_offset(&cluster.topic, 0, Offset::Offset(offset))
+        .unwrap();
+    cluster
+        .admin(async |admin, options| admin.delete_records(&list, options).await.map(drop))
+        .unwrap();
 }

@@ -245,3 +245,58 @@ fn a_throttle_lets_one_event_through_per_interval_and_counts_the_rest() {
         [Some(0), None, None, Some(2), None]
     );
 }
+
+#[test]
+fn filtered_records_do_not_close_the_breaker_or_use_up_its_probes() {
+    let mut rig = Rig::new(|_| ());
+    rig.push(0, 0..50, 1000);
+    rig.run(1, |_| true);
+    rig.push(0, 50..60, 1000);
+    rig.now += Duration::from_secs(1);
+    for _ in 0..2 {
+        let probe = rig.start().remove(0);
+        let filtered = Outcome::Failed(FailureKind::Filtered, String::new());
+        assert!(rig.engine.report(probe.ticket, filtered, rig.now).is_none());
+    }
+    assert!(rig.engine.is_breaker_open());
+    assert_eq!(rig.engine.load.records, 58);
+}
+
+#[test]
+fn probes_that_hang_leave_a_worker_for_the_next_until_they_time_out() {
+    let mut rig = Rig::new(|_| ());
+    rig.push(0, 0..1000, 1000);
+    rig.run(1, |_| true);
+    let mut last_probe_tick = 0;
+    for tick in 0..6000 {
+        rig.now += TICK;
+        if !rig.start().is_empty() {
+            last_probe_tick = tick;
+        }
+    }
+    assert!(last_probe_tick > 5700, "{last_probe_tick}");
+}
+
+#[test]
+fn the_reasons_of_waiting_dead_letters_are_bounded() {
+    let mut rig = Rig::new(|policy| {
+        (policy.give_up, policy.concurrency) = (GiveUp::DeadLetter(String::new()), 20_000)
+    });
+    rig.push(0, 0..20_000, 20_000);
+    for task in rig.start() {
+        rig.engine.report(
+            task.ticket,
+            Outcome::Failed(FailureKind::Permanent, "x".repeat(1000)),
+            rig.now,
+        );
+    }
+    let held: usize = rig
+        .engine
+        .jobs
+        .iter()
+        .map(|(_, job)| job.reason_bytes())
+        .sum();
+    assert!((8_000_000..10_000_000).contains(&held), "{held}");
+    rig.engine.release(0);
+    assert_eq!(rig.engine.reason_bytes, 0);
+}

@@ -129,6 +129,7 @@ impl<'a> World<'a> {
                 initial: Duration::from_millis(10),
                 max: Duration::from_millis(100),
             },
+            attempt_timeout: Duration::from_secs(1),
             breaker: true,
             give_up: if random.u8(..4) == 0 {
                 GiveUp::Discard

@@ -1,8 +1,11 @@
 //! The asynchronous half: takes tasks from the engine, runs them and reports their outcomes.
 
+mod reporter;
+mod workers;
+
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
-use std::sync::Arc;
+
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -10,30 +13,22 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::task::coop::has_budget_remaining;
 use tokio::time::{Sleep, sleep, timeout_at};
-use tracing::{debug, error, info, warn};
+use tracing::warn;
 
+use self::reporter::{Reporter, Written};
+use self::workers::Workers;
 use crate::dead_letter::DeadLetters;
 use crate::engine::{Outcome, Task, Ticket, Verdict};
-use crate::failure::Reason;
+use crate::failure::FailureKind;
 use crate::poller::{COMMIT_GRACE, PollerHandle};
-use crate::settings::{GiveUp, Settings};
+use crate::settings::Settings;
 use crate::shared::Shared;
-use crate::telemetry::Throttle;
-use crate::workers::Workers;
 use crate::{Error, Failure, Record};
 
 /// How long the runner keeps its thread before it lets the runtime's other tasks have it.
 const TIME_SLICE: Duration = Duration::from_millis(1);
 /// How long a shutdown waits for the group to hear that we leave.
 const LEAVE_GRACE: Duration = Duration::from_secs(1);
-
-/// A dead-letter write that has ended.
-struct Written {
-    ticket: Ticket,
-    record: Record,
-    reason: Arc<Reason>,
-    result: Result<(), String>,
-}
 
 pub(crate) struct Runner<'a, H, F> {
     shared: &'a Shared,
@@ -44,20 +39,32 @@ pub(crate) struct Runner<'a, H, F> {
     outcomes: Vec<(Ticket, Outcome)>,
     tasks: Vec<Task>,
     timer: Pin<Box<Sleep>>,
-    breaker_opened_at: Option<Instant>,
-    failure_log: Throttle,
-    write_log: Throttle,
-    error: Option<Error>,
-    _guard: StopOnDrop<'a>,
+    reporter: Reporter<'a>,
 }
 
-/// Lets the polling thread commit and leave when the future of `run` is dropped.
-struct StopOnDrop<'a>(&'a Shared);
-
-impl Drop for StopOnDrop<'_> {
+/// Lets the polling thread commit and leave, also when the future of `run` is dropped.
+impl<H, F> Drop for Runner<'_, H, F> {
     fn drop(&mut self) {
-        self.0.stop();
-        self.0.engine().abandon_all();
+        let mut engine = self.shared.engine();
+        for (ticket, _) in self
+            .workers
+            .finished
+            .iter()
+            .filter(|(_, result)| result.is_ok())
+        {
+            engine.report(*ticket, Outcome::Done, Instant::now());
+        }
+        let unfinished = engine.abandon_all();
+        drop(engine);
+        self.shared.stop();
+        self.shared.metrics.breaker_open.set(0);
+        if unfinished > 0 {
+            warn!(
+                event = "drain_timed_out",
+                unfinished,
+                "the run ended while calls were running: the next owner will repeat them"
+            );
+        }
     }
 }
 
@@ -75,17 +82,13 @@ where
         Self {
             shared,
             settings,
-            workers: Workers::new(handler, settings.attempt_timeout),
+            workers: Workers::new(handler, settings.policy.attempt_timeout),
             dead_letters,
             writes: FuturesUnordered::new(),
             outcomes: Vec::new(),
             tasks: Vec::new(),
             timer: Box::pin(sleep(Duration::ZERO)),
-            breaker_opened_at: None,
-            failure_log: Throttle::new(Duration::from_secs(5)),
-            write_log: Throttle::new(Duration::from_secs(5)),
-            error: None,
-            _guard: StopOnDrop(shared),
+            reporter: Reporter::new(shared, &settings.policy.give_up),
         }
     }
 
@@ -100,7 +103,7 @@ where
                 return Poll::Ready(());
             }
             self.work(cx);
-            // The polling thread says so when it fails, or else by dropping its sender.
+
             match self.shared.stopped_at().is_some() || poller.has_died(cx) {
                 true => Poll::Ready(()),
                 false => Poll::Pending,
@@ -124,7 +127,7 @@ where
             );
             Ok(())
         });
-        let error = self.error.take();
+        let error = self.shared.take_error();
         drop(self);
         let _ = timeout_at(
             deadline.min(Instant::now() + LEAVE_GRACE).into(),
@@ -184,6 +187,9 @@ where
                 }
                 Err(failure) => {
                     metrics.failed_attempts(failure.kind).increment(1);
+                    metrics
+                        .filtered
+                        .increment(u64::from(failure.kind == FailureKind::Filtered));
                     Outcome::Failed(failure.kind, failure.message())
                 }
             };
@@ -195,7 +201,7 @@ where
         while !self.writes.is_empty()
             && let Poll::Ready(Some(written)) = self.writes.poll_next_unpin(cx)
         {
-            self.log_write(&written);
+            self.reporter.log_write(&written);
             let outcome = written
                 .result
                 .map_or(Outcome::DeadLetterFailed, |()| Outcome::Done);
@@ -219,9 +225,9 @@ where
             self.workers.drop_stale(&stale.into_iter().collect());
         }
         for verdict in verdicts {
-            self.announce(verdict, now);
+            self.reporter.announce(verdict, now);
         }
-        self.log_breaker(is_breaker_open, now);
+        self.reporter.log_breaker(is_breaker_open, now);
         next_wake
     }
 
@@ -251,134 +257,5 @@ where
             }
         }
         any
-    }
-
-    fn announce(&mut self, verdict: Verdict, now: Instant) {
-        let (Verdict::Retry { record, .. } | Verdict::GaveUp { record, .. }) = &verdict;
-        let (topic, partition, offset, attempt) = (
-            record.topic(),
-            record.partition(),
-            record.offset(),
-            record.attempt(),
-        );
-        match (&verdict, &self.settings.policy.give_up) {
-            (Verdict::Retry { delay, message, .. }, _) => {
-                let retry_in_ms = delay.as_millis() as u64;
-                match self.failure_log.admit(now) {
-                    Some(unlogged) => warn!(
-                        event = "attempt_failed",
-                        topic,
-                        partition,
-                        offset,
-                        attempt,
-                        retry_in_ms,
-                        unlogged,
-                        error = message,
-                        "attempt failed, will retry"
-                    ),
-                    None => debug!(
-                        event = "attempt_failed",
-                        topic,
-                        partition,
-                        offset,
-                        attempt,
-                        retry_in_ms,
-                        error = message,
-                        "attempt failed, will retry"
-                    ),
-                }
-            }
-            (Verdict::GaveUp { reason, .. }, GiveUp::Discard) => {
-                self.shared.metrics.discarded.increment(1);
-                warn!(
-                    event = "discarded",
-                    topic,
-                    partition,
-                    offset,
-                    attempt,
-                    error = reason.message,
-                    "gave up on a record and dropped it"
-                );
-            }
-            (Verdict::GaveUp { reason, .. }, GiveUp::Stop) => {
-                let reason = reason.message.clone();
-                self.error.get_or_insert(Error::GaveUp {
-                    topic: topic.to_owned(),
-                    partition,
-                    offset,
-                    reason,
-                });
-                self.shared.stop();
-            }
-            // Logged when the write is acknowledged.
-            (Verdict::GaveUp { .. }, GiveUp::DeadLetter(_)) => {}
-        }
-    }
-
-    fn log_write(
-        &mut self,
-        Written {
-            record,
-            reason,
-            result,
-            ..
-        }: &Written,
-    ) {
-        let (topic, partition, offset, attempt) = (
-            record.topic(),
-            record.partition(),
-            record.offset(),
-            record.attempt(),
-        );
-        match result {
-            Ok(()) => {
-                self.shared.metrics.dead_lettered.increment(1);
-                warn!(
-                    event = "dead_lettered",
-                    topic,
-                    partition,
-                    offset,
-                    attempt,
-                    error = reason.message,
-                    "gave up on a record and wrote it to the dead-letter topic"
-                );
-            }
-            Err(error) => {
-                self.shared.metrics.dead_letter_failures.increment(1);
-                if let Some(unlogged) = self.write_log.admit(Instant::now()) {
-                    error!(
-                        event = "dead_letter_failed",
-                        topic,
-                        partition,
-                        offset,
-                        unlogged,
-                        error,
-                        "could not write a dead letter, will retry the write"
-                    );
-                }
-            }
-        }
-    }
-
-    fn log_breaker(&mut self, is_open: bool, now: Instant) {
-        match (self.breaker_opened_at, is_open) {
-            (None, true) => {
-                self.breaker_opened_at = Some(now);
-                warn!(
-                    event = "breaker_opened",
-                    "circuit breaker opened: every call fails, so only probes are sent, and they spend no attempts"
-                );
-            }
-            (Some(opened_at), false) => {
-                self.breaker_opened_at = None;
-                let open_ms = (now - opened_at).as_millis() as u64;
-                info!(
-                    event = "breaker_closed",
-                    open_ms, "circuit breaker closed: a call succeeded"
-                );
-            }
-            _ => return,
-        }
-        self.shared.metrics.breaker_open.set(u8::from(is_open));
     }
 }

@@ -1,0 +1,186 @@
+//! Logs and counts what becomes of records that fail.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tracing::{debug, error, info, warn};
+
+use crate::engine::{Ticket, Verdict};
+use crate::failure::Reason;
+use crate::settings::GiveUp;
+use crate::shared::Shared;
+use crate::telemetry::Throttle;
+use crate::{Error, Record};
+
+const REPEAT_INTERVAL: Duration = Duration::from_secs(5);
+const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
+
+/// A dead-letter write that has ended.
+pub(super) struct Written {
+    pub(super) ticket: Ticket,
+    pub(super) record: Record,
+    pub(super) reason: Arc<Reason>,
+    pub(super) result: Result<(), String>,
+}
+
+pub(super) struct Reporter<'a> {
+    shared: &'a Shared,
+    give_up: &'a GiveUp,
+    breaker_opened_at: Option<Instant>,
+    next_reminder: Instant,
+    failure_log: Throttle,
+    write_log: Throttle,
+}
+
+impl<'a> Reporter<'a> {
+    pub(super) fn new(shared: &'a Shared, give_up: &'a GiveUp) -> Self {
+        Self {
+            shared,
+            give_up,
+            breaker_opened_at: None,
+            next_reminder: Instant::now(),
+            failure_log: Throttle::new(REPEAT_INTERVAL),
+            write_log: Throttle::new(REPEAT_INTERVAL),
+        }
+    }
+
+    pub(super) fn announce(&mut self, verdict: Verdict, now: Instant) {
+        let (Verdict::Retry { record, .. } | Verdict::GaveUp { record, .. }) = &verdict;
+        let (topic, partition, offset, attempt) = (
+            record.topic(),
+            record.partition(),
+            record.offset(),
+            record.attempt(),
+        );
+        match (&verdict, self.give_up) {
+            (Verdict::Retry { delay, message, .. }, _) => {
+                if self.breaker_opened_at.is_some() && now >= self.next_reminder {
+                    self.next_reminder = now + REMINDER_INTERVAL;
+                    warn!(
+                        event = "breaker_still_open",
+                        topic,
+                        partition,
+                        offset,
+                        error = message,
+                        "no probe has succeeded: either the service is down, or only bad records are left to try, and these are not given up until a call succeeds"
+                    );
+                }
+                let retry_in_ms = delay.as_millis() as u64;
+                match self.failure_log.admit(now) {
+                    Some(unlogged) => warn!(
+                        event = "attempt_failed",
+                        topic,
+                        partition,
+                        offset,
+                        attempt,
+                        retry_in_ms,
+                        unlogged,
+                        error = message,
+                        "attempt failed, will retry"
+                    ),
+                    None => debug!(
+                        event = "attempt_failed",
+                        topic,
+                        partition,
+                        offset,
+                        attempt,
+                        retry_in_ms,
+                        error = message,
+                        "attempt failed, will retry"
+                    ),
+                }
+            }
+            (Verdict::GaveUp { reason, .. }, GiveUp::Discard) => {
+                self.shared.metrics.discarded.increment(1);
+                warn!(
+                    event = "discarded",
+                    topic,
+                    partition,
+                    offset,
+                    attempt,
+                    error = reason.message,
+                    "gave up on a record and dropped it"
+                );
+            }
+            (Verdict::GaveUp { reason, .. }, GiveUp::Stop) => {
+                let reason = reason.message.clone();
+                self.shared.fail(Error::GaveUp {
+                    topic: topic.to_owned(),
+                    partition,
+                    offset,
+                    reason,
+                });
+            }
+            // Logged when the write is acknowledged.
+            (Verdict::GaveUp { .. }, GiveUp::DeadLetter(_)) => {}
+        }
+    }
+
+    pub(super) fn log_write(
+        &mut self,
+        Written {
+            record,
+            reason,
+            result,
+            ..
+        }: &Written,
+    ) {
+        let (topic, partition, offset, attempt) = (
+            record.topic(),
+            record.partition(),
+            record.offset(),
+            record.attempt(),
+        );
+        match result {
+            Ok(()) => {
+                self.shared.metrics.dead_lettered.increment(1);
+                warn!(
+                    event = "dead_lettered",
+                    topic,
+                    partition,
+                    offset,
+                    attempt,
+                    error = reason.message,
+                    "gave up on a record and wrote it to the dead-letter topic"
+                );
+            }
+            Err(error) => {
+                self.shared.metrics.dead_letter_failures.increment(1);
+                if let Some(unlogged) = self.write_log.admit(Instant::now()) {
+                    error!(
+                        event = "dead_letter_failed",
+                        topic,
+                        partition,
+                        offset,
+                        unlogged,
+                        error,
+                        "could not write a dead letter, will retry the write"
+                    );
+                }
+            }
+        }
+    }
+
+    pub(super) fn log_breaker(&mut self, is_open: bool, now: Instant) {
+        match (self.breaker_opened_at, is_open) {
+            (None, true) => {
+                self.breaker_opened_at = Some(now);
+                self.next_reminder = now + REMINDER_INTERVAL;
+                warn!(
+                    event = "breaker_opened",
+                    "circuit breaker opened: every call fails, so only probes are sent, and they spend no attempts"
+                );
+            }
+            (Some(opened_at), false) => {
+                self.breaker_opened_at = None;
+                let open_ms = (now - opened_at).as_millis() as u64;
+                info!(
+                    event = "breaker_closed",
+                    open_ms, "circuit breaker closed: a call succeeded"
+                );
+            }
+            _ => return,
+        }
+        self.shared.metrics.breaker_open.set(u8::from(is_open));
+    }
+}
