@@ -105,7 +105,7 @@ impl Attempts {
     /// An evicted member cannot commit its skip, so that record is not lost: it comes again.
     pub fn log_skipped(&self, failure: &Failure, is_evicted: bool) {
         let (event, message) = match is_evicted {
-            false => ("lost", "skipped: record is LOST"),
+            false => ("lost", "skipped: LOST once committed"),
             true => ("gave_up", "gave up, after the eviction"),
         };
         warn!(

@@ -3,7 +3,7 @@
 //! - **What it does:** one call per record. Whatever the answer, it moves on.
 //! - **What it guarantees:** it keeps up, and a failing service never holds it back.
 //! - **How it fails:** each failed call loses its record, because the commit passes it all the same.
-//! - **What to watch:** `skipped: record is LOST`, while its lag is the lowest on the page.
+//! - **What to watch:** `skipped: LOST once committed`, while its lag is the lowest on the page.
 //! - **What to change:** `PERCENT_OF_ERROR` of `mock-service`. The loss follows it.
 
 use std::process::ExitCode;

@@ -56,6 +56,8 @@ enum Command {
         #[arg(long, hide = true)]
         tied_to_parent: bool,
     },
+    #[command(hide = true)]
+    Guard(process::Family),
 }
 
 /// Every error is one of use or of set-up. What the consumers do wrong is a result, not an error.
@@ -69,6 +71,10 @@ fn main() -> ExitCode {
                 process::exit_with_parent();
             }
             return (name.main)();
+        }
+        Command::Guard(family) => {
+            family.kill_when_parent_dies();
+            Ok(ExitCode::SUCCESS)
         }
         Command::List(args) => run::list(&args),
         Command::Up(args) => until_signal(async |shutdown| up::up(args, shutdown).await),

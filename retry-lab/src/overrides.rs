@@ -21,11 +21,20 @@ impl FromStr for Override {
         let (name, value) = text
             .split_once('=')
             .ok_or("expected SERVICE.VARIABLE=VALUE or VARIABLE=VALUE")?;
+        let as_property = format!("KAFKA_{}", name.trim().to_uppercase().replace('.', "_"));
+        if name.contains('.') && common::kafka::nearest_variable(&as_property) == as_property {
+            return Err(format!("the variable for that property is {as_property}"));
+        }
         let (service, variable) = match name.split_once('.') {
             Some((service, variable)) => (Some(services::find(service)?), variable),
             None => (None, name),
         };
         let variable = variable.trim().to_uppercase();
+        if variable.starts_with("KAFKA_BOOTSTRAP_SERVER") {
+            return Err(
+                "all services share one broker: name it with --bootstrap-server".to_owned(),
+            );
+        }
         match service {
             Some(service) => service.check_takes(&variable)?,
             None if SERVICES.iter().any(|service| service.takes(&variable)) => {}

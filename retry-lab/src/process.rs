@@ -26,17 +26,22 @@ const LONGEST_LINE: u64 = 64 * 1024;
 
 pub(crate) struct Process {
     child: Child,
-    group: Pid,
-    family: String,
+    family: Family,
+    guard: Option<Child>,
     output: Option<JoinHandle<()>>,
     /// Never written to. It closes when this process dies, however it dies.
     _lifeline: Option<ChildStdin>,
 }
 
+fn this_program() -> Result<Command> {
+    Ok(Command::new(
+        std::env::current_exe().context("cannot find this program's own file")?,
+    ))
+}
+
 /// The command that makes this binary `service`.
 pub(crate) fn service_command(service: &Service) -> Result<Command> {
-    let mut command =
-        Command::new(std::env::current_exe().context("cannot find this program's own file")?);
+    let mut command = this_program()?;
     command.args(["service", service.name, "--tied-to-parent"]);
     Ok(command)
 }
@@ -56,8 +61,8 @@ impl Process {
         mut on_line: impl FnMut(&str) + Send + 'static,
     ) -> Result<Self> {
         let (reader, writer) = std::io::pipe()?;
-        let family = format!("{:016x}", rand::random::<u64>());
-        command.env(FAMILY_VARIABLE, &family).process_group(0);
+        let mark = format!("{:016x}", rand::random::<u64>());
+        command.env(FAMILY_VARIABLE, &mark).process_group(0);
         command
             .stdin(Stdio::piped())
             .stdout(writer.try_clone()?)
@@ -65,7 +70,7 @@ impl Process {
         let mut child = command
             .spawn()
             .with_context(|| format!("cannot start {:?}", command.as_std().get_program()))?;
-        let group = Pid::from_raw(child.id().context("a new process has an id")? as i32);
+        let group = child.id().context("a new process has an id")? as i32;
         let mut reader = BufReader::new(pipe::Receiver::from_owned_fd(OwnedFd::from(reader))?);
         let output = tokio::spawn(async move {
             let mut line = Vec::new();
@@ -82,19 +87,29 @@ impl Process {
         Ok(Self {
             _lifeline: child.stdin.take(),
             child,
-            group,
-            family,
+            family: Family { group, mark },
+            guard: None,
             output: Some(output),
         })
     }
 
+    /// The user's program does not watch the lifeline, so a guard process does that for it.
+    pub(crate) fn guard(&mut self) -> Result<()> {
+        let mut guard = this_program()?;
+        guard.args(["guard", &self.family.group.to_string(), &self.family.mark]);
+        guard
+            .process_group(0)
+            .kill_on_drop(true)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        self.guard = Some(guard.spawn().context("cannot start a guard process")?);
+        Ok(())
+    }
+
     /// Signals the process and all its descendants.
     pub(crate) fn signal(&self, signal: Signal) {
-        // Fails only when they have all gone.
-        _ = killpg(self.group, signal);
-        for stray in self.strays() {
-            _ = kill(stray, signal);
-        }
+        self.family.signal(signal);
     }
 
     /// `Some` once it has exited.
@@ -117,14 +132,34 @@ impl Process {
             _ = tokio::time::timeout(Duration::from_secs(1), output).await;
         }
     }
+}
+
+/// A process and all its descendants.
+#[derive(Clone, clap::Args)]
+pub(crate) struct Family {
+    #[arg(value_parser = clap::value_parser!(i32).range(2..))]
+    group: i32,
+    /// The value of [`FAMILY_VARIABLE`].
+    mark: String,
+}
+
+impl Family {
+    fn signal(&self, signal: Signal) {
+        // Fails only when they have all gone.
+        _ = killpg(Pid::from_raw(self.group), signal);
+        for stray in self.strays() {
+            _ = kill(stray, signal);
+        }
+    }
 
     /// The descendants that have left the process group. Only Linux has `/proc` to find them in.
     fn strays(&self) -> impl Iterator<Item = Pid> {
-        let mark = format!("{FAMILY_VARIABLE}={}", self.family);
+        let mark = format!("{FAMILY_VARIABLE}={}", self.mark);
         let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
         entries.filter_map(move |entry| {
             let id = Pid::from_raw(OsStr::to_str(&entry.file_name())?.parse().ok()?);
-            let environment = (getpgid(Some(id)).ok()? != self.group)
+            let has_left = getpgid(Some(id)).ok()?.as_raw() != self.group;
+            let environment = has_left
                 .then(|| std::fs::read(entry.path().join("environ")))?
                 .ok()?;
             environment
@@ -132,6 +167,12 @@ impl Process {
                 .any(|pair| pair == mark.as_bytes())
                 .then_some(id)
         })
+    }
+
+    /// The whole life of a guard: see [`Process::guard`].
+    pub(crate) fn kill_when_parent_dies(&self) {
+        _ = std::io::stdin().read(&mut [0]);
+        self.signal(Signal::SIGKILL);
     }
 }
 

@@ -50,6 +50,8 @@ impl Args {
             &[kafka::DEFAULTS],
             login.chain([("KAFKA_BOOTSTRAP_SERVER", &*servers)]),
         ))?;
+        // It may have come from a variable that the user has forgotten.
+        note(&format!("Using the Kafka cluster at {}", clean(&servers)));
         Cluster::connect(config).await.map(Some)
     }
 }

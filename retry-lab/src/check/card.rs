@@ -21,6 +21,7 @@ pub(crate) enum Concern {
     #[value(alias = "reordering")]
     Reordered,
     Blocked,
+    DeadLettered,
 }
 
 #[derive(Serialize)]
@@ -92,12 +93,24 @@ impl Grade {
                 &BTreeSet::from([POISON]),
                 causes::of_blockage(),
             );
+        } else if let Some(cause) = causes::of_no_exercise(&outcome) {
+            find("not-exercised", true, &none, cause);
         } else if outcome.stalled.is_some() || counts.lag > 0 {
             find(
                 "unfinished",
                 true,
                 &verdict.pending,
                 causes::of_standstill(&outcome),
+            );
+        }
+        let mut healthy = verdict.dead_lettered.clone();
+        healthy.retain(|record| trial != Trial::Poison || *record != POISON);
+        if !healthy.is_empty() {
+            find(
+                "dead-lettered",
+                fail_on.contains(&Concern::DeadLettered),
+                &healthy,
+                causes::of_dead_letters(),
             );
         }
         if counts.unknown > 0 {

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::trials::Trial;
 use crate::lab::Outcome;
+use crate::scenario::{Measure, Step, Test};
 
 const NO_RETRY: &str = "docs/lessons.md#no-retry";
 const LIMITED: &str = "docs/lessons.md#limited";
@@ -202,6 +203,24 @@ pub(super) fn of_duplicates(trial: Trial, is_embedded: bool) -> Cause {
             "Records that had succeeded were sent again, after an eviction or with the retry of a whole batch.",
         ),
     }
+}
+
+/// A trial in which the group never had the members that it needs has shown nothing.
+pub(super) fn of_no_exercise(outcome: &Outcome) -> Option<Cause> {
+    let (Step::Wait(condition), _) = outcome.stalled.as_ref()? else {
+        return None;
+    };
+    let is_about_members = matches!(condition.0.first(), Some(Test::Count(Measure::Members, _)));
+    (is_about_members && outcome.counts.crashes == 0).then(|| {
+        see(CHECK, "The second instance never joined KAFKA_GROUP_ID, or the frozen one never left it. Two must be able to run side by side, with KAFKA_SESSION_TIMEOUT_MS.")
+    })
+}
+
+pub(super) fn of_dead_letters() -> Cause {
+    see(
+        RESILIENT,
+        "These would have succeeded later. A retry limit with no circuit breaker empties the topic into the dead letters in an outage.",
+    )
 }
 
 pub(super) fn of_blockage() -> Cause {

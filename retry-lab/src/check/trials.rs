@@ -4,12 +4,12 @@ use std::fmt;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use common::settings::{Count, Flag, Millis};
+use common::settings::{Count, Flag};
 use common::wire::{Faults, Hold, RecordId};
 
 use crate::broker::{Cluster, SHORTEST_SESSION};
 use crate::lab::{Plan, Program};
-use crate::scenario::{Bound, Condition, Measure, Step, Target, Test};
+use crate::scenario::{Bound, Condition, Measure, Step, Target, Test, Time};
 use crate::services::PRODUCER;
 
 /// Late enough in its partition for the first calls to succeed.
@@ -149,7 +149,7 @@ impl Trial {
         let scale_out = || {
             let joined = Condition(vec![
                 at_least(Measure::Members, 2),
-                Test::Elapsed(seconds(30)),
+                Test::Blind(seconds(30)),
             ]);
             vec![
                 latency(Duration::from_millis(200)),
@@ -200,7 +200,7 @@ impl Trial {
                 });
                 vec![
                     slow_failures,
-                    Step::Outage(Millis(timing.outage())),
+                    Step::Outage(Time(timing.outage())),
                     Produce(Count(16)),
                     Stop(producer()),
                     pause(timing.outage()),
@@ -251,7 +251,11 @@ impl Trial {
                 let freeze = vec![
                     Freeze(a()),
                     quick(),
-                    pause(timing.session * 2 + seconds(1)),
+                    Wait(Condition(vec![
+                        Test::Count(Measure::Members, Bound::at_most(1)),
+                        Test::Blind(timing.session * 2),
+                    ])),
+                    pause(timing.session + seconds(1)),
                     Thaw(a()),
                     pause(seconds(3)),
                     Stop(producer()),

@@ -113,6 +113,15 @@ impl Journal {
             .contains(&(target.clone(), event.to_owned()))
     }
 
+    pub(super) fn nearest_event(&self, target: &Target, event: &str) -> Option<String> {
+        let pages = lock(&self.0);
+        let logged = pages
+            .logged_since_step
+            .iter()
+            .filter(|(by, _)| by == target);
+        common::settings::nearest(event, logged.map(|(_, event)| event.as_str())).map(String::from)
+    }
+
     pub(super) fn take_listening_address(&self) -> Option<String> {
         lock(&self.0).listening_on.take()
     }

@@ -36,8 +36,8 @@ pub(crate) struct Outcome {
     pub(crate) audit: Audit,
     pub(crate) ledger: LedgerSummary,
     pub(crate) timeline: Vec<Entry>,
-    /// Why the timeline was not played to its end.
-    pub(crate) stalled: Option<String>,
+    /// The step at which the timeline was given up, and why.
+    pub(crate) stalled: Option<(Step, String)>,
     /// Whether a member had to be killed, because it outlived SIGTERM.
     pub(crate) ignored_sigterm: bool,
     pub(crate) member_logs: Vec<PathBuf>,
@@ -104,10 +104,10 @@ async fn play(
     };
 
     let mut stalled = None;
-    for (number, step) in (1..).zip(&plan.timeline) {
+    for step in &plan.timeline {
         if let Err(reason) = lab.play(step).await? {
             lab.stage.journal.step(&format!("gave up: {reason}"));
-            stalled = Some(format!("step {number} ({step}): {reason}"));
+            stalled = Some((step.clone(), reason));
             break;
         }
     }
@@ -120,7 +120,9 @@ async fn play(
         .filter(|target| target.0 != MOCK)
         .collect::<Vec<_>>();
     lab.stop(&running).await?;
-    if !lab.stage.is_running(&Target(MOCK.to_owned())) {
+    let mock = Target(MOCK.to_owned());
+    lab.stage.signal(&mock, Signal::SIGCONT);
+    if !lab.stage.is_running(&mock) {
         lab.stage.start_mock().await?;
     }
     let (counts, audit, ledger) = lab.observer.conclude(&lab.stage).await?;
@@ -219,13 +221,22 @@ impl Lab<'_> {
         let waited = self
             .wait_until(patience, |lab| holds(lab) || is_hopeless(lab))
             .await?;
-        Ok(waited.and_then(|()| {
-            if is_hopeless(self) && !holds(self) {
-                Err("every member has exited".to_owned())
-            } else {
-                Ok(())
-            }
-        }))
+        let hints = condition.0.iter().filter_map(|test| match test {
+            Test::Logs(target, event) => Some(format!(
+                "; of what {target} logged, the nearest is {}",
+                self.stage.journal.nearest_event(target, event)?
+            )),
+            _ => None,
+        });
+        Ok(waited
+            .map_err(|reason| reason + &hints.collect::<String>())
+            .and_then(|()| {
+                if is_hopeless(self) && !holds(self) {
+                    Err("every member has exited".to_owned())
+                } else {
+                    Ok(())
+                }
+            }))
     }
 
     fn passes(&self, test: &Test, waiting_since: Instant) -> bool {
@@ -234,13 +245,17 @@ impl Lab<'_> {
             Test::Elapsed(time) => waiting_since.elapsed() >= *time,
             Test::Done => {
                 !self.stage.is_running(&Target(PRODUCER.to_owned()))
-                    && counts.is_some_and(|counts| counts.lag == 0 && counts.pending == 0)
+                    && self.observer.all_committed_since(waiting_since)
             }
             Test::Count(measure, bound) => {
                 counts.is_some_and(|counts| bound.admits(measure.of(counts)))
             }
             Test::Logs(target, event) => self.stage.journal.has_logged(target, event),
             Test::Exits(target) => !self.stage.is_running(target),
+            Test::Blind(time) => {
+                waiting_since.elapsed() >= *time
+                    && counts.is_some_and(|counts| counts.members.is_none())
+            }
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use audit::{Audit, Auditor};
+use audit::{Audit, Auditor, Reader};
 use common::wire::{LedgerSummary, MockClient};
 
 use super::stage::Stage;
@@ -17,6 +17,10 @@ pub(super) struct Observer<'a> {
     plan: &'a Plan,
     broker: &'a Broker<'a>,
     auditor: Auditor,
+    /// Tells the lag while the mock service is away, when there can be no audit.
+    offsets: Reader,
+    /// When the last sample began, if it found every record committed.
+    all_committed_at: Option<Instant>,
     /// `None` until the broker has told who is in the group.
     membership: Option<Membership>,
     commits: BTreeMap<i32, i64>,
@@ -38,6 +42,8 @@ impl<'a> Observer<'a> {
             plan,
             broker,
             auditor: Auditor::new(broker.config(), target)?,
+            offsets: Reader::new(broker.config(), &plan.topic, None, 1),
+            all_committed_at: None,
             membership: None,
             commits: BTreeMap::new(),
             counts: Counts::default(),
@@ -48,11 +54,29 @@ impl<'a> Observer<'a> {
 
     /// A timeline may stop the mock service, and a test the broker: an error keeps the old counts.
     pub(super) async fn sample(&mut self, stage: &Stage<'_>) {
-        self.last_error = self
-            .try_sample(stage)
-            .await
-            .err()
-            .map(|error| error.to_string());
+        let started = Instant::now();
+        let sampled = self.try_sample(stage).await;
+        let all_committed = match &sampled {
+            Ok(audit) => audit.lag() == 0 && audit.verdict.pending.is_empty(),
+            Err(error) if matches!(error.downcast_ref(), Some(audit::Error::Mock(_))) => {
+                self.lag_is_zero()
+            }
+            Err(_) => false,
+        };
+        self.all_committed_at = all_committed.then_some(started);
+        self.last_error = sampled.err().map(|error| error.to_string());
+    }
+
+    fn lag_is_zero(&mut self) -> bool {
+        let sample = tokio::task::block_in_place(|| {
+            self.offsets
+                .sample(std::slice::from_ref(&self.plan.group), SAMPLE_INTERVAL)
+        });
+        sample.is_ok_and(|sample| matches!(&sample.commits[..], [Ok(commits)] if audit::lags(&sample.spans, commits).iter().all(|partition| partition.lag == 0)))
+    }
+
+    pub(super) fn all_committed_since(&self, time: Instant) -> bool {
+        self.all_committed_at.is_some_and(|at| at >= time)
     }
 
     async fn try_sample(&mut self, stage: &Stage<'_>) -> Result<Audit> {

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use crate::broker::{Cluster, SHORTEST_SESSION};
 use crate::overrides::{self, Override};
 use crate::scenario::{Scenario, Step, Test};
-use crate::services::{MOCK_SERVICE, PRODUCER_SERVICE, Service, Variables};
+use crate::services::{MOCK_SERVICE, PRODUCER, PRODUCER_SERVICE, Service, Variables};
 
 /// Short, because the embedded broker takes a session timeout for each rebalance.
 const SESSION: Duration = Duration::from_secs(3);
@@ -33,7 +33,7 @@ pub(crate) struct Plan {
     pub(crate) producer: Variables,
     pub(crate) mock: Variables,
     /// What the user should know about how it differs from what was asked for.
-    pub(crate) remark: Option<String>,
+    pub(crate) remarks: Vec<String>,
     pub(super) topic: String,
     pub(super) dead_letter_topic: String,
     pub(super) group: String,
@@ -78,7 +78,7 @@ impl Plan {
             ]),
             producer: Variables::new(),
             mock: Variables::new(),
-            remark: None,
+            remarks: Vec::new(),
             topic,
             dead_letter_topic,
             group,
@@ -141,7 +141,7 @@ impl Plan {
         let poll_interval = timing.kafka_max_poll_interval_ms.0;
         let fastest = poll_interval.div_duration_f64(shortest_session);
         if speed > fastest {
-            plan.remark = Some(format!(
+            plan.remarks.push(format!(
                 "runs at speed {fastest:.2}: this broker needs a poll interval of {} or more",
                 Short(shortest_session)
             ));
@@ -171,15 +171,53 @@ impl Plan {
             }
         }
         plan.is_auditable = !timing.kafka_simulate_external.0;
+        plan.size_bursts(
+            &producer,
+            timing.kafka_max_poll_records.map_or(1, |records| records.0),
+        )?;
         // The plan's unique group wins over a pasted one.
         member.append(&mut plan.member);
         (plan.member, plan.producer, plan.mock) = (member, producer, mock);
-        plan.set_session(
-            session
-                .min(divide(poll_interval, speed))
-                .max(shortest_session),
-        );
+        let possible = session
+            .min(divide(poll_interval, speed))
+            .max(shortest_session);
+        if given_session.is_some() && possible != session {
+            plan.remarks.push(format!("the session timeout is {}, to lie between the broker's minimum and the poll interval", Short(possible)));
+        }
+        plan.set_session(possible);
         Ok(plan)
+    }
+
+    /// Where no steady producer runs, `RECORD_COUNT` is the size of each `produce` step.
+    fn size_bursts(&mut self, producer: &Variables, records_per_poll: u64) -> Result<()> {
+        #[derive(Deserialize)]
+        struct Backlog {
+            record_count: Option<Count<1, 1_000_000>>,
+        }
+        if self
+            .timeline
+            .iter()
+            .any(|step| matches!(step, Step::Start(target) if target.0 == PRODUCER))
+        {
+            return Ok(());
+        }
+        let size = PRODUCER_SERVICE
+            .env(producer)
+            .read::<Backlog>()?
+            .record_count;
+        let mut largest = 0;
+        for step in &mut self.timeline {
+            if let Step::Produce(count) = step {
+                *count = size.unwrap_or(*count);
+                largest = largest.max(count.0);
+            }
+        }
+        if records_per_poll > largest.max(1) {
+            self.remarks.push(format!(
+                "no poll was full: for that, add --set RECORD_COUNT={records_per_poll}"
+            ));
+        }
+        Ok(())
     }
 }
 
@@ -297,8 +335,8 @@ mod tests {
             60.0,
         );
         assert_eq!(
-            (timing(&plan), &plan.remark),
-            (["5000", "500", "3000"], &None)
+            (timing(&plan), plan.remarks.len()),
+            (["5000", "500", "3000"], 0)
         );
         assert_eq!(plan.producer["RECORDS_PER_SECOND"], "60.0000");
     }
@@ -313,6 +351,22 @@ mod tests {
             1000.0,
         );
         assert_eq!(timing(&plan), ["1000", "100", "1000"]);
-        assert!(plan.remark.unwrap().starts_with("runs at speed 60.00"));
+        assert!(plan.remarks[0].starts_with("runs at speed 60.00"));
+    }
+
+    #[test]
+    fn a_backlog_smaller_than_a_poll_is_told_and_can_be_raised() {
+        assert!(
+            plan(&["KAFKA_MAX_POLL_RECORDS=500"], 1.0).remarks[0]
+                .ends_with("--set RECORD_COUNT=500")
+        );
+        let raised = plan(&["KAFKA_MAX_POLL_RECORDS=500", "RECORD_COUNT=500"], 1.0);
+        assert_eq!(
+            (
+                raised.timeline[0].to_string().as_str(),
+                raised.remarks.len()
+            ),
+            ("produce 500 records", 0)
+        );
     }
 }

@@ -171,13 +171,16 @@ impl<'a> Stage<'a> {
             .with_context(|| format!("cannot write {}", path.display()))?;
         let is_own = self.is_own(target);
         let (journal, name) = (self.journal.clone(), target.clone());
-        let process = Process::start(command, move |line| {
+        let mut process = Process::start(command, move |line| {
             // A full disk costs the log, not the run.
             _ = log.write_all(format!("{line}\n").as_bytes());
             if is_own {
                 journal.read(&name, line);
             }
         })?;
+        if !is_own {
+            process.guard()?;
+        }
         self.actors.insert(
             target.clone(),
             Actor {

@@ -121,7 +121,11 @@ pub(crate) async fn run(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
     )?;
     args.overrides
         .iter()
-        .try_for_each(|set| check_not_managed(&set.variable))
+        .try_for_each(|set| match set.variable.as_str() {
+            // A file may hold one, since it comes with lines pasted from Compose.
+            "KAFKA_GROUP_ID" => Err("each run has a new group of its own".to_owned()),
+            variable => check_not_managed(variable),
+        })
         .map_err(|reason| anyhow!("--set: {reason}"))?;
     let Some(cluster) = shutdown
         .run_until_cancelled(args.broker.connect())

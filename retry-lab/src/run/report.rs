@@ -43,7 +43,7 @@ struct Json<'a> {
     counts: Option<&'a Counts>,
     seconds: Option<f64>,
     surprises: &'a [String],
-    remark: Option<&'a str>,
+    remarks: &'a [String],
 }
 
 impl<'a> Report<'a> {
@@ -57,7 +57,12 @@ impl<'a> Report<'a> {
     }
 
     pub(super) fn judge(scenario: &'a Scenario, plan: &'a Plan, outcome: Outcome) -> Self {
-        let mut surprises = Vec::from_iter(outcome.stalled.clone());
+        let mut surprises = Vec::from_iter(
+            outcome
+                .stalled
+                .iter()
+                .map(|(step, reason)| format!("{step}: {reason}")),
+        );
         for (measure, bound) in scenario.bounds() {
             if !bound.admits(measure.of(&outcome.counts)) {
                 surprises.push(format!(
@@ -117,7 +122,7 @@ impl<'a> Report<'a> {
             counts: self.outcome.as_ref().map(|outcome| &outcome.counts),
             seconds: self.outcome.as_ref().map(|outcome| outcome.seconds),
             surprises: &self.surprises,
-            remark: self.plan.remark.as_deref(),
+            remarks: &self.plan.remarks,
         };
         serde_json::to_string(&json).unwrap_or_default()
     }
@@ -185,7 +190,7 @@ impl<'a> Report<'a> {
             }
         }
         _ = writeln!(text, "\n{}, in {}s", paint(result, colour), outcome.seconds);
-        for line in self.surprises.iter().chain(&self.plan.remark) {
+        for line in self.surprises.iter().chain(&self.plan.remarks) {
             _ = writeln!(text, "  {line}");
         }
         if !scenario.explanation.is_empty() {

@@ -27,6 +27,10 @@ impl Bound {
         }
     }
 
+    pub(crate) const fn at_most(most: u64) -> Self {
+        Self { least: 0, most }
+    }
+
     /// A count that was not observed meets no bound but `any`.
     pub(crate) fn admits(self, count: Option<u64>) -> bool {
         self == Self::ANY || count.is_some_and(|count| (self.least..=self.most).contains(&count))
@@ -74,6 +78,24 @@ impl fmt::Display for Bound {
     }
 }
 
+/// A duration that must have its unit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Time(pub(crate) Duration);
+
+impl FromStr for Time {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match clean(text).replace('_', "").parse::<f64>() {
+            // In a timeline a bare 5 reads like seconds, and in a variable like milliseconds.
+            Ok(number) if number != 0.0 => {
+                Err(format!("unclear: write \"{number}s\" or \"{number}ms\""))
+            }
+            _ => text.parse::<Millis>().map(|time| Self(time.0)),
+        }
+    }
+}
+
 /// Holds when any of its tests does: `evictions >= 2 or done`.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Condition(pub(crate) Vec<Test>);
@@ -88,6 +110,8 @@ pub(crate) enum Test {
     /// The process has logged this event since the last step that was no wait.
     Logs(Target, String),
     Exits(Target),
+    /// The step has waited this long, and the broker does not show the group's members.
+    Blind(Duration),
 }
 
 impl Condition {
@@ -133,16 +157,20 @@ impl FromStr for Test {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match (text.split(' ').collect::<Vec<_>>().as_slice(), text.find(['<', '>', '='])) {
+        match (
+            text.split(' ').collect::<Vec<_>>().as_slice(),
+            text.find(['<', '>', '=']),
+        ) {
             (["done"], _) => Ok(Self::Done),
             ([target, "exits"], _) => Ok(Self::Exits(target.parse()?)),
             ([target, "logs", event], _) => Ok(Self::Logs(target.parse()?, (*event).to_owned())),
             (_, Some(at)) => Ok(Self::Count(text[..at].parse()?, text[at..].parse()?)),
-            // In a timeline a bare 5 reads like seconds, and in a variable like milliseconds.
-            _ if text.parse::<f64>().is_ok() => Err(format!("unclear: write {text}s or {text}ms")),
-            _ => text.parse::<Millis>().map(|time| Self::Elapsed(time.0)).map_err(|_| {
-                format!("cannot wait for {text:?}: expected one like \"2s\", \"done\", \"delivered >= 10\", \"a logs assigned\" or \"a exits\"")
-            }),
+            _ if text.starts_with(|first: char| first.is_ascii_digit()) => {
+                Ok(Self::Elapsed(text.parse::<Time>()?.0))
+            }
+            _ => Err(format!(
+                "cannot wait for {text:?}: expected one like \"2s\", \"done\", \"delivered >= 10\", \"a logs assigned\" or \"a exits\""
+            )),
         }
     }
 }
@@ -152,6 +180,7 @@ impl fmt::Display for Condition {
         let tests = self.0.iter().map(|test| match test {
             Test::Elapsed(time) => Short(*time).to_string(),
             Test::Done => "done".to_owned(),
+            Test::Blind(time) => format!("{} unobserved", Short(*time)),
             Test::Count(measure, bound) if bound.least == bound.most => {
                 format!("{measure} = {bound}")
             }
@@ -202,7 +231,7 @@ mod tests {
         );
         assert_eq!(
             "5".parse::<Condition>(),
-            Err("unclear: write 5s or 5ms".to_owned())
+            Err("unclear: write \"5s\" or \"5ms\"".to_owned())
         );
         assert!(
             "delivred > 1"

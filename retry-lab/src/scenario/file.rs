@@ -244,6 +244,11 @@ dead_lettered = 1
             ("dead_lettered = 1", "lost = 1\nLost = 2", "stands twice"),
             ("dead_lettered", "unknown", "unknown must be 0"),
             ("= 500", "= 5s", "needs quotes"),
+            (
+                "wait = \"60s\"",
+                "outage = 2",
+                "s.toml:2: unclear: write \"2s\" or \"2ms\"",
+            ),
             (" = 500", ": 500", "paste the lines from Compose"),
             (
                 "COMMIT_INTERVAL_MS",

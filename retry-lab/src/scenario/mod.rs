@@ -11,9 +11,9 @@ use std::fmt;
 use std::str::FromStr;
 
 pub(crate) use catalog::{built_in, load};
-use common::settings::{Count, Flag, Millis, clean};
+use common::settings::{Count, Flag, clean};
 use common::wire::{Faults, Hold};
-pub(crate) use condition::{Bound, Condition, Test};
+pub(crate) use condition::{Bound, Condition, Test, Time};
 pub(crate) use counts::{Counts, Measure};
 use serde::Deserialize;
 pub(crate) use variables::{Services, check_not_managed};
@@ -40,7 +40,7 @@ pub(crate) struct Scenario {
     /// Why the embedded broker cannot show it.
     pub(crate) needs_real_kafka: Option<String>,
     /// How long one step may wait.
-    pub(crate) patience: Option<Millis<1>>,
+    pub(crate) patience: Option<Time>,
     pub(crate) services: Services,
     pub(crate) timeline: Vec<Step>,
     #[serde(default)]
@@ -66,7 +66,7 @@ pub(crate) enum Step {
     Thaw(Target),
     Restart(Target),
     /// The service fails every call for so long. The timeline goes on meanwhile.
-    Outage(Millis),
+    Outage(Time),
     Faults(Faults),
     Hold(Hold),
     Release(Flag),
@@ -114,7 +114,7 @@ impl fmt::Display for Target {
     }
 }
 
-common::deserialize_from_str!([] Target, [] Condition, [] Bound, [] Measure);
+common::deserialize_from_str!([] Target, [] Condition, [] Bound, [] Measure, [] Time);
 
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

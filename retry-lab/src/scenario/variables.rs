@@ -9,7 +9,7 @@ use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, Visitor};
 use crate::services::{self, MOCK, PRODUCER, Service, Variables};
 
 /// Each run has a topic and a service of its own, and reads the logs.
-const MANAGED: [&str; 8] = [
+const MANAGED: [&str; 9] = [
     "KAFKA_BOOTSTRAP_SERVER",
     "KAFKA_TOPIC",
     "KAFKA_EXTERNAL_SERVICE_URL",
@@ -17,6 +17,7 @@ const MANAGED: [&str; 8] = [
     "LISTEN_ADDR",
     "LEDGER_DIR",
     "LOG_FORMAT",
+    "RUST_LOG",
     "DEFAULT_GROUP",
 ];
 

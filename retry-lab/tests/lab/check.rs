@@ -1,10 +1,14 @@
 //! `retry-lab check`, on the stack's own consumers and on programs that are wired up wrongly.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
+use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use crate::support::{RETRY_LAB, json_lines, lab_on_broker, processes_marked, unique};
+use crate::support::{
+    RETRY_LAB, Running, json_lines, lab, lab_on_broker, processes_marked, unique, wait_until,
+};
 
 /// Returns each failing finding as `trial:finding`, and the reports.
 fn check(options: &str, command: &[&str], code: i32) -> (BTreeSet<String>, Vec<Value>) {
@@ -88,6 +92,56 @@ fn a_program_that_exits_at_once_is_told_so_and_its_children_are_ended() {
         "{cause}"
     );
     assert_eq!(processes_marked(&mark), [""; 0]);
+}
+
+#[test]
+fn even_sigkill_of_the_check_leaves_no_program_behind() {
+    let (mark, logs) = (unique("check"), tempfile::tempdir().unwrap());
+    let script = format!("export MARK={mark}; setsid sleep 300 & exec sleep 300");
+    let check = Running::start(
+        lab(["check", "--logs"])
+            .arg(logs.path())
+            .args(["--", "sh", "-c", &script]),
+    );
+    wait_until("both run", Duration::from_secs(60), || {
+        processes_marked(&mark).len() == 2
+    });
+    check.signal(Signal::SIGKILL);
+    wait_until("both end", Duration::from_secs(30), || {
+        processes_marked(&mark).is_empty()
+    });
+}
+
+#[test]
+fn healthy_records_in_the_dead_letters_are_reported() {
+    let command = [
+        "env",
+        "KAFKA_NUMBER_RETRY=0",
+        RETRY_LAB,
+        "service",
+        "resilient-consumer",
+    ];
+    assert_eq!(
+        check("--trial flaky --fail-on dead-lettered", &command, 1).0,
+        set(["flaky:dead-lettered"])
+    );
+}
+
+#[test]
+#[ignore = "needs a minute: make test-long"]
+fn long_a_second_instance_that_never_joins_is_no_pass() {
+    let lock = tempfile::NamedTempFile::new().unwrap();
+    let command = [
+        "flock",
+        lock.path().to_str().unwrap(),
+        RETRY_LAB,
+        "service",
+        "resilient-consumer",
+    ];
+    assert_eq!(
+        check("--trial scale", &command, 1).0,
+        set(["scale:not-exercised"])
+    );
 }
 
 #[test]

@@ -104,6 +104,18 @@ fn bad_use_exits_with_2_and_names_the_cause() {
             "run poll-violation --set KAFKA_TOPIC=mine",
             "each run sets it for itself",
         ),
+        (
+            "run poll-violation --set RUST_LOG=warn",
+            "each run sets it for itself",
+        ),
+        (
+            "run poll-violation --set session.timeout.ms=6000",
+            "KAFKA_SESSION_TIMEOUT_MS",
+        ),
+        (
+            "up --set KAFKA_BOOTSTRAP_SERVER=127.0.0.1:1",
+            "--bootstrap-server",
+        ),
         ("run poll-violation --speed 0", "from 0.01 to 10000"),
         ("run resilient-rebalance-eager", "--bootstrap-server"),
     ] {
@@ -155,7 +167,7 @@ fn what_is_skipped_while_the_service_is_stopped_is_lost_and_nothing_else() {
 question = "?"
 timeline = [
   { produce = 5 }, { start = "a" }, { wait = "done" },
-  { stop = "mock-service" }, { produce = 1 }, { wait = "a logs lost" },
+  { stop = "mock-service" }, { produce = 1 }, { wait = "done" },
   { start = "mock-service" }, { produce = 5 }, { wait = "done" },
 ]
 services.mock-service.PERCENT_OF_ERROR = 0
