@@ -158,6 +158,19 @@ fn c_string(name: &str) -> Answer<CString> {
     CString::new(name).map_err(|_| Code::InvalidArgument)
 }
 
+/// Sends every group's request before it waits for the first, so that they are in flight together.
+fn ask_all<'a, T>(
+    groups: &[String],
+    send: impl Fn(&String) -> Answer<Request<'a>>,
+    read: impl Fn(*mut rd_kafka_event_t) -> Answer<T>,
+) -> Vec<Answer<T>> {
+    let requests: Vec<_> = groups.iter().map(send).collect();
+    requests
+        .into_iter()
+        .map(|request| request?.wait(&read))
+        .collect()
+}
+
 pub(crate) fn list_groups(client: &Client, timeout: Duration) -> Answer<Vec<String>> {
     // SAFETY: `Request` gives live pointers, and everything is copied out of the result.
     unsafe {
@@ -179,7 +192,7 @@ pub(crate) fn list_groups(client: &Client, timeout: Duration) -> Answer<Vec<Stri
     }
 }
 
-/// Each group's commits for the `wanted` partitions of `topic`. The requests are in flight together.
+/// Each group's commits for the `wanted` partitions of `topic`.
 pub(crate) fn commits(
     client: &Client,
     timeout: Duration,
@@ -214,11 +227,7 @@ pub(crate) fn commits(
         }
         Ok(commits)
     };
-    let requests: Vec<Answer<Request<'_>>> = groups.iter().map(send).collect();
-    requests
-        .into_iter()
-        .map(|request| request?.wait(read))
-        .collect()
+    ask_all(groups, send, read)
 }
 
 pub(crate) fn describe(
@@ -268,11 +277,7 @@ pub(crate) fn describe(
         };
         Ok(GroupDescription { state, members })
     };
-    let requests: Vec<Answer<Request<'_>>> = groups.iter().map(send).collect();
-    requests
-        .into_iter()
-        .map(|request| request?.wait(read))
-        .collect()
+    ask_all(groups, send, read)
 }
 
 /// Differs once a topic has been deleted and created again.

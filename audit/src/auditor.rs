@@ -1,13 +1,13 @@
 //! The audit in one call.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
-use common::kafka::lock;
 use common::wire::MockClient;
 use rdkafka::ClientConfig;
-use tokio::runtime::Handle;
+use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::task::JoinError;
 
 use crate::{
     Error, Evidence, GroupDescription, LedgerCopy, PartitionLag, Reader, Verdict, judge, lags,
@@ -68,51 +68,61 @@ impl Auditor {
 
     /// Judges every record in the topic now. An error passes: asking again reconnects.
     pub async fn audit(&self, group: &str) -> Result<Audit, Error> {
-        let (group, runtime) = (group.to_owned(), Handle::current());
-        self.blocking(move |inner| {
-            let mut sample = inner
-                .reader
-                .sample(std::slice::from_ref(&group), PATIENCE)?;
-            let commits = sample.commits.remove(0)?;
-            if !sample.complete {
-                return Err(Error::Behind(inner.topic.clone()));
-            }
-            let ledger = inner.ledgers.entry(group.clone()).or_default();
-            runtime.block_on(ledger.refresh(&inner.mock, &group, &inner.topic))?;
-            let partitions = lags(&sample.spans, &commits);
-            let verdict = judge(&Evidence {
-                partitions: &partitions,
-                records: inner.reader.records(),
-                dead_letters: &inner.reader.dead_letters(&group, inner.whole_history),
-                ledger,
-                whole_history: inner.whole_history,
-            });
-            Ok(Audit {
-                verdict,
-                calls: ledger.facts.calls,
-                partitions,
-            })
+        let groups = [group.to_owned()];
+        let (mut inner, sample) = self
+            .read(move |reader| reader.sample(&groups, PATIENCE))
+            .await;
+        let Inner {
+            reader,
+            topic,
+            mock,
+            ledgers,
+            whole_history,
+        } = &mut *inner;
+        let mut sample = sample?;
+        let partitions = lags(&sample.spans, &sample.commits.remove(0)?);
+        if !sample.complete {
+            return Err(Error::Behind(topic.clone()));
+        }
+        let ledger = ledgers.entry(group.to_owned()).or_default();
+        ledger.refresh(mock, group, topic).await?;
+        let verdict = judge(&Evidence {
+            partitions: &partitions,
+            records: reader.records(),
+            dead_letters: &reader.dead_letters(group, *whole_history),
+            ledger,
+            whole_history: *whole_history,
+        });
+        Ok(Audit {
+            verdict,
+            calls: ledger.facts.calls,
+            partitions,
         })
-        .await
     }
 
     /// The group's state and members, under either protocol. `None` if the broker does not tell,
     /// as the embedded one never does.
     pub async fn describe(&self, group: &str) -> Result<Option<GroupDescription>, Error> {
         let groups = [group.to_owned()];
-        self.blocking(move |inner| Ok(inner.reader.describe(&groups)?.remove(0)))
-            .await
+        let (_, descriptions) = self.read(move |reader| reader.describe(&groups)).await;
+        Ok(descriptions?.remove(0))
     }
 
-    async fn blocking<T: Send + 'static>(
+    /// Uses the reader on a thread that may block, and hands back the lock with the answer.
+    async fn read<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Inner) -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, Error> {
-        let inner = Arc::clone(&self.0);
-        match tokio::task::spawn_blocking(move || work(&mut lock(&inner))).await {
-            Ok(result) => result,
-            Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
-            Err(cancelled) => Err(Error::Broker(cancelled.to_string())),
+        read: impl FnOnce(&mut Reader) -> T + Send + 'static,
+    ) -> (OwnedMutexGuard<Inner>, T) {
+        let mut inner = Arc::clone(&self.0).lock_owned().await;
+        let task = tokio::task::spawn_blocking(move || {
+            let answer = read(&mut inner.reader);
+            (inner, answer)
+        });
+        match task.await.map_err(JoinError::try_into_panic) {
+            Ok(answer) => answer,
+            Err(Ok(panic)) => std::panic::resume_unwind(panic),
+            // The runtime is shutting down, and is about to drop this future too.
+            Err(Err(_)) => std::future::pending().await,
         }
     }
 }

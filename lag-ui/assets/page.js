@@ -6,6 +6,7 @@ const REFRESH_MS = 1000;
 const byId = (id) => document.getElementById(id);
 
 let selected = null; // the group, partition and offset of the open record
+let shown = null; // the selection that the details are of
 let dragged = null; // the slider under the pointer
 let changes = Promise.resolve(); // the controls' requests, sent in order
 let unsent = 0;
@@ -83,10 +84,10 @@ async function refresh() {
   const focusedStrip = document.activeElement.closest(".cells");
   morphChildren(byId("live"), live);
   // A record that has left its strip keeps its last details, and hands the focus to the oldest.
-  if (record && selected) {
-    morphChildren(byId("record"), record);
-    byId("detail").hidden = false;
-  }
+  if (record && selected) morphChildren(byId("record"), record);
+  else if (selected !== shown) byId("record").textContent = "That record has already left its strip.";
+  shown = selected;
+  byId("detail").hidden = !selected;
   if (focusedStrip && !focusedStrip.contains(document.activeElement)) {
     focusedStrip.querySelector(".cell")?.focus({ preventScroll: true });
   }
@@ -122,7 +123,7 @@ function select(cell) {
 
 function closeRecord() {
   if (byId("detail").contains(document.activeElement)) selectedCell()?.focus();
-  selected = null;
+  selected = shown = null;
   byId("detail").hidden = true;
   markCells();
 }

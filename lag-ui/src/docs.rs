@@ -60,3 +60,23 @@ fn anchor(events: &[Event<'_>]) -> String {
         "",
     )
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::lessons::LESSONS;
+
+    #[test]
+    fn everything_that_the_page_links_to_is_served() {
+        let lessons = render("lessons.md").unwrap().into_string();
+        for lesson in LESSONS {
+            assert!(
+                lessons.contains(&format!("id=\"{}\"", lesson.anchor)),
+                "{lesson:?}"
+            );
+        }
+        assert!(render("eviction-loop.md").is_some() && render("../Cargo.toml").is_none());
+        let help = render("page.md").unwrap().into_string();
+        assert!(help.contains("href=\"http.md\"") && !help.contains("<img"));
+    }
+}

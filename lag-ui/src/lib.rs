@@ -98,8 +98,9 @@ pub async fn run(env: &Env, listener: TcpListener, shutdown: Shutdown) -> anyhow
         topic,
         settings.kafka_group_ids.unwrap_or_default().0,
         mock.clone(),
+        shutdown.clone(),
     );
-    let snapshots = sampler.start(shutdown.clone())?;
+    let snapshots = sampler.start()?;
 
     let routes = routes::all(
         snapshots.clone(),

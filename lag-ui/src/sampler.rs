@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use audit::{Error, PartitionLag, Reader, lags};
 use common::Shutdown;
-use common::wire::{RecordId, now_ms};
+use common::wire::{MockError, RecordId, now_ms};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
@@ -26,11 +26,30 @@ const FORGET_MS: i64 = 120_000;
 const MANY_STRIPS: usize = 500;
 const RATE_MS: i64 = 20_000;
 
+/// Lets the sampler's thread wait for the mock service.
+struct Runtime {
+    handle: Handle,
+    shutdown: Shutdown,
+}
+
+impl Runtime {
+    /// Gives up at the shutdown: a request that outlived the runtime would panic.
+    fn ask<T>(&self, request: impl Future<Output = Result<T, MockError>>) -> Option<T> {
+        self.handle.block_on(async {
+            tokio::select! {
+                biased;
+                () = self.shutdown.cancelled() => None,
+                answer = request => answer.ok(),
+            }
+        })
+    }
+}
+
 pub(crate) struct Sampler {
     reader: Reader,
     named_groups: Vec<String>,
     mock: Option<Mock>,
-    runtime: Handle,
+    runtime: Runtime,
     trackers: BTreeMap<String, Tracker>,
     strangers: Vec<String>,
     /// The sum of the log's ends, for the rate.
@@ -44,12 +63,16 @@ impl Sampler {
         topic: String,
         named_groups: Vec<String>,
         mock: Option<Mock>,
+        shutdown: Shutdown,
     ) -> Self {
         Self {
             reader,
             named_groups,
             mock,
-            runtime: Handle::current(),
+            runtime: Runtime {
+                handle: Handle::current(),
+                shutdown,
+            },
             trackers: BTreeMap::new(),
             strangers: Vec::new(),
             ends: VecDeque::new(),
@@ -60,12 +83,12 @@ impl Sampler {
         }
     }
 
-    pub(crate) fn start(mut self, shutdown: Shutdown) -> std::io::Result<Snapshots> {
+    pub(crate) fn start(mut self) -> std::io::Result<Snapshots> {
         let (publish, snapshots) = watch::channel(Arc::clone(&self.last));
         std::thread::Builder::new()
             .name("sampler".to_owned())
             .spawn(move || {
-                while !shutdown.is_cancelled() && !publish.is_closed() {
+                while !self.runtime.shutdown.is_cancelled() && !publish.is_closed() {
                     let start = Instant::now();
                     let snapshot = self.sample().unwrap_or_else(|error| self.stale(&error));
                     match (&self.last.problem, &snapshot.problem) {
@@ -168,8 +191,8 @@ impl Sampler {
             mock_answers = mock_answers
                 && self.mock.as_ref().is_some_and(|mock| {
                     self.runtime
-                        .block_on(tracker.ledger.refresh(&mock.client, name, &topic))
-                        .is_ok()
+                        .ask(tracker.ledger.refresh(&mock.client, name, &topic))
+                        .is_some()
                 });
             if mock_answers {
                 tracker.audit(
@@ -215,7 +238,7 @@ impl Sampler {
             .mock
             .as_ref()
             .filter(|mock| mock.state().error.is_none());
-        let summary = mock.and_then(|mock| self.runtime.block_on(mock.client.ledger()).ok());
+        let summary = mock.and_then(|mock| self.runtime.ask(mock.client.ledger()));
         let lines = summary
             .iter()
             .flat_map(|summary| &summary.groups)

@@ -28,11 +28,7 @@ pub(super) fn chart(scene: &Scene<'_>, group: &Group) -> Markup {
         .iter()
         .filter_map(|group| group.points.first());
     let history_ms = firsts.map(|point| now_ms - point.at_ms).max().unwrap_or(0);
-    let span_ms = [2, 5, 10]
-        .map(|minutes| minutes * 60_000)
-        .into_iter()
-        .find(|&span_ms| span_ms >= history_ms)
-        .unwrap_or(CHART_MS);
+    let span_ms = ((history_ms / 60_000 + 1) * 60_000).clamp(120_000, CHART_MS);
     let highest = group
         .points
         .iter()
@@ -47,9 +43,13 @@ pub(super) fn chart(scene: &Scene<'_>, group: &Group) -> Markup {
 
     let share =
         |at_ms: i64| (100.0 - (now_ms - at_ms) as f64 * 100.0 / span_ms as f64).clamp(0.0, 100.0);
+    let is_reached = group
+        .verdict
+        .is_some_and(|counts| counts.calls > 0 || !counts.simulated);
     let changes: Vec<&FaultChange> = scene
         .mock
         .iter()
+        .filter(|_| is_reached)
         .flat_map(|mock| &mock.faults.changes)
         .filter(|change| {
             change
@@ -143,10 +143,10 @@ fn outages(changes: &[&FaultChange]) -> Vec<(i64, i64)> {
     outages
 }
 
-/// The next of 1, 2 or 5 times a power of ten.
+/// The next round number whose half is round too.
 fn round_up(value: i64) -> i64 {
     let power = 10_i64.pow(value.max(1).ilog10());
-    [1, 2, 5, 10]
+    [1, 2, 3, 4, 6, 8, 10]
         .map(|factor| power.saturating_mul(factor))
         .into_iter()
         .find(|&top| top >= value)

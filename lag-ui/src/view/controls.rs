@@ -11,7 +11,7 @@ use crate::words::{counted, duration};
 /// Just above the consumers' default time-out, so that the slider can cause one.
 const SLIDER_MS: u64 = 6000;
 pub(super) const OUT_OF_REACH: &str =
-    "This group simulates its calls, or calls another service: the controls cannot reach it.";
+    "This group simulates its calls or sends them elsewhere: the controls cannot reach it.";
 
 pub(super) fn controls(scene: &Scene<'_>, mock: &MockState) -> Markup {
     let target = scene
