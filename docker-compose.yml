@@ -114,6 +114,7 @@ services:
       CONCURRENCY: 4 # batches at work at once
       KAFKA_SIMULATE_EXTERNAL: "true" # fake calls that never fail
       DURATION_SLEEP_SERVICE_FAIL: 3000 # ms that one takes, so that a rebalance meets a batch
+      KAFKA_MAX_PARTITION_FETCH_BYTES: 256 # small fetches, so that a backlog's batches mix partitions
       KAFKA_SESSION_TIMEOUT_MS: 6000 # the group misses a crashed member after this long
 
   # CRASH_AFTER_RECORDS=10 docker compose --profile offsets up -d

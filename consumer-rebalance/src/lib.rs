@@ -46,6 +46,8 @@ pub const DEFAULTS: Defaults = &[
         ("KAFKA_SIMULATE_EXTERNAL", "true"),
         ("DURATION_SLEEP_SERVICE_FAIL", "3000"),
         ("KAFKA_SESSION_TIMEOUT_MS", "6000"),
+        // A backlog would come one partition at a time, and a batch could miss the rebalance.
+        ("KAFKA_MAX_PARTITION_FETCH_BYTES", "256"),
         ("KAFKA_NUMBER_RETRY", "-1"),
         ("RETRY_BACKOFF_MS", "100"),
     ],
