@@ -104,8 +104,10 @@ class Stack:
 
     def build(self, *services: str) -> None:
         # One first: without BuildKit, builds that start together cannot share their layers.
+        started = time.monotonic()
         self.compose("build", "producer")
         self.compose(*PROFILES, "build", *services)
+        print(f"the images took {time.monotonic() - started:.0f} s to build", flush=True)
 
     def reset(self) -> None:
         self.compose(*PROFILES, "down", "--volumes", "--remove-orphans")

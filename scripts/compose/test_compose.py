@@ -1,5 +1,6 @@
 """Follows the README under Compose. `make test-compose` runs this."""
 
+import time
 import unittest
 
 from stack import (
@@ -37,7 +38,10 @@ class StackTest(unittest.TestCase):
         cls.addClassCleanup(cls.stack.close)
         cls.stack.reset()
         cls.stack.build(*SERVICES)
+        started = time.monotonic()
         cls.stack.compose("up", "--detach")
+        cls.stack.wait_for_events(NO_RETRY, "assigned")
+        print(f"a lesson had its partitions {time.monotonic() - started:.0f} s after `up`")
 
     def test_consumers_that_give_up_lose_the_records_that_they_say(self):
         for service in (NO_RETRY, LIMITED):

@@ -31,15 +31,12 @@ FAULTS = [
 ]
 
 
-def start(test, project, port, records_per_second):
-    stack = Stack(project, port)
+def start(test, stack):
     test.addCleanup(stack.close)
     stack.reset()
-    stack.set("producer", RECORDS_PER_SECOND=records_per_second)
     stack.build(*SERVICES)
     stack.compose("up", "--detach")
     wait_for("the groups", lambda: set(GROUPS.values()) <= set(stack.groups()))
-    return stack
 
 
 def assert_nobody_is_accused(test, stack):
@@ -57,7 +54,11 @@ def resident_mb(container):
 
 class MemoryTest(unittest.TestCase):
     def test_no_process_keeps_growing_at_100_times_the_rate(self):
-        stack = start(self, "retriable-consumer-memory", 28182, records_per_second=100)
+        stack = Stack("retriable-consumer-memory", 28182)
+        stack.set("producer", RECORDS_PER_SECOND=100)
+        # The lessons make one call at a time, and would take hours to fill the default ledger.
+        stack.set("mock-service", LEDGER_MAX_RECORDS=2000)
+        start(self, stack)
         containers = {service: stack.containers(service)[0] for service in SERVICES}
         samples = {service: [] for service in SERVICES}
         faults = itertools.cycle(FAULTS)
@@ -82,7 +83,8 @@ class MemoryTest(unittest.TestCase):
 
 class RestartTest(unittest.TestCase):
     def test_all_recover_from_each_container_stopping_in_turn(self):
-        stack = start(self, "retriable-consumer-restarts", 28282, records_per_second=1)
+        stack = Stack("retriable-consumer-restarts", 28282)
+        start(self, stack)
         for service in ["kafka", *SERVICES]:
             (container,) = stack.containers(service)
             stack.compose("stop", service)
