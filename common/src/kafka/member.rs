@@ -44,6 +44,7 @@ impl<H: Hooks> Member<H> {
             "queued.min.messages",
             settings.max_poll_records.max(1000),
         );
+        set_default(&mut config, "max.partition.fetch.bytes", 65_536);
         set_default(&mut config, "fetch.queue.backoff.ms", 50);
         set_default(&mut config, "fetch.wait.max.ms", 100);
         set_default(&mut config, "reconnect.backoff.max.ms", 2000);
