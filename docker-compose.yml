@@ -172,6 +172,7 @@ services:
   lag-ui:
     <<: *service
     command: service lag-ui
+    restart: on-failure # unlike a lesson's crash, the page's would teach nothing
     ports: ["127.0.0.1:${LAG_UI_PORT:-8082}:8082"]
     healthcheck: *health
     depends_on:

@@ -47,6 +47,13 @@ def assert_nobody_is_accused(test, stack):
         test.assertFalse(row.get("lost"), row)
 
 
+def assert_nothing_crashed(test, stack):
+    for details in map(inspect, stack.containers()):
+        if details["RestartCount"] or not details["State"]["Running"]:
+            service = details["Config"]["Labels"]["com.docker.compose.service"]
+            test.fail(f"{service} exited:\n{stack.compose('logs', '--tail=30', service)}")
+
+
 def resident_mb(container):
     _header, *rows = run(["docker", "top", container, "-o", "pid,rss"]).splitlines()
     return sum(int(row.split()[1]) for row in rows) / 1024
@@ -71,6 +78,7 @@ class MemoryTest(unittest.TestCase):
                 for service, container in containers.items():
                     samples[service].append(resident_mb(container))
 
+        assert_nothing_crashed(self, stack)
         print("\nmedian resident MB in each quarter of the run")
         for service, series in samples.items():
             size = len(series) // 4
@@ -94,10 +102,12 @@ class RestartTest(unittest.TestCase):
             if service != "lag-ui":
                 assert_nobody_is_accused(self, stack)
             stack.compose("start", service)
-            self.wait_until_all_deliver(stack)
+            try:
+                self.wait_until_all_deliver(stack)
+            finally:
+                assert_nothing_crashed(self, stack)
 
         stack.wait_for_events(POLL_VIOLATION, "commit_refused")
-        self.assertTrue(all(inspect(each)["State"]["Running"] for each in stack.containers()))
         for service in (NO_RETRY, LIMITED):
             lost = stack.groups()[GROUPS[service]]["lost"]
             self.assertLessEqual(lost, len(stack.events(service, "lost")), service)
