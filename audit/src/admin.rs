@@ -38,6 +38,7 @@ impl<'a> Request<'a> {
     /// `send` gets valid pointers for its duration, and must make exactly one admin call.
     fn send(
         client: &'a Client,
+        broker: Option<i32>,
         timeout: Duration,
         send: impl FnOnce(*mut rd_kafka_t, *const rd_kafka_AdminOptions_t, *mut rd_kafka_queue_t),
     ) -> Self {
@@ -54,6 +55,9 @@ impl<'a> Request<'a> {
                 null_mut(),
                 0,
             );
+            if let Some(broker) = broker {
+                rd_kafka_AdminOptions_set_broker(options.0, broker, null_mut(), 0);
+            }
             send(handle, options.0, queue.0);
             Self {
                 queue,
@@ -158,10 +162,11 @@ fn c_string(name: &str) -> Answer<CString> {
     CString::new(name).map_err(|_| Code::InvalidArgument)
 }
 
+/// Each group comes with the broker to ask, which it must: see [`crate::coordinators`].
 /// Sends every group's request before it waits for the first, so that they are in flight together.
 fn ask_all<'a, T>(
-    groups: &[String],
-    send: impl Fn(&String) -> Answer<Request<'a>>,
+    groups: &[(i32, &str)],
+    send: impl Fn(&(i32, &str)) -> Answer<Request<'a>>,
     read: impl Fn(*mut rd_kafka_event_t) -> Answer<T>,
 ) -> Vec<Answer<T>> {
     let requests: Vec<_> = groups.iter().map(send).collect();
@@ -174,7 +179,7 @@ fn ask_all<'a, T>(
 pub(crate) fn list_groups(client: &Client, timeout: Duration) -> Answer<Vec<String>> {
     // SAFETY: `Request` gives live pointers, and everything is copied out of the result.
     unsafe {
-        Request::send(client, timeout, |handle, options, queue| {
+        Request::send(client, None, timeout, |handle, options, queue| {
             rd_kafka_ListConsumerGroups(handle, options, queue)
         })
         .wait(|result| {
@@ -198,13 +203,14 @@ pub(crate) fn commits(
     timeout: Duration,
     topic: &str,
     wanted: &TopicPartitionList,
-    groups: &[String],
+    groups: &[(i32, &str)],
 ) -> Vec<Answer<Commits>> {
-    let send = |group: &String| {
+    let send = |&(broker, group): &(i32, &str)| {
         let name = c_string(group)?;
         // SAFETY: librdkafka copies the name, the list and the query.
         Ok(Request::send(
             client,
+            Some(broker),
             timeout,
             |handle, options, queue| unsafe {
                 let query = rd_kafka_ListConsumerGroupOffsets_new(name.as_ptr(), wanted.ptr());
@@ -234,13 +240,14 @@ pub(crate) fn describe(
     client: &Client,
     timeout: Duration,
     topic: &str,
-    groups: &[String],
+    groups: &[(i32, &str)],
 ) -> Vec<Answer<GroupDescription>> {
-    let send = |group: &String| {
+    let send = |&(broker, group): &(i32, &str)| {
         let name = c_string(group)?;
         // SAFETY: librdkafka copies the name.
         Ok(Request::send(
             client,
+            Some(broker),
             timeout,
             |handle, options, queue| unsafe {
                 rd_kafka_DescribeConsumerGroups(handle, &mut name.as_ptr(), 1, options, queue);
@@ -289,7 +296,7 @@ pub(crate) fn topic_id(client: &Client, timeout: Duration, topic: &str) -> Answe
             rd_kafka_TopicCollection_of_topic_names(&mut name.as_ptr(), 1),
             rd_kafka_TopicCollection_destroy,
         );
-        Request::send(client, timeout, |handle, options, queue| {
+        Request::send(client, None, timeout, |handle, options, queue| {
             rd_kafka_DescribeTopics(handle, topics.0, options, queue)
         })
         .wait(|result| {

@@ -121,6 +121,15 @@ pub(crate) fn drain_errors(client: &Client) -> Option<String> {
     common::kafka::lock(&client.context().0).take()
 }
 
+pub(crate) fn broker_ids(client: &Client, topic: &str) -> Result<Vec<i32>, Error> {
+    let metadata = client.fetch_metadata(Some(topic), TIMEOUT)?;
+    Ok(metadata
+        .brokers()
+        .iter()
+        .map(|broker| broker.id())
+        .collect())
+}
+
 pub(crate) fn partition_ids(client: &Client, topic: &str) -> Result<Vec<i32>, Error> {
     let metadata = client.fetch_metadata(Some(topic), TIMEOUT)?;
     let found = metadata

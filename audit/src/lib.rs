@@ -7,6 +7,7 @@
 mod admin;
 mod auditor;
 mod broker;
+mod coordinators;
 mod ledger;
 mod probe;
 mod reader;

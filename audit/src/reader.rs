@@ -9,6 +9,7 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::{ClientConfig, Offset};
 
 use crate::broker::{self, Client, Commits, GroupDescription, Spans, TIMEOUT};
+use crate::coordinators::Coordinators;
 use crate::probe::Probe;
 use crate::records::{self, DeadLetters, Letter, Record, Records};
 use crate::tail::Tail;
@@ -37,6 +38,7 @@ pub struct Reader {
 
 struct Connection {
     client: Client,
+    coordinators: Coordinators,
     /// The embedded broker neither lists nor describes groups, and has no topic ids to ask for.
     knows_groups: bool,
     topic_id: Option<(i64, i64)>,
@@ -75,8 +77,12 @@ impl Reader {
             if !connection.knows_groups {
                 return Ok(vec![None; groups.len()]);
             }
-            let answers =
-                admin::describe(&connection.client, TIMEOUT, &reader.topic, groups).into_iter();
+            let (client, topic) = (&connection.client, &reader.topic);
+            let describe = |groups: &[(i32, &str)]| admin::describe(client, TIMEOUT, topic, groups);
+            let answers = connection
+                .coordinators
+                .ask(&broker::broker_ids(client, topic)?, groups, describe)
+                .into_iter();
             let absent = GroupDescription {
                 state: broker::GroupState::Empty,
                 members: Vec::new(),
@@ -110,7 +116,12 @@ impl Reader {
                     .iter()
                     .map(|&partition| (partition, Offset::Invalid)),
             )?;
-            let commits = admin::commits(client, TIMEOUT, topic, &wanted, groups);
+            let commits =
+                |groups: &[(i32, &str)]| admin::commits(client, TIMEOUT, topic, &wanted, groups);
+            let commits =
+                connection
+                    .coordinators
+                    .ask(&broker::broker_ids(client, topic)?, groups, commits);
             let spans = broker::spans(client, topic, &partitions)?;
 
             let topic_id = connection
@@ -255,6 +266,7 @@ impl Reader {
                     .is_some();
                 Connection {
                     client,
+                    coordinators: Coordinators::default(),
                     knows_groups,
                     topic_id: None,
                     records: None,

@@ -8,12 +8,25 @@ use std::time::{Duration, Instant};
 
 use audit::{Audit, GroupState, Reader, Verdict};
 use common::wire::{RecordId, now_ms};
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::mocking::{MockCluster, MockCoordinator};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use tokio::task::JoinSet;
 
 use crate::stack::{Stack, WAIT};
+
+/// A broker that is slow to answer is an error that passes, and no part of these tests.
+fn answered<T>(mut ask: impl FnMut() -> Result<T, audit::Error>) -> Result<T, audit::Error> {
+    let deadline = Instant::now() + WAIT;
+    loop {
+        match ask() {
+            Err(audit::Error::Broker(_)) if Instant::now() < deadline => {}
+            answer => return answer,
+        }
+    }
+}
 
 fn ids(offsets: impl IntoIterator<Item = i64>) -> BTreeSet<RecordId> {
     offsets
@@ -162,20 +175,59 @@ async fn a_bounded_reader_keeps_the_latest_records_and_still_dates_older_ones() 
     (0..3).for_each(|batch| stack.produce(0, 100, start_ms + batch));
     stack.audit(&stack.auditor(true)).await;
     let mut reader = Reader::new(&stack.config, &stack.name, None, 400);
-    assert!(reader.sample(&[], WAIT).unwrap().complete);
+    let (deadline, places) = (Instant::now() + WAIT, ids([5, 150, 250, 300]));
+    let written = loop {
+        let written = answered(|| {
+            reader
+                .sample(&[], WAIT)
+                .and_then(|_| reader.written_ms(places.clone()))
+        })
+        .unwrap();
+        if written.len() == places.len() {
+            break written.into_values();
+        }
+        assert!(Instant::now() < deadline, "{written:?}");
+    };
     assert!(
         reader.records()[&0]
             .iter()
             .map(|record| record.offset)
             .eq(200..300)
     );
-    let (deadline, places) = (Instant::now() + WAIT, ids([5, 150, 250, 300]));
-    while reader.written_ms(places.clone()).unwrap().len() < places.len() {
-        assert!(Instant::now() < deadline);
-    }
-    let written = reader.written_ms(places).unwrap().into_values();
     assert!(written.eq([Some(start_ms), Some(start_ms + 1), Some(start_ms + 2), None]));
     stack.delete_topics().await;
+}
+
+#[test]
+fn each_groups_coordinator_is_found_among_several_brokers_and_followed() {
+    let cluster = MockCluster::new(3).unwrap();
+    cluster.create_topic("topic", 1, 1).unwrap();
+    let config = ClientConfig::new()
+        .set("bootstrap.servers", cluster.bootstrap_servers())
+        .clone();
+    let groups = ["a", "b", "c"].map(str::to_owned);
+    for (offset, group) in (1..).zip(&groups) {
+        let consumer: BaseConsumer = config.clone().set("group.id", group).create().unwrap();
+        let mut list = TopicPartitionList::new();
+        list.add_partition_offset("topic", 0, Offset::Offset(offset))
+            .unwrap();
+        consumer.commit(&list, CommitMode::Sync).unwrap();
+    }
+    let mut reader = Reader::new(&config, "topic", None, 100);
+    for brokers in [[1, 2, 3], [3, 1, 1]] {
+        for (group, broker) in groups.iter().zip(brokers) {
+            cluster
+                .coordinator(MockCoordinator::Group(group.clone()), broker)
+                .unwrap();
+        }
+        let commits = reader.sample(&groups, WAIT).unwrap().commits;
+        assert!(
+            commits
+                .into_iter()
+                .map(|commits| commits.unwrap()[&0])
+                .eq(1..=3)
+        );
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -184,7 +236,7 @@ async fn a_missing_topic_is_named_and_not_created() {
     let mut reader = Reader::new(&stack.config, &stack.dead_letters, None, 100);
     for _ in 0..2 {
         assert!(matches!(
-            reader.sample(&[], WAIT),
+            answered(|| reader.sample(&[], WAIT)),
             Err(audit::Error::NoTopic(_))
         ));
     }

@@ -1,0 +1,66 @@
+//! Finds each group's coordinator by asking the brokers in turn.
+//!
+//! librdkafka would find it by itself, but on that path it frees a request twice and aborts the
+//! process when the request times out or cannot be sent (its issue 4605, still in 2.16). A
+//! request to a named broker takes another path.
+
+use std::collections::HashMap;
+
+use rdkafka::error::RDKafkaErrorCode as Code;
+
+use crate::admin::Answer;
+
+const MAX_REMEMBERED: usize = 10_000;
+
+#[derive(Debug, Default)]
+pub(crate) struct Coordinators {
+    last_known: HashMap<String, i32>,
+    /// Where the search for a new group begins. It moves, so that a silent broker hides none.
+    turn: usize,
+}
+
+impl Coordinators {
+    /// `ask` gets pairs of a broker and a group, and answers for each.
+    pub(crate) fn ask<T>(
+        &mut self,
+        brokers: &[i32],
+        groups: &[String],
+        ask: impl Fn(&[(i32, &str)]) -> Vec<Answer<T>>,
+    ) -> Vec<Answer<T>> {
+        if self.last_known.len() > MAX_REMEMBERED {
+            self.last_known.clear();
+        }
+        self.turn += 1;
+        let mut answers: Vec<Answer<T>> =
+            groups.iter().map(|_| Err(Code::NotCoordinator)).collect();
+        for round in 0..brokers.len() {
+            let open = groups
+                .iter()
+                .zip(&mut answers)
+                .filter(|(_, answer)| matches!(answer, Err(Code::NotCoordinator)));
+            let (questions, slots): (Vec<_>, Vec<_>) = open
+                .map(|(group, slot)| {
+                    let known = brokers
+                        .iter()
+                        .position(|broker| self.last_known.get(group) == Some(broker));
+                    (
+                        (
+                            brokers[(known.unwrap_or(self.turn) + round) % brokers.len()],
+                            group.as_str(),
+                        ),
+                        slot,
+                    )
+                })
+                .unzip();
+            for ((answer, slot), (broker, group)) in
+                ask(&questions).into_iter().zip(slots).zip(questions)
+            {
+                if answer.is_ok() {
+                    self.last_known.insert(group.to_owned(), broker);
+                }
+                *slot = answer;
+            }
+        }
+        answers
+    }
+}
