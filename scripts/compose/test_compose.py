@@ -72,13 +72,16 @@ class StackTest(unittest.TestCase):
         metrics = request(f"{self.stack.page}/metrics")
         self.assertIn(f'kafka_consumergroup_lag_sum{{consumergroup="{group}"', metrics)
 
-    def test_a_changed_variable_changes_the_failure(self):
-        self.assertEqual(self.stack.wait_for_events(LIMITED, "lost")[0]["attempt"], "4/4")
-        self.stack.set(LIMITED, KAFKA_NUMBER_RETRY=1, KAFKA_GROUP_ID="one-retry-group")
-        self.stack.compose("up", "--detach")
-        self.assertEqual(self.stack.wait_for_events(LIMITED, "lost")[0]["attempt"], "2/2")
+    def test_fewer_retries_turn_the_eviction_loop_into_losses(self):
+        self.stack.wait_for_events(POLL_VIOLATION, "evicted")
+        self.addCleanup(self.edit_poll_violation, retries=20, group=GROUPS[POLL_VIOLATION])
+        self.edit_poll_violation(retries=1, group="fewer-retries-group")
+        self.assertEqual(self.stack.wait_for_events(POLL_VIOLATION, "lost")[0]["attempt"], "2/2")
+        self.stack.wait_for_events(POLL_VIOLATION, "committed")
+        self.assertEqual(self.stack.events(POLL_VIOLATION, "evicted"), [])
 
-        self.stack.set(LIMITED, KAFKA_GROUP_ID=GROUPS[LIMITED])
+    def edit_poll_violation(self, retries, group):
+        self.stack.set(POLL_VIOLATION, KAFKA_NUMBER_RETRY=retries, KAFKA_GROUP_ID=group)
         self.stack.compose("up", "--detach")
 
     def test_a_scaled_consumer_shares_its_partitions(self):
