@@ -72,26 +72,33 @@ pub(crate) struct Cluster {
     /// The shortest session timeout that the broker accepts.
     pub(crate) shortest_session: Duration,
     admin: AdminClient<ClientLog>,
+    brokers: Vec<i32>,
 }
 
 impl Cluster {
     async fn connect(config: ClientConfig) -> Result<Self> {
         let probe: BaseProducer<ClientLog> = config.create_with_context(ClientLog::silent())?;
         let answer = tokio::task::spawn_blocking(move || {
-            let broker = probe
-                .client()
-                .fetch_metadata(None, REQUEST_TIMEOUT)
-                .map(|metadata| metadata.brokers().first().map(|broker| broker.id()));
-            probe.poll(Duration::from_millis(if broker.is_ok() { 0 } else { 100 }));
-            broker.map_err(|error| {
-                probe
+            let metadata = probe.client().fetch_metadata(None, REQUEST_TIMEOUT);
+            probe.poll(Duration::from_millis(if metadata.is_ok() {
+                0
+            } else {
+                100
+            }));
+            match metadata {
+                Ok(metadata) => Ok(metadata
+                    .brokers()
+                    .iter()
+                    .map(|broker| broker.id())
+                    .collect()),
+                Err(error) => Err(probe
                     .context()
                     .last_error()
-                    .unwrap_or_else(|| error.to_string())
-            })
+                    .unwrap_or_else(|| error.to_string())),
+            }
         });
-        let broker = match answer.await? {
-            Ok(broker) => broker.unwrap_or_default(),
+        let brokers: Vec<i32> = match answer.await? {
+            Ok(brokers) => brokers,
             Err(reason) => bail!(
                 "no broker answers at {}: {reason}\nStart it, or leave out --bootstrap-server to use the embedded one.",
                 config.get("bootstrap.servers").unwrap_or_default()
@@ -100,7 +107,12 @@ impl Cluster {
         let admin: AdminClient<ClientLog> = config.create_with_context(ClientLog::silent())?;
         let quick = AdminOptions::new().request_timeout(Some(Duration::from_secs(3)));
         let described = admin
-            .describe_configs([&ResourceSpecifier::Broker(broker)], &quick)
+            .describe_configs(
+                [&ResourceSpecifier::Broker(
+                    brokers.first().copied().unwrap_or_default(),
+                )],
+                &quick,
+            )
             .await;
         let minimum = described
             .into_iter()
@@ -120,6 +132,7 @@ impl Cluster {
             config,
             shortest_session,
             admin,
+            brokers,
         })
     }
 
@@ -137,25 +150,38 @@ impl Cluster {
         }
     }
 
+    /// Asks broker by broker: librdkafka 2.16 aborts the process if a request times out while it
+    /// is looking for the coordinator itself.
+    async fn remove_group(&self, group: &str) -> Result<(), RDKafkaErrorCode> {
+        for &broker in &self.brokers {
+            let results = self
+                .admin
+                .delete_groups(&[group], &options().broker_id(Some(broker)))
+                .await;
+            match results.map(|mut results| results.pop()) {
+                Ok(Some(Ok(_) | Err((_, RDKafkaErrorCode::GroupIdNotFound)))) => return Ok(()),
+                Ok(Some(Err((_, code)))) if code != RDKafkaErrorCode::NotCoordinator => {
+                    return Err(code);
+                }
+                _ => {}
+            }
+        }
+        Err(RDKafkaErrorCode::CoordinatorNotAvailable)
+    }
+
     async fn remove(&self, topics: &[String], group: &str) {
         // A killed member keeps its group alive until its session ends.
         let deadline =
             tokio::time::Instant::now() + self.shortest_session.max(Duration::from_secs(6)) * 2;
-        loop {
-            let result = self
-                .admin
-                .delete_groups(&[group], &options())
-                .await
-                .map(|mut results| results.pop());
-            match result {
-                Ok(Some(Ok(_) | Err((_, RDKafkaErrorCode::GroupIdNotFound)))) => break,
-                Ok(Some(Err((_, RDKafkaErrorCode::NonEmptyGroup))))
-                    if tokio::time::Instant::now() < deadline =>
-                {
-                    tokio::time::sleep(Duration::from_millis(250)).await;
-                }
-                _ => break note(&format!("could not remove the group {group}")),
-            }
+        let mut removed = self.remove_group(group).await;
+        while removed == Err(RDKafkaErrorCode::NonEmptyGroup)
+            && tokio::time::Instant::now() < deadline
+        {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+            removed = self.remove_group(group).await;
+        }
+        if let Err(code) = removed {
+            note(&format!("could not remove the group {group}: {code}"));
         }
         for topic in topics {
             if !self
