@@ -239,7 +239,11 @@ impl Trial {
                     calls: Some(1),
                     ..Hold::default()
                 }),
-                Wait(Condition(vec![at_least(Measure::Held, 1)])),
+                // A program with a short time-out of its own may hang up between two samples.
+                Wait(Condition(vec![
+                    at_least(Measure::Held, 1),
+                    Test::Elapsed(seconds(10)),
+                ])),
                 pause(timing.timeout.mul_f64(0.8)),
                 Kill(a()),
                 Stop(producer()),
