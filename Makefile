@@ -56,7 +56,7 @@ test-kafka: ## Test on a real Kafka; needs Java and Maven
 	$(WITH_KAFKA) sh -ec 'cargo test --locked --workspace --tests; scripts/test-ignored real_kafka'
 
 test-tls: ## Test over SASL_SSL
-	scripts/test-ignored tls_ --features tls
+	scripts/test-ignored tls_ --package kafka-retry --features tls
 
 test-browser: ## Test the page in headless Chromium; needs chromedriver
 	scripts/test-ignored browser_

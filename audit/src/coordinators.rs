@@ -1,7 +1,7 @@
 //! Finds each group's coordinator by asking the brokers in turn.
 //!
 //! librdkafka would find it by itself, but on that path it frees a request twice and aborts the
-//! process when the request times out or cannot be sent (its issue 4605, still in 2.16). A
+//! process when the request times out or cannot be sent (librdkafka#4605, still in 2.16). A
 //! request to a named broker takes another path.
 
 use std::collections::HashMap;
