@@ -16,7 +16,7 @@ fn members_come_and_go(protocol: Protocol) {
         let (done, stuck) = (ledger.clone(), Arc::clone(&is_stuck));
         let builder = cluster
             .builder_with(cluster.config(protocol))
-            .concurrency(8)
+            .concurrency(16)
             .commit_interval(PATIENCE * 10);
         let member = Member::start(builder, async move |record| {
             if fastrand::u8(0..5) == 0 || (number(&record) % 100 < 4 && stuck.load(SeqCst)) {
@@ -24,7 +24,7 @@ fn members_come_and_go(protocol: Protocol) {
             }
             // The service has done the work some time before the consumer hears of it.
             done.note(&record);
-            tokio::time::sleep(ms(20)).await;
+            tokio::time::sleep(ms(if fastrand::u8(..20) == 0 { 400 } else { 20 })).await;
             Ok(())
         });
         member.wait_for_event("assigned");
