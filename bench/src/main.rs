@@ -42,7 +42,7 @@ struct Options {
     #[arg(long, default_value_t = 5_000_000, value_parser = value_parser!(u64).range(5..=1_000_000_000))]
     records: u64,
     /// How long a peer, or bad-keys, is measured at most. The warm-up before it takes as long
-    #[arg(long, default_value_t = 6, value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
     seconds: u32,
     /// Runs one trial, given as JSON, in this process
     #[arg(long, hide = true)]

@@ -35,11 +35,16 @@ pub(crate) enum Subject {
     KafkaRetry,
     ParallelConsumer,
     SpringKafka,
+    /// With a batch listener.
+    SpringKafkaBatch,
 }
 
 impl Subject {
     pub(crate) fn is_peer(self) -> bool {
-        matches!(self, Self::ParallelConsumer | Self::SpringKafka)
+        matches!(
+            self,
+            Self::ParallelConsumer | Self::SpringKafka | Self::SpringKafkaBatch
+        )
     }
 }
 
@@ -49,7 +54,13 @@ impl Workload {
             // Spring's retries block the partition, so there would be no latency to measure.
             Self::BadKeys => &[Subject::KafkaRetry, Subject::ParallelConsumer],
             Self::NoOp10x => &[Subject::KafkaRetry],
-            _ => Subject::value_variants(),
+            Self::NoOp => Subject::value_variants(),
+            Self::Slow | Self::Flaky => &[
+                Subject::Limit,
+                Subject::KafkaRetry,
+                Subject::ParallelConsumer,
+                Subject::SpringKafka,
+            ],
         }
     }
 

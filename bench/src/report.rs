@@ -56,10 +56,10 @@ pub(crate) fn rows(results: &Results) -> Vec<Row> {
 
 pub(crate) fn print(rows: &[Row]) {
     println!(
-        "| workload  | subject           | records/s | of limit | records/CPU s |  records | seconds | CPU s | peak MB | p99 ms |"
+        "| workload  | subject            | records/s | of limit | records/CPU s |  records | seconds | CPU s | peak MB | p99 ms |"
     );
     println!(
-        "|-----------|-------------------|----------:|---------:|--------------:|---------:|--------:|------:|--------:|-------:|"
+        "|-----------|--------------------|----------:|---------:|--------------:|---------:|--------:|------:|--------:|-------:|"
     );
     for row in rows {
         let limit = rows
@@ -68,7 +68,7 @@ pub(crate) fn print(rows: &[Row]) {
         let share =
             limit.map(|limit| format!("{:.3}", row.records_per_second / limit.records_per_second));
         println!(
-            "| {:9} | {:17} | {:9.0} | {:>8} | {:13.0} | {:8} | {:7.1} | {:5.1} | {:7.0} | {:>6} |",
+            "| {:9} | {:18} | {:9.0} | {:>8} | {:13.0} | {:8} | {:7.1} | {:5.1} | {:7.0} | {:>6} |",
             name(&row.workload),
             name(&row.subject),
             row.records_per_second,

@@ -25,7 +25,7 @@ public final class Main {
     // Spring would be through a no-op topic before it is warm, so it first reads it in other
     // groups.
     // All else warms up as it goes, which also keeps the start of its threads out of the figures.
-    boolean rehearses = trial.subject().equals("spring-kafka") && trial.callMs() == 0;
+    boolean rehearses = trial.subject().startsWith("spring-kafka") && trial.callMs() == 0;
     double warmUp = trial.warmUpSeconds();
     for (int pass = 0; rehearses && warmUp > 0; pass++) {
       var handler = new Handler(trial);

@@ -26,20 +26,22 @@ final class Peers {
   static Runnable start(Trial trial, String group, Handler handler) {
     return switch (trial.subject()) {
       case "parallel-consumer" -> parallelConsumer(trial, group, handler);
-      case "spring-kafka" -> springKafka(trial, group, handler);
+      case "spring-kafka", "spring-kafka-batch" -> springKafka(trial, group, handler);
       default -> throw new IllegalArgumentException("no such peer: " + trial.subject());
     };
   }
 
   private static Runnable parallelConsumer(Trial trial, String group, Handler handler) {
     // A unit of concurrency is a thread. Threads that never wait only get in each other's way.
-    int threads = trial.callMs() == 0 ? Integer.getInteger("threads", 16) : trial.concurrency();
+    int threads = trial.callMs() == 0 ? 4 : trial.concurrency();
+    // With so few threads it needs a fixed buffer. With many, its own sizing (0) is faster.
+    int buffer = trial.callMs() == 0 ? 30_000 : 0;
     var options =
         ParallelConsumerOptions.<Integer, byte[]>builder()
             .consumer(new KafkaConsumer<>(trial.consumerProperties(group)))
             .ordering(ParallelConsumerOptions.ProcessingOrder.KEY)
             .maxConcurrency(threads)
-            .messageBufferSize(Integer.getInteger("buffer", 0))
+            .messageBufferSize(buffer)
             .retryDelayProvider(failed -> Duration.ofMillis(trial.backoffMs()))
             .build();
     var processor = ParallelStreamProcessor.createEosStreamProcessor(options);
@@ -74,8 +76,7 @@ final class Peers {
           }
         };
     // A batch listener is Spring's fastest, and will do where no call fails or takes time.
-    properties.setMessageListener(
-        trial.callMs() == 0 && !Boolean.getBoolean("singles") ? batches : singles);
+    properties.setMessageListener(trial.subject().endsWith("-batch") ? batches : singles);
     var errors =
         new DefaultErrorHandler(
             new FixedBackOff(trial.backoffMs(), FixedBackOff.UNLIMITED_ATTEMPTS));
@@ -84,7 +85,7 @@ final class Peers {
     var consumers =
         new DefaultKafkaConsumerFactory<Integer, byte[]>(trial.consumerProperties(group));
     var container = new ConcurrentMessageListenerContainer<>(consumers, properties);
-    container.setConcurrency(Integer.getInteger("members", PARTITIONS));
+    container.setConcurrency(PARTITIONS);
     container.setCommonErrorHandler(errors);
     container.start();
     return container::stop;

@@ -30,7 +30,7 @@ record Trial(
     properties.put("value.deserializer", ByteArrayDeserializer.class);
     properties.put("auto.offset.reset", "earliest");
     properties.put("enable.auto.commit", "false");
-    properties.put("max.poll.records", Integer.getInteger("poll", 5000));
+    properties.put("max.poll.records", 5000);
     properties.put("fetch.max.wait.ms", 10);
     properties.put("receive.buffer.bytes", -1);
     return properties;
