@@ -34,9 +34,13 @@ pub(crate) struct Process {
 }
 
 fn this_program() -> Result<Command> {
-    Ok(Command::new(
-        std::env::current_exe().context("cannot find this program's own file")?,
-    ))
+    let file = std::env::current_exe().context("cannot find this program's own file")?;
+    // A rebuild replaces the file. Linux still has the one that is running.
+    Ok(Command::new(if file.exists() {
+        file
+    } else {
+        "/proc/self/exe".into()
+    }))
 }
 
 /// The command that makes this binary `service`.

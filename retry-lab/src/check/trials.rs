@@ -235,16 +235,14 @@ impl Trial {
                 done(),
             ],
             Self::Sigkill => vec![
-                Step::Hold(Hold {
-                    calls: Some(1),
-                    ..Hold::default()
-                }),
+                // All of them, so that a retry cannot deliver the record in hand before the kill.
+                Step::Hold(Hold::default()),
                 // A program with a short time-out of its own may hang up between two samples.
                 Wait(Condition(vec![
                     at_least(Measure::Held, 1),
                     Test::Elapsed(seconds(10)),
                 ])),
-                pause(timing.timeout.mul_f64(0.8)),
+                pause(timing.timeout.mul_f64(0.75)),
                 Kill(a()),
                 Stop(producer()),
                 Release(Flag(true)),

@@ -211,9 +211,7 @@ impl Lab<'_> {
 
     async fn wait_for(&mut self, condition: &Condition) -> Played {
         let started = Instant::now();
-        let patience = condition
-            .time_limit()
-            .map_or(self.plan.patience, |_| Duration::MAX);
+        let patience = condition.time_limit().unwrap_or(self.plan.patience);
         let holds = |lab: &Lab<'_>| condition.0.iter().any(|test| lab.passes(test, started));
         // With every member crashed, only time can still pass.
         let is_hopeless =
@@ -265,16 +263,22 @@ impl Lab<'_> {
         loop {
             // In this order: a sample taken after an exit has all that the process did.
             self.stage.reap().await?;
-            self.observer.sample(&self.stage).await;
+            // A slow broker must not stretch a pause: the next step may have to meet a call in flight.
+            let time_left = patience.saturating_sub(started.elapsed());
+            _ = tokio::time::timeout(time_left, self.observer.sample(&self.stage)).await;
             self.progress.set_message(format!(
                 "{}  {}",
                 self.observer.summary(),
                 self.stage.journal.last()
             ));
+            let is_late = started.elapsed() >= patience;
+            if is_late {
+                self.stage.reap().await?;
+            }
             if holds(self) {
                 return Ok(Ok(()));
             }
-            if started.elapsed() >= patience {
+            if is_late {
                 return Ok(Err(format!(
                     "not within {} ({})",
                     Short(patience),
