@@ -150,7 +150,7 @@ fn real_kafka_kills_and_a_broker_restart_cost_no_record() {
 }
 
 #[test]
-#[ignore = "needs a real Kafka and 15 minutes: make test-long"]
+#[ignore = "needs a real Kafka and 20 minutes: make test-long"]
 fn long_100_000_records_under_each_protocol() {
     for protocol in PROTOCOLS {
         with_clean_stops(100_000, protocol);
