@@ -1,7 +1,7 @@
 //! # Lesson: retry inside the loop for too long, be evicted, start over
 //!
 //! - **What it does:** 21 calls of 4 s for each record, between two polls that must be at most
-//!   60 s apart. When its commit is refused, it makes a new consumer from scratch.
+//!   60 s apart. When it learns of its eviction, it makes a new consumer from scratch.
 //! - **What it guarantees:** nothing is lost, but only because nothing is ever committed.
 //! - **How it fails:** after 60 s librdkafka takes the loop for dead and leaves the group. The
 //!   commit at 84 s is refused, the new consumer reads the same record, and so on for ever.
@@ -56,12 +56,12 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
         // All that a new consumer knows is the group's commit, and that has not moved.
         let consumer = Member::join(&settings)?;
         rounds.begin();
-        consume_until_refused(&consumer, &settings, &service, &mut rounds, shutdown)?;
+        consume_until_evicted(&consumer, &settings, &service, &mut rounds, shutdown)?;
     }
     Ok(())
 }
 
-fn consume_until_refused(
+fn consume_until_evicted(
     consumer: &Member,
     settings: &ConsumerSettings,
     service: &Service,
@@ -104,7 +104,7 @@ fn consume_until_refused(
             } else {
                 consumer.commit_consumer_state(CommitMode::Sync)
             };
-            if !log_commit(consumer, result) {
+            if !log_commit(consumer, result) && consumer.is_evicted() {
                 return Ok(());
             }
         }

@@ -37,7 +37,6 @@ pub(crate) enum GiveUp {
 pub(crate) struct Settings {
     pub(crate) topics: Vec<String>,
     pub(crate) policy: Policy,
-
     pub(crate) commit_interval: Duration,
     pub(crate) drain_timeout: Duration,
 }
@@ -62,7 +61,6 @@ impl Settings {
                     bytes: 32 << 20,
                 },
             },
-
             commit_interval: Duration::from_secs(1),
             drain_timeout: Duration::from_secs(5),
         }

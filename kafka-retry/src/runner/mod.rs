@@ -5,7 +5,6 @@ mod workers;
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
-
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 

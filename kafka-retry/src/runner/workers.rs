@@ -41,7 +41,6 @@ struct Slot<F> {
 
 struct Attempt {
     ticket: Ticket,
-
     deadline: Instant,
     span: Span,
 }
