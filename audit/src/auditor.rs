@@ -81,8 +81,8 @@ impl Auditor {
         } = &mut *inner;
         let mut sample = sample?;
         let partitions = lags(&sample.spans, &sample.commits.remove(0)?);
-        if !sample.complete {
-            return Err(Error::Behind(topic.clone()));
+        if let Some(error) = sample.incomplete {
+            return Err(error);
         }
         let ledger = ledgers.entry(group.to_owned()).or_default();
         ledger.refresh(mock, group, topic).await?;

@@ -30,8 +30,8 @@ pub enum Error {
     Broker(String),
     #[error("the topic {0} does not exist")]
     NoTopic(String),
-    #[error("the topic {0} could not be read to its end in time")]
-    Behind(String),
+    #[error("the topic {topic} could not be read to its end: {cause}")]
+    Behind { topic: String, cause: String },
     #[error(transparent)]
     Mock(#[from] common::wire::MockError),
 }

@@ -23,8 +23,8 @@ pub struct Sample {
     pub spans: Spans,
     /// In the order of the groups asked for.
     pub commits: Vec<Result<Commits, Error>>,
-    /// Whether the topic and its dead letters were read to their ends.
-    pub complete: bool,
+    /// Why the topic or its dead letters were not read to their ends.
+    pub incomplete: Option<Error>,
 }
 
 /// Every method blocks. A kept reader fetches only what is new.
@@ -141,8 +141,9 @@ impl Reader {
                 || Tail::new(config, topic, *max_records, records::keep_record),
                 Ok,
             )?;
-            let complete = connection.records.insert(tail).catch_up(&spans, patience)?;
-            connection.letters_complete = reader.read_letters(connection, recreated, patience)?;
+            let records_behind = connection.records.insert(tail).catch_up(&spans, patience)?;
+            let letters_behind = reader.read_letters(connection, recreated, patience)?;
+            connection.letters_complete = letters_behind.is_none();
 
             let commits = commits
                 .into_iter()
@@ -150,7 +151,7 @@ impl Reader {
             Ok(Sample {
                 spans,
                 commits: commits.collect(),
-                complete: complete && connection.letters_complete,
+                incomplete: records_behind.or(letters_behind),
             })
         })
     }
@@ -227,21 +228,27 @@ impl Reader {
         letters
     }
 
+    /// Says why, if it does not get to their end.
     fn read_letters(
         &self,
         connection: &mut Connection,
         recreated: bool,
         patience: Duration,
-    ) -> Result<bool, Error> {
+    ) -> Result<Option<Error>, Error> {
         let Some(topic) = &self.dead_letter_topic else {
-            return Ok(true);
+            return Ok(None);
         };
         let kept = connection.letters.take();
         let partitions = match broker::partition_ids(&connection.client, topic) {
             Ok(partitions) => partitions,
-            Err(Error::NoTopic(_)) => return Ok(true),
+            Err(Error::NoTopic(_)) => return Ok(None),
             // Lag can still be told without the right to read this topic, but loss cannot.
-            Err(_) => return Ok(false),
+            Err(error) => {
+                return Ok(Some(Error::Behind {
+                    topic: topic.clone(),
+                    cause: error.to_string(),
+                }));
+            }
         };
         let spans = broker::spans(&connection.client, topic, &partitions)?;
         let kept = kept.filter(|tail| !recreated && !tail.is_ahead_of(&spans));

@@ -1,6 +1,6 @@
 //! What the audit keeps of a topic's records, and of its dead letters.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::Arc;
 
@@ -43,6 +43,10 @@ pub struct DeadLetters {
     pub records: BTreeMap<RecordId, Option<i64>>,
     /// How many letters without headers there are for each [`Record::content_hash`].
     pub by_content: BTreeMap<u64, usize>,
+    /// Of the letters that name no group, and so may be anyone's: the records that they name,
+    pub unclaimed_records: BTreeSet<RecordId>,
+    /// or without headers their [`Record::content_hash`].
+    pub unclaimed_contents: BTreeSet<u64>,
     /// Letters written before this time may be missing.
     pub complete_since_ms: i64,
 }
@@ -124,18 +128,21 @@ impl Tail<Letter> {
         nameless_too: bool,
         now_ms: i64,
     ) -> DeadLetters {
-        let origins = self
-            .kept
-            .values()
-            .flatten()
-            .filter_map(|letter| letter.origin.as_ref());
-        let ours = origins.filter(|origin| {
-            *origin.topic == *topic.as_bytes()
-                && origin
-                    .group
-                    .as_deref()
-                    .map_or(nameless_too, |name| name == group.as_bytes())
-        });
+        let mut letters = DeadLetters::default();
+        for letter in self.kept.values().flatten() {
+            match &letter.origin {
+                None if nameless_too => {
+                    *letters.by_content.entry(letter.content_hash).or_default() += 1
+                }
+                None => _ = letters.unclaimed_contents.insert(letter.content_hash),
+                Some(origin) if *origin.topic != *topic.as_bytes() => {}
+                Some(origin) => match origin.group.as_deref() {
+                    Some(name) if name != group.as_bytes() => {}
+                    None if !nameless_too => _ = letters.unclaimed_records.insert(origin.record),
+                    _ => _ = letters.records.insert(origin.record, origin.timestamp_ms),
+                },
+            }
+        }
         let cut_short = self
             .kept
             .iter()
@@ -143,21 +150,7 @@ impl Tail<Letter> {
         // A letter is written after its record, so one that is gone was about an older record.
         let horizons =
             cut_short.map(|(_, kept)| kept.front().map_or(now_ms, |letter| letter.written_ms));
-        let mut by_content = BTreeMap::new();
-        for letter in self
-            .kept
-            .values()
-            .flatten()
-            .filter(|letter| nameless_too && letter.origin.is_none())
-        {
-            *by_content.entry(letter.content_hash).or_default() += 1;
-        }
-        DeadLetters {
-            by_content,
-            records: ours
-                .map(|origin| (origin.record, origin.timestamp_ms))
-                .collect(),
-            complete_since_ms: horizons.max().unwrap_or(0),
-        }
+        letters.complete_since_ms = horizons.max().unwrap_or(0);
+        letters
     }
 }

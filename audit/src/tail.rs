@@ -8,6 +8,7 @@ use rdkafka::error::KafkaResult;
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{ClientConfig, Message, Offset};
 
+use crate::Error;
 use crate::broker::{self, Client, Spans};
 
 const POLL: Duration = Duration::from_millis(20);
@@ -29,6 +30,8 @@ pub(crate) struct Tail<T> {
     pub(crate) cut_short: BTreeMap<i32, bool>,
     /// Whether the last reading got to the end.
     pub(crate) complete: bool,
+    /// The client's last error since a record came.
+    last_error: Option<String>,
 }
 
 impl<T> Tail<T> {
@@ -47,6 +50,7 @@ impl<T> Tail<T> {
             next: BTreeMap::new(),
             cut_short: BTreeMap::new(),
             complete: false,
+            last_error: None,
         })
     }
 
@@ -57,8 +61,12 @@ impl<T> Tail<T> {
             .any(|(partition, &next)| spans.get(partition).is_none_or(|span| span.end < next))
     }
 
-    /// Reads up to the ends in `spans`, and returns whether it got there within `patience`.
-    pub(crate) fn catch_up(&mut self, spans: &Spans, patience: Duration) -> KafkaResult<bool> {
+    /// Reads up to the ends in `spans`. If it does not get there within `patience`, it says why.
+    pub(crate) fn catch_up(
+        &mut self,
+        spans: &Spans,
+        patience: Duration,
+    ) -> KafkaResult<Option<Error>> {
         let each = (self.max_records / spans.len().max(1)).max(LEAST_PER_PARTITION);
         self.assign(spans, each)?;
         self.complete = false;
@@ -73,12 +81,18 @@ impl<T> Tail<T> {
         }
         while is_behind(&self.next) {
             if Instant::now() > deadline {
-                return Ok(false);
+                return Ok(Some(Error::Behind {
+                    topic: self.topic.clone(),
+                    cause: self
+                        .last_error
+                        .clone()
+                        .unwrap_or_else(|| "there is more than could be read in time".to_owned()),
+                }));
             }
             self.poll(POLL, each)?;
         }
         self.complete = true;
-        Ok(true)
+        Ok(None)
     }
 
     /// Starts on new partitions, and jumps over whatever would be dropped as soon as it is read.
@@ -107,6 +121,7 @@ impl<T> Tail<T> {
     fn poll(&mut self, timeout: Duration, each: usize) -> KafkaResult<()> {
         match self.client.poll(timeout) {
             Some(Ok(message)) => {
+                self.last_error = None;
                 let partition = message.partition();
                 let next = self.next.entry(partition).or_default();
                 if message.offset() >= *next {
@@ -120,7 +135,7 @@ impl<T> Tail<T> {
                 }
             }
             // The client heals by itself, and the deadline covers the rest.
-            Some(Err(_)) => {}
+            Some(Err(error)) => self.last_error = Some(error.to_string()),
             // A transaction's marker has an offset but is no record: only the position passes it.
             None => {
                 for entry in self.client.position()?.elements() {

@@ -4,7 +4,6 @@
 use std::collections::{BTreeSet, HashMap};
 
 use common::wire::RecordId;
-use serde::Serialize;
 
 use crate::witness::{Seen, Witness, with_gaps};
 use crate::{DeadLetters, LedgerCopy, PartitionLag, Record, Records};
@@ -42,8 +41,7 @@ pub struct Verdict {
 }
 
 /// The one word that tells most about a record.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fate {
     Delivered,
     Duplicated,

@@ -1,6 +1,6 @@
 //! Tells lost from unknown, for a record that the commit has passed with no delivery on record.
 
-use common::wire::{Call, RecordCalls};
+use common::wire::{Call, RecordCalls, RecordId};
 
 use crate::{Evidence, PartitionLag, Record};
 
@@ -104,6 +104,8 @@ pub(crate) struct Witness<'a> {
     evidence: &'a Evidence<'a>,
     first_call_ms: i64,
     last_call_ms: i64,
+    /// For each of the service's downtimes, the group's last call before it.
+    last_calls_before_ms: Vec<i64>,
 }
 
 impl<'a> Witness<'a> {
@@ -112,8 +114,17 @@ impl<'a> Witness<'a> {
         all: impl Iterator<Item = &'a Seen<'a>> + Clone,
     ) -> Self {
         let times = all.flat_map(|seen| seen.calls).map(|call| call.at_ms);
+        let downtimes = evidence.ledger.facts.downtimes_ms.iter();
+        let last_call_before = |&(from_ms, _): &(i64, i64)| {
+            times
+                .clone()
+                .filter(|&at_ms| at_ms <= from_ms)
+                .max()
+                .unwrap_or(i64::MIN)
+        };
         Self {
             evidence,
+            last_calls_before_ms: downtimes.map(last_call_before).collect(),
             first_call_ms: times.clone().min().unwrap_or(i64::MAX),
             last_call_ms: times.max().unwrap_or(i64::MIN),
         }
@@ -140,7 +151,13 @@ impl<'a> Witness<'a> {
         let among_dropped = facts.dropped.offsets.get(&lag.partition) >= Some(&seen.record.offset);
         let letter_may_be_gone =
             dead_letters.complete_since_ms > 0 && written_by(dead_letters.complete_since_ms);
+        let id = RecordId::new(lag.partition, seen.record.offset);
+        let letter_may_be_ours = dead_letters.unclaimed_records.contains(&id)
+            || dead_letters
+                .unclaimed_contents
+                .contains(&seen.record.content_hash);
         if letter_may_be_gone
+            || letter_may_be_ours
             || (among_dropped && (*whole_history || written_by(facts.dropped.at_ms)))
         {
             return false;
@@ -156,20 +173,22 @@ impl<'a> Witness<'a> {
             return false;
         }
         let Some(gap) = gap else {
-            return true;
+            // A call that failed says nothing of one that succeeded before the ledger began.
+            return written_ms >= facts.started_at_ms;
         };
 
         let group_had_begun = gap.follows_a_call || !written_by(self.first_call_ms);
         let skipped = gap.next_call_ms.is_some() && gap.span_ms <= LONGEST_SKIP_MS;
-        let missed_in = |&(from_ms, until_ms): &(i64, i64)| {
+        let missed_in = |(&(from_ms, until_ms), &last_call_ms): (&(i64, i64), &i64)| {
+            // A group that was silent while this record waited had stopped calling by itself.
+            let was_still_calling = last_call_ms.max(written_ms) >= from_ms - LONGEST_SKIP_MS;
             let gap_lasted_until_then = match gap.next_call_ms {
                 Some(next_call_ms) => next_call_ms >= from_ms,
                 None => self.last_call_ms >= until_ms || written_ms >= from_ms - CLOCK_SKEW_MS,
             };
-            !follows_unknown && written_by(until_ms) && gap_lasted_until_then
+            !follows_unknown && was_still_calling && written_by(until_ms) && gap_lasted_until_then
         };
-        !written_by(facts.started_at_ms)
-            && group_had_begun
-            && (skipped || facts.downtimes_ms.iter().any(missed_in))
+        let mut downtimes = facts.downtimes_ms.iter().zip(&self.last_calls_before_ms);
+        !written_by(facts.started_at_ms) && group_had_begun && (skipped || downtimes.any(missed_in))
     }
 }

@@ -164,6 +164,25 @@ fn gaps_from_before_the_ledgers_start_are_unknown() {
     let mut history = History::delivering([0, 6, 8, 9]);
     history.ledger.facts.started_at_ms = written(5);
     history.assert_lost_and_unknown([7], 1..6);
+    // It may have been delivered before, however it fares when it is read again.
+    history.call_at(RecordId::new(0, 4), FAILED, written(6));
+    history.assert_lost_and_unknown([7], 1..6);
+}
+
+#[test]
+fn a_letter_that_names_no_group_leaves_its_record_unknown() {
+    let mut history = History::delivering([0, 1, 3, 5, 6, 7, 8, 9]);
+    history.letters.unclaimed_records = ids([2]);
+    history.assert_lost_and_unknown([4], [2]);
+    history.letters.unclaimed_contents = [7].into();
+    history.assert_lost_and_unknown([], [2, 4]);
+}
+
+#[test]
+fn a_restart_of_the_service_at_the_end_of_a_simulation_accuses_nobody() {
+    let mut history = History::delivering([0, 1, 8, 9]);
+    history.ledger.facts.downtimes_ms = vec![(written(7) + 9, written(8) - 9)];
+    history.assert_lost_and_unknown([], 2..8);
 }
 
 #[test]

@@ -120,7 +120,8 @@ pub fn guard(routes: Router, allowed_hosts: Names) -> Router {
         .layer(DefaultBodyLimit::max(MAX_CONTROL_BYTES))
 }
 
-fn objection(headers: &HeaderMap, only_reads: bool, allowed_hosts: &Names) -> Option<String> {
+/// Why a request may come from another site's page, if it may.
+pub fn objection(headers: &HeaderMap, only_reads: bool, allowed_hosts: &Names) -> Option<String> {
     let host = headers
         .get(header::HOST)
         .map(|host| host.to_str().unwrap_or_default());

@@ -62,7 +62,10 @@ pub fn main() -> ExitCode {
 async fn run(env: Env, shutdown: Shutdown) -> Result<()> {
     let kafka = ConsumerSettings::read(&env)?;
     let settings: Settings = env
-        .or("DEAD_LETTER_TOPIC", format!("{}-dlt", kafka.topic.name))
+        .or(
+            "DEAD_LETTER_TOPIC",
+            kafka::dead_letter_topic(&kafka.topic.name),
+        )
         .read()?;
     if settings.retry_backoff_max_ms.0 < kafka.retry_backoff {
         return Err(env

@@ -62,10 +62,17 @@ impl Tracker {
             .verdict
             .as_ref()
             .is_some_and(|(_, counts)| counts.calls == calls);
-        let has_work = verdict.records > 0;
+        // Between two members of an eviction loop, the group is what it was.
+        let was_simulated = self
+            .verdict
+            .as_ref()
+            .is_some_and(|(_, counts)| counts.simulated);
+        let has_lag = partitions.iter().any(|partition| partition.lag > 0);
+        let is_at_work = (has_lag && (was_simulated || !self.members.are_none()))
+            || self.history.moved_at_ms() > Some(now_ms - FIRST_CALL_MS);
         let since_ms = self
             .silent_since_ms
-            .filter(|_| no_new_call && has_work)
+            .filter(|_| no_new_call && (is_at_work || calls > 0))
             .unwrap_or(now_ms);
         self.silent_since_ms = Some(since_ms);
         let simulated = match calls {
@@ -205,5 +212,65 @@ fn oldest_written(offsets: &PartitionLag, findings: &Findings<'_>) -> Option<Opt
             .get(&RecordId::new(offsets.partition, offset))
             .copied(),
         None => Some(None),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use audit::{DeadLetters, GroupState, Member};
+
+    use super::*;
+
+    /// Whether a group that makes no call for a minute is said to simulate its calls.
+    fn is_simulated(lag: i64, has_member: impl Fn(i64) -> bool) -> bool {
+        let mut tracker = Tracker::default();
+        let record = audit::Record {
+            offset: 0,
+            timestamp_ms: 1,
+            key_hash: None,
+            content_hash: 0,
+            preview: None,
+        };
+        let records = Records::from([(0, [record].into())]);
+        let partitions = [PartitionLag {
+            partition: 0,
+            committed: (lag == 0).then_some(1),
+            start: 0,
+            end: 1,
+            lag,
+        }];
+        let samples = (0..60).map(|second| {
+            let now_ms = second * 1000;
+            let member = has_member(second).then(|| Member {
+                id: String::new(),
+                client_id: String::new(),
+                partitions: vec![0],
+            });
+            tracker.audit(&partitions, &records, &DeadLetters::default(), now_ms);
+            tracker.observe(Findings {
+                now_ms,
+                name: "group",
+                topic: "topic",
+                partitions: &partitions,
+                description: Some(GroupDescription {
+                    state: GroupState::Stable,
+                    members: Vec::from_iter(member),
+                }),
+                records: &records,
+                written_ms: &BTreeMap::new(),
+                cells: 1,
+            })
+        });
+        samples.collect::<Vec<_>>()[59]
+            .verdict
+            .is_some_and(|counts| counts.simulated)
+    }
+
+    #[test]
+    fn only_a_group_with_work_and_a_member_is_said_to_simulate() {
+        assert!(is_simulated(1, |_| true));
+        assert!(is_simulated(1, |second| second < 40));
+        assert!(!is_simulated(0, |_| true));
+        assert!(!is_simulated(1, |_| false));
     }
 }

@@ -87,7 +87,7 @@ pub async fn run(env: &Env, listener: TcpListener, shutdown: Shutdown) -> anyhow
         );
         let dead_letters = settings
             .dead_letter_topic
-            .map_or_else(|| format!("{topic}-dlt"), |name| name.0);
+            .map_or_else(|| kafka::dead_letter_topic(&topic), |name| name.0);
         Reader::new(&config, &topic, Some(&dead_letters), AUDITED_RECORDS)
     } else {
         // With nothing to judge, the few records that fill the strips are enough.

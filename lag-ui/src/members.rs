@@ -23,16 +23,16 @@ pub(crate) enum Event {
 #[derive(Debug)]
 struct Seat {
     partitions: Vec<i32>,
-    /// `None` if it was there at the first sample.
-    joined_at_ms: Option<i64>,
+    first_seen_ms: i64,
+    /// False if it was there at the first sample.
+    was_seen_joining: bool,
 }
 
 #[derive(Debug)]
 struct Eviction {
     at_ms: i64,
-    stayed_ms: Option<i64>,
-    /// Its partitions that have not moved since.
-    stalled: Vec<i32>,
+    /// As far as it was watched.
+    stayed_ms: i64,
     /// Set if it repeats the one before: the time between the two.
     period_ms: Option<i64>,
 }
@@ -42,7 +42,8 @@ pub(crate) struct Members {
     /// The members that hold, or have held, partitions. `None` before the first sample.
     seats: Option<BTreeMap<String, Seat>>,
     empty_since_ms: Option<i64>,
-    last_eviction: Option<Eviction>,
+    /// Of each partition that has not moved since.
+    last_evictions: BTreeMap<i32, Eviction>,
     pub(crate) evictions: u64,
 }
 
@@ -68,14 +69,10 @@ impl Members {
             now_ms
         });
         self.empty_since_ms = members.is_empty().then_some(since_ms);
-        if let Some(last) = &mut self.last_eviction {
-            last.stalled.retain(|id| {
-                history
-                    .partitions
-                    .get(id)
-                    .is_some_and(|progress| progress.moved_at_ms < Some(last.at_ms))
-            });
-        }
+        self.last_evictions.retain(|id, last| {
+            let progress = history.partitions.get(id);
+            progress.is_some_and(|progress| progress.moved_at_ms < Some(last.at_ms))
+        });
 
         let seats = self.seats.get_or_insert_default();
         let gone: Vec<(String, Seat)> = seats
@@ -89,7 +86,8 @@ impl Members {
         {
             let new = Seat {
                 partitions: Vec::new(),
-                joined_at_ms: (!is_first).then_some(now_ms),
+                first_seen_ms: now_ms,
+                was_seen_joining: !is_first,
             };
             let seat = seats.entry(member.id.clone()).or_insert(new);
             let mut partitions = member.partitions.clone();
@@ -107,10 +105,12 @@ impl Members {
     }
 
     fn was_evicted(&mut self, seat: &Seat, history: &History, now_ms: i64) -> bool {
-        let stayed_ms = seat.joined_at_ms.map(|at_ms| now_ms - at_ms);
-        let quiet_ms = stayed_ms
-            .unwrap_or(STUCK_MS)
-            .clamp(SHORTEST_STAY_MS, STUCK_MS);
+        let stayed_ms = now_ms - seat.first_seen_ms;
+        let quiet_ms = if seat.was_seen_joining {
+            stayed_ms.min(STUCK_MS)
+        } else {
+            STUCK_MS
+        };
         let held = || {
             seat.partitions
                 .iter()
@@ -124,39 +124,37 @@ impl Members {
         let stalled: Vec<i32> = waiting.map(|(id, _)| id).collect();
         let has_committed =
             held().any(|(_, progress)| progress.moved_at_ms > Some(now_ms - quiet_ms));
-        if stalled.is_empty()
-            || has_committed
-            || stayed_ms.is_some_and(|stayed_ms| stayed_ms < SHORTEST_STAY_MS)
-        {
+        if stalled.is_empty() || has_committed || stayed_ms < SHORTEST_STAY_MS {
             return false;
         }
-        // A loop runs like a clock. Restarts by hand do not.
-        let repeats = self.last_eviction.take().filter(|last| {
-            let as_long = last
-                .stayed_ms
-                .zip(stayed_ms)
-                .is_none_or(|(before, now)| (before - now).abs() <= before / 4 + 2000);
-            as_long && last.at_ms < now_ms && last.stalled.iter().any(|id| stalled.contains(id))
-        });
-        let period_ms = repeats.map(|last| now_ms - last.at_ms);
-        self.last_eviction = Some(Eviction {
-            at_ms: now_ms,
-            stayed_ms,
-            stalled,
-            period_ms,
-        });
+        for id in stalled {
+            // A loop runs like a clock. Restarts by hand do not.
+            let repeats = self.last_evictions.get(&id).filter(|last| {
+                last.at_ms < now_ms
+                    && (last.stayed_ms - stayed_ms).abs() <= last.stayed_ms / 4 + 2000
+            });
+            let eviction = Eviction {
+                at_ms: now_ms,
+                stayed_ms,
+                period_ms: repeats.map(|last| now_ms - last.at_ms),
+            };
+            self.last_evictions.insert(id, eviction);
+        }
         self.evictions += 1;
         true
     }
 
     /// If members are evicted again and again from the same records: how long each one stays.
     pub(crate) fn eviction_loop_ms(&self, now_ms: i64) -> Option<i64> {
-        let last = self
-            .last_eviction
-            .as_ref()
-            .filter(|last| !last.stalled.is_empty())?;
-        let period_ms = last.period_ms?.max(last.stayed_ms.unwrap_or(0));
-        (now_ms - last.at_ms <= 2 * period_ms).then(|| last.stayed_ms.unwrap_or(period_ms))
+        self.last_evictions.values().find_map(|last| {
+            let period_ms = last.period_ms?.max(last.stayed_ms);
+            (now_ms - last.at_ms <= 2 * period_ms).then_some(last.stayed_ms)
+        })
+    }
+
+    /// Whether the broker has said that there is no member.
+    pub(crate) fn are_none(&self) -> bool {
+        self.empty_since_ms.is_some()
     }
 
     /// A group that assigns its own partitions has no members either, but its commits move.
@@ -184,27 +182,39 @@ mod tests {
         member: impl Fn(i64) -> Option<i64>,
         committed: impl Fn(i64) -> i64,
     ) -> (u64, bool, bool) {
+        after_on_partitions(seconds, |second| vec![member(second)], committed)
+    }
+
+    /// `owners` gives each partition's member.
+    fn after_on_partitions(
+        seconds: i64,
+        owners: impl Fn(i64) -> Vec<Option<i64>>,
+        committed: impl Fn(i64) -> i64,
+    ) -> (u64, bool, bool) {
         let (mut history, mut members) = (History::default(), Members::default());
         for second in 0..=seconds {
             let (end, committed) = (second + 5, committed(second));
-            let partitions = [PartitionLag {
-                partition: 0,
-                committed: Some(committed),
-                start: 0,
-                end,
-                lag: end - committed,
-            }];
+            let (mut partitions, mut present) = (Vec::new(), Vec::new());
+            for (partition, owner) in (0..).zip(owners(second)) {
+                partitions.push(PartitionLag {
+                    partition,
+                    committed: Some(committed),
+                    start: 0,
+                    end,
+                    lag: end - committed,
+                });
+                present.extend(owner.map(|id| Member {
+                    id: id.to_string(),
+                    client_id: String::new(),
+                    partitions: vec![partition],
+                }));
+            }
             history.observe(Observation {
                 now_ms: second * 1000,
                 partitions: &partitions,
                 lag_ms: None,
             });
-            let member = member(second).map(|id| Member {
-                id: id.to_string(),
-                client_id: String::new(),
-                partitions: vec![0],
-            });
-            members.observe(member.as_slice(), &history, second * 1000);
+            members.observe(&present, &history, second * 1000);
         }
         let now_ms = seconds * 1000;
         (
@@ -247,6 +257,25 @@ mod tests {
         let restarted =
             |second| Some([5, 65, 80].iter().filter(|&&at| second >= at).count() as i64);
         assert_eq!(after(90, restarted, |_| 0), (2, false, false));
+    }
+
+    #[test]
+    fn a_restart_after_a_long_stay_and_another_soon_after_are_no_loop() {
+        let restarted = |second| Some(i64::from(second >= 60) + i64::from(second >= 70));
+        assert_eq!(after(75, restarted, |_| 0), (2, false, false));
+    }
+
+    #[test]
+    fn members_on_different_partitions_loop_together_or_in_turn() {
+        for shift in [0, 30] {
+            let two = |second| {
+                vec![
+                    evicted(second),
+                    evicted(second + 84 - shift).map(|id| id + 100),
+                ]
+            };
+            assert!(after_on_partitions(200, two, |_| 0).1, "{shift}");
+        }
     }
 
     #[test]

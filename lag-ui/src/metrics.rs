@@ -1,4 +1,6 @@
 //! `/metrics`. The `kafka_` ones have kafka_exporter's names and labels, so its dashboards work.
+//!
+//! Written straight from the snapshot: a registry would go on serving a group that is stale or gone.
 
 use std::fmt::{Display, Write};
 

@@ -139,13 +139,23 @@ impl Sampler {
         let now_ms = now_ms();
 
         let (mut groups, mut found, mut too_many_groups) = (Vec::new(), Vec::new(), false);
+        let mut unread = Vec::from_iter(sample.incomplete.as_ref().map(Error::to_string));
         for ((name, commits), description) in names.iter().zip(sample.commits).zip(descriptions) {
-            let Ok(commits) = commits else {
-                groups.extend(self.last.group(name).map(|group| Group {
-                    stale: true,
-                    ..group.clone()
-                }));
-                continue;
+            let commits = match commits {
+                Ok(commits) => commits,
+                Err(error) => {
+                    match self.last.group(name) {
+                        Some(group) => groups.push(Group {
+                            stale: true,
+                            ..group.clone()
+                        }),
+                        None if expected.contains(name) => {
+                            unread.push(format!("for the group {name}, {error}"))
+                        }
+                        None => {}
+                    }
+                    continue;
+                }
             };
             let holds_partitions = description
                 .iter()
@@ -194,7 +204,7 @@ impl Sampler {
                         .ask(tracker.ledger.refresh(&mock.client, name, &topic))
                         .is_some()
                 });
-            if mock_answers {
+            if mock_answers && sample.incomplete.is_none() {
                 tracker.audit(
                     &partitions,
                     records,
@@ -222,6 +232,7 @@ impl Sampler {
             topic,
             sampled_at_ms: Some(now_ms),
             problem: None,
+            unread,
             lists_groups,
             records_per_second: self.rate(now_ms, sample.spans.values().map(|span| span.end).sum()),
             spans: sample.spans,

@@ -18,6 +18,8 @@ pub(crate) struct Snapshot {
     pub(crate) sampled_at_ms: Option<i64>,
     /// Why the latest sample failed. The rest is then from the last one that did not.
     pub(crate) problem: Option<String>,
+    /// What the latest sample could not read, although the broker answered.
+    pub(crate) unread: Vec<String>,
     pub(crate) lists_groups: bool,
     pub(crate) spans: Spans,
     pub(crate) records_per_second: Option<f64>,
@@ -73,7 +75,7 @@ pub(crate) struct Counts {
     pub(crate) calls: u64,
     /// The group works, but the mock service gets no calls from it.
     pub(crate) simulated: bool,
-    /// The mock service did not answer: these are the last counts that it backed.
+    /// The mock service did not answer, or the topic was not read to its end: these are older counts.
     pub(crate) stale: bool,
 }
 

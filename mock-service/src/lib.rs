@@ -65,6 +65,7 @@ struct Mock {
     seed: Option<u64>,
     /// The group of a call that names none.
     default_group: Arc<str>,
+    allowed_hosts: Arc<Names>,
 }
 
 struct State {
@@ -118,6 +119,7 @@ pub async fn run(env: &Env, listener: TcpListener, shutdown: Shutdown) -> anyhow
         holds: Holds::default(),
         ledger,
     };
+    let allowed_hosts = settings.allowed_hosts.unwrap_or_default();
     let mock = Mock {
         state: Arc::new(Mutex::new(state)),
         seed: settings.seed.map(|seed| seed.0),
@@ -126,12 +128,10 @@ pub async fn run(env: &Env, listener: TcpListener, shutdown: Shutdown) -> anyhow
             .map(|name| name.0)
             .unwrap_or_default()
             .into(),
+        allowed_hosts: Arc::new(allowed_hosts.clone()),
     };
 
-    let control = web::guard(
-        control::routes().with_state(mock.clone()),
-        settings.allowed_hosts.unwrap_or_default(),
-    );
+    let control = web::guard(control::routes().with_state(mock.clone()), allowed_hosts);
     let routes = Router::new()
         .route("/service", get(service::call).post(service::call))
         .layer(DefaultBodyLimit::max(limits::MAX_RECORD_BYTES))

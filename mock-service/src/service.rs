@@ -52,6 +52,14 @@ pub(crate) async fn call(State(mock): State<Mock>, request: Request) -> Result<R
         ));
     }
     let caller = Caller::from_headers(request.headers(), &mock.default_group)?;
+    // Consumers may know us by any name. A page's POST has an origin, but its GET need not.
+    let may_be_a_page = request.headers().contains_key(header::ORIGIN)
+        || (request.method().is_safe() && (caller.named_group || caller.record.is_some()));
+    if may_be_a_page
+        && let Some(why) = web::objection(request.headers(), false, &mock.allowed_hosts)
+    {
+        return Err(Refusal(StatusCode::FORBIDDEN, why));
+    }
 
     let (ticket, held) = {
         let state = &mut *mock.lock();

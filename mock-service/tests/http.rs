@@ -317,6 +317,20 @@ async fn a_bad_request_is_refused_with_its_reason_and_changes_nothing() {
             415,
             "application/json",
         ),
+        (
+            mock.request(Method::POST, "/service")
+                .header("host", "other.test")
+                .header("origin", "http://other.test"),
+            403,
+            "ALLOWED_HOSTS",
+        ),
+        (
+            mock.request(Method::GET, "/service")
+                .header("host", "other.test")
+                .header("x-consumer-group", "a"),
+            403,
+            "ALLOWED_HOSTS",
+        ),
         (patch("/faults?grup=a", change), 400, "unknown field `grup`"),
         (
             patch("/faults", r#"{"percent_of_error": 200}"#),

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use common::Shutdown;
-use common::kafka::Topic;
+use common::kafka::{Topic, dead_letter_topic};
 use common::settings::{Address, Env, Millis, clean};
+use common::wire::MockClient;
 use nix::sys::signal::Signal;
 use serde::Deserialize;
 
@@ -100,8 +101,16 @@ pub(crate) async fn up(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
         broker.address()
     ));
 
+    // The mock service goes first: its ledger cannot speak for records that are older than it.
+    stack.sort_by_key(|container| container.service.name != MOCK);
     for container in &mut stack {
         container.start(shutdown)?;
+        if container.service.name == MOCK {
+            shutdown
+                .run_until_cancelled(container.wait_for_ledger())
+                .await
+                .transpose()?;
+        }
     }
     let result = supervise(&mut stack, shutdown).await;
     stop(&mut stack).await;
@@ -202,7 +211,7 @@ async fn prepare_embedded(stack: &mut [Container], broker: &mut Broker<'_>) -> R
         );
         let topic = Topic::read(&env).context(name)?;
         let dead_letters = env.effective().get("DEAD_LETTER_TOPIC").map_or_else(
-            || format!("{}-dlt", topic.name),
+            || dead_letter_topic(&topic.name),
             |name| clean(name).to_owned(),
         );
         for name in [
@@ -272,6 +281,22 @@ impl Container {
                 shutdown.cancel();
             }
         })?);
+        Ok(())
+    }
+
+    /// Also returns if the mock service exits, or is not to be reached from here.
+    async fn wait_for_ledger(&mut self) -> Result<()> {
+        let mock = MockClient::new(&format!("http://{}", self.variables["LISTEN_ADDR"]))?;
+        let deadline = Instant::now() + Duration::from_secs(10);
+        while mock.ledger().await.is_err()
+            && Instant::now() < deadline
+            && self
+                .process
+                .as_mut()
+                .is_some_and(|process| process.exit_status().is_none())
+        {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
         Ok(())
     }
 

@@ -101,14 +101,8 @@ async fn a_kept_auditor_follows_commits_records_dead_letters_and_calls() {
         stack.audit(&auditor).await.verdict.dead_lettered,
         ids([3, 4])
     );
-    assert_eq!(
-        stack
-            .audit(&stack.auditor(false))
-            .await
-            .verdict
-            .dead_lettered,
-        ids([3])
-    );
+    let shared = stack.audit(&stack.auditor(false)).await.verdict;
+    assert_eq!((shared.dead_lettered, shared.unknown), (ids([3]), ids([4])));
     assert_eq!(
         auditor
             .describe(&stack.name)

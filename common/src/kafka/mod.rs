@@ -18,7 +18,7 @@ pub use budget::log_poll_budget;
 pub use context::{ClientLog, Context, Hooks, NoHooks, lock, partitions_of};
 pub use member::{Member, log_commit};
 pub use properties::{client_config, is_property_variable, nearest_variable};
-pub use topic::{Topic, TopicName};
+pub use topic::{Topic, TopicName, dead_letter_topic};
 
 use crate::Shutdown;
 use crate::attempts::Retries;

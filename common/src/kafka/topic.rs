@@ -41,6 +41,11 @@ impl FromStr for TopicName {
 
 crate::deserialize_from_str!([] TopicName);
 
+/// The default of `DEAD_LETTER_TOPIC`.
+pub fn dead_letter_topic(topic: &str) -> String {
+    format!("{topic}-dlt")
+}
+
 #[derive(Debug, Clone)]
 pub struct Topic {
     pub name: String,

@@ -77,6 +77,7 @@ pub struct Faults {
 #[serde(default, deny_unknown_fields)]
 pub struct Hold {
     /// Only calls for these partitions, or for `records`.
+    #[serde(deserialize_with = "lenient::partitions")]
     pub partitions: Vec<i32>,
     /// Only calls for these records, or for `partitions`.
     pub records: Vec<RecordId>,
@@ -196,6 +197,13 @@ mod tests {
             ..Faults::default()
         };
         assert_eq!(serde_json::from_str::<Faults>(text).unwrap(), expected);
+    }
+
+    #[test]
+    fn a_holds_partitions_are_read_like_any_other() {
+        let read = |text| serde_json::from_str::<Hold>(text).map(|hold| hold.partitions);
+        assert_eq!(read(r#"{"partitions": ["1", 2]}"#).unwrap(), [1, 2]);
+        assert!(read(r#"{"partitions": [-1]}"#).is_err());
     }
 
     #[test]

@@ -4,8 +4,15 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::settings::{Count, Millis, Percent};
 
+type Partition = Count<0, { i32::MAX as u64 }>;
+
 pub(super) fn partition<'de, D: Deserializer<'de>>(input: D) -> Result<i32, D::Error> {
-    Ok(Count::<0, { i32::MAX as u64 }>::deserialize(input)?.0 as i32)
+    Ok(Partition::deserialize(input)?.0 as i32)
+}
+
+pub(super) fn partitions<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<i32>, D::Error> {
+    let list = Vec::<Partition>::deserialize(input)?;
+    Ok(list.iter().map(|partition| partition.0 as i32).collect())
 }
 
 pub(super) fn offset<'de, D: Deserializer<'de>>(input: D) -> Result<i64, D::Error> {

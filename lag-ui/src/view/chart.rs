@@ -122,6 +122,7 @@ pub(super) fn legend(has_mock: bool) -> Markup {
 /// From and until when each outage lasted: a later outage or a reset ends it early.
 fn outages(changes: &[&FaultChange]) -> Vec<(i64, i64)> {
     let mut outages: Vec<(i64, i64)> = Vec::new();
+    let mut for_all_until_ms = 0;
     for change in changes {
         let length_ms = match (&change.faults, &change.group) {
             (
@@ -131,9 +132,14 @@ fn outages(changes: &[&FaultChange]) -> Vec<(i64, i64)> {
                 }),
                 _,
             ) => *millis as i64,
-            (None, _) => 0,
+            (None, None) => 0,
+            // A group's reset removes only its own faults.
+            (None, Some(_)) => (for_all_until_ms - change.at_ms).max(0),
             _ => continue,
         };
+        if change.group.is_none() {
+            for_all_until_ms = change.at_ms + length_ms;
+        }
         if let Some((_, until_ms)) = outages.last_mut() {
             *until_ms = change.at_ms.min(*until_ms);
         }
@@ -175,4 +181,30 @@ fn paths(points: &[Point], now_ms: i64, span_ms: i64, top: i64) -> (String, Stri
         let _ = write!(area, "M{steps}V{HEIGHT}H{}Z", x(&run[0]));
     }
     (line, area)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_groups_reset_ends_its_own_outage_and_not_the_one_for_all() {
+        let change = |at_ms, group: Option<&str>, outage_ms: Option<u64>| FaultChange {
+            at_ms,
+            group: group.map(str::to_owned),
+            faults: outage_ms.map(|_| Faults {
+                outage_ms,
+                ..Faults::default()
+            }),
+        };
+        let reset = change(20, Some("a"), None);
+        assert_eq!(
+            outages(&[&change(10, Some("a"), Some(45)), &reset]),
+            [(10, 20)]
+        );
+        assert_eq!(
+            outages(&[&change(10, None, Some(45)), &reset]),
+            [(10, 20), (20, 55)]
+        );
+    }
 }

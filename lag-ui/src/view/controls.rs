@@ -113,6 +113,9 @@ pub(super) fn describe(faults: &Faults) -> String {
             .percent_throttled
             .map(|percent| format!("{percent}% get 429")),
         faults
+            .retry_after_seconds
+            .map(|seconds| format!("Retry-After {seconds} s")),
+        faults
             .percent_unanswered
             .map(|percent| format!("{percent}% get no answer")),
     ];

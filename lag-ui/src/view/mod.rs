@@ -127,7 +127,7 @@ pub(crate) fn live(scene: &Scene<'_>) -> Markup {
         @if let Some(mock) = scene.mock { (controls::controls(scene, mock)) }
         main.groups.single[choices.group.is_some()] data-key="groups" {
             @for group in &shown { (card::card(scene, group)) }
-            @if shown.is_empty() && snapshot.problem.is_none() {
+            @if shown.is_empty() && snapshot.problem.is_none() && snapshot.unread.is_empty() {
                 p.empty {
                     @if snapshot.sampled_at_ms.is_none() { "Connecting to the broker…" }
                     @else if choices.group.is_some() { "No such group reads this topic. " a href="/" { "All groups" } }
@@ -167,6 +167,9 @@ fn banners(
         }
         @if let Some(error) = mock.and_then(|mock| mock.error.as_ref()) {
             p.banner data-key="mock" { strong { "The mock service is away, so the verdicts are stale" } ". Last try: " (error) }
+        }
+        @if snapshot.problem.is_none() && !snapshot.unread.is_empty() {
+            p.banner data-key="unread" { strong { "Not all could be read" } ": " (snapshot.unread.join("; ")) "." }
         }
         @if snapshot.too_many_groups {
             p.banner data-key="groups" { "The topic has more groups than the " (MAX_GROUPS) " that this page follows." }

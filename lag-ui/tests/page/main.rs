@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use common::Shutdown;
 use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 use serde_json::{Value, json};
 
 use crate::stack::Stack;
@@ -19,7 +20,7 @@ fn test_broker() -> Option<String> {
 async fn a_loss_shows_everywhere_names_stay_text_and_a_stopped_mock_accuses_nobody() {
     let stack = Stack::start(test_broker(), 1, true).await;
     let group = &format!(r#"<b>"a\b"&{}"#, stack.topic);
-    stack.produce(6, "<script>value</script>");
+    stack.produce(6, "<script>value</script>", 0);
     let poison = json!({"poison": [{"partition": 0, "offset": 1}]});
     assert_eq!(
         stack
@@ -54,7 +55,7 @@ async fn a_loss_shows_everywhere_names_stay_text_and_a_stopped_mock_accuses_nobo
         (&ours["group"], &ours["lag"], &ours["verdict"]["delivered"]),
         (&json!(group), &json!(3), &json!(2))
     );
-    assert!(ours["lag_seconds"].as_f64().unwrap() >= 60.0);
+    assert!(ours["lag_seconds"].as_f64().unwrap() > 0.0);
     assert_eq!(ours["members"].is_null(), stack.embedded.is_some());
     let page = stack.get("/", &[]).await;
     assert!(
@@ -109,7 +110,7 @@ async fn a_loss_shows_everywhere_names_stay_text_and_a_stopped_mock_accuses_nobo
 async fn without_a_mock_it_is_a_lag_page_that_outlasts_the_broker() {
     // Always the embedded broker: it can be taken down.
     let stack = Stack::start(None, 2, false).await;
-    stack.produce(100, "value");
+    stack.produce(100, "value", 60_000);
     let group = &stack
         .groups_when(|groups| {
             groups[0]["lag"] == 200 && groups[0]["lag_seconds"].as_f64() >= Some(60.0)
@@ -144,6 +145,30 @@ async fn without_a_mock_it_is_a_lag_page_that_outlasts_the_broker() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_group_or_topic_that_may_not_be_read_is_named() {
+    // Always the embedded broker: it refuses on request.
+    let stack = Stack::start(None, 1, false).await;
+    let broker = stack.embedded.as_ref().unwrap();
+    let refuse = |request, error| broker.request_errors(request, &[error; 1000]);
+    refuse(
+        RDKafkaApiKey::OffsetFetch,
+        RDKafkaRespErr::RD_KAFKA_RESP_ERR_GROUP_AUTHORIZATION_FAILED,
+    );
+    refuse(
+        RDKafkaApiKey::Fetch,
+        RDKafkaRespErr::RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED,
+    );
+    stack.produce(1, "value", 0);
+    stack
+        .get_when("/", |page| {
+            page.contains("Group authorization failed")
+                && page.contains("Topic authorization failed")
+        })
+        .await;
+    stack.stop().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs a real broker: make test-kafka"]
 async fn real_kafka_groups_are_found_and_their_eviction_loops_recognised_under_both_protocols() {
     let stack = Stack::start(
@@ -152,7 +177,7 @@ async fn real_kafka_groups_are_found_and_their_eviction_loops_recognised_under_b
         false,
     )
     .await;
-    stack.produce(3, "value");
+    stack.produce(3, "value", 60_000);
     let done = Shutdown::new();
     let loops = ["classic", "consumer"].map(|protocol| {
         let mut config = stack.config.clone();
@@ -207,13 +232,13 @@ async fn real_kafka_groups_are_found_and_their_eviction_loops_recognised_under_b
 #[ignore = "takes a minute: make test-long"]
 async fn long_fifty_groups_of_a_hundred_partitions_are_all_shown() {
     let stack = Stack::start(test_broker(), 100, true).await;
-    stack.produce(50, "value");
+    stack.produce(400, "value", 0);
     for index in 0..50 {
         let group = format!("{}-{index:02}", stack.topic);
         for partition in 0..100 {
-            stack.call(&group, partition, index).await;
+            stack.call(&group, partition, 350 + index).await;
         }
-        stack.commit(&group, index + 1);
+        stack.commit(&group, 351 + index);
     }
     let groups = stack
         .groups_when(|groups| groups[49]["lag"] == 0 && groups[49]["verdict"]["delivered"] == 100)

@@ -81,6 +81,8 @@ impl Stack {
         let (env, stop) = (Env::new(lag_ui::DEFAULTS, variables), stop_page.clone());
         tokio::spawn(async move { lag_ui::run(&env, page_listener, stop).await.unwrap() });
         let http = reqwest::Client::builder().no_proxy().build().unwrap();
+        // The ledger has begun once it answers.
+        http.get(format!("{mock}/health")).send().await.unwrap();
         Self {
             embedded,
             config,
@@ -94,15 +96,15 @@ impl Stack {
         }
     }
 
-    /// `count` records in every partition, written a minute ago.
-    pub(crate) fn produce(&self, count: i32, value: &str) {
+    /// `count` records in every partition, written `age_ms` ago.
+    pub(crate) fn produce(&self, count: i32, value: &str, age_ms: i64) {
         let producer: BaseProducer = self.config.create().unwrap();
         for index in 0..count * self.partitions {
             let record = BaseRecord::to(&self.topic)
                 .partition(index % self.partitions)
                 .key(value)
                 .payload(value);
-            producer.send(record.timestamp(now_ms() - 60_000)).unwrap();
+            producer.send(record.timestamp(now_ms() - age_ms)).unwrap();
         }
         producer.flush(WAIT).unwrap();
     }
@@ -152,13 +154,22 @@ impl Stack {
     }
 
     pub(crate) async fn groups_when(&self, condition: impl Fn(&Value) -> bool) -> Value {
+        let parse = |text: &str| serde_json::from_str(text).unwrap();
+        parse(
+            &self
+                .get_when("/api/groups", |text| condition(&parse(text)))
+                .await,
+        )
+    }
+
+    pub(crate) async fn get_when(&self, path: &str, condition: impl Fn(&str) -> bool) -> String {
         let deadline = Instant::now() + WAIT;
         loop {
-            let groups = serde_json::from_str(&self.get("/api/groups", &[]).await).unwrap();
-            if condition(&groups) {
-                return groups;
+            let text = self.get(path, &[]).await;
+            if condition(&text) {
+                return text;
             }
-            assert!(Instant::now() < deadline, "{groups:#}");
+            assert!(Instant::now() < deadline, "{text}");
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
     }

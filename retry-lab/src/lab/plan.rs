@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use common::attempts::Retries;
+use common::kafka::dead_letter_topic;
 use common::settings::{Count, Env, Flag, Millis, Rate};
 use common::time::Short;
 use serde::Deserialize;
@@ -67,7 +68,7 @@ impl Plan {
             .take(60)
             .collect();
         let topic = format!("retry-lab-{name}-{:012x}", rand::random::<u64>() >> 16);
-        let (group, dead_letter_topic) = (format!("{topic}-group"), format!("{topic}-dlt"));
+        let (group, dead_letter_topic) = (format!("{topic}-group"), dead_letter_topic(&topic));
         Self {
             program,
             timeline,

@@ -167,11 +167,9 @@ fn long_check_tells_the_lessons_apart() {
         all_trials("no-retry-consumer", 1).0,
         set(["flaky:lost", "outage:lost", "poison:lost"])
     );
-    // It also leaves the group after any refused commit, which a rebalance may or may not bring.
-    let (failing, _) = all_trials("max-poll-internal-raising-consumer", 1);
-    assert!(
-        failing.is_superset(&set(["outage:evicted", "poison:lost"])),
-        "{failing:?}"
+    assert_eq!(
+        all_trials("max-poll-internal-raising-consumer", 1).0,
+        set(["outage:evicted", "poison:lost"])
     );
     for service in ["infinite-retries-consumer", "resilient-consumer"] {
         let (_, reports) = all_trials(service, 0);
