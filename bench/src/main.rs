@@ -41,7 +41,7 @@ struct Options {
     /// Records for no-op. Slow and flaky take a fifth of this
     #[arg(long, default_value_t = 5_000_000, value_parser = value_parser!(u64).range(5..=1_000_000_000))]
     records: u64,
-    /// How long a peer, or bad-keys, is measured at most. The warm-up before it takes as long
+    /// How long a peer, or bad-keys, is measured at most. The warm-up takes as long; for bad-keys, four times as long
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
     seconds: u32,
     /// Runs one trial, given as JSON, in this process
@@ -237,7 +237,8 @@ impl Bench<'_> {
             } else {
                 STALLED_SECONDS
             },
-            warm_up_seconds: self.options.seconds.into(),
+            // A cold JVM falls behind a steady producer, and that backlog must not count as latency.
+            warm_up_seconds: f64::from(self.options.seconds) * if steady { 4.0 } else { 1.0 },
             call_ms: workload.call_ms(),
             failure_percent: if workload == Workload::Flaky { 10 } else { 0 },
             steady,

@@ -13,6 +13,12 @@ use tokio::task::LocalSet;
 use crate::handler::{Handler, fails};
 use crate::plan::{Measurement, Subject, Trial};
 
+/// librdkafka allocates each record on one thread and frees it on another, which glibc's allocator
+/// does under a lock. The `override` feature replaces it for C code too.
+#[cfg(feature = "mimalloc")]
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 pub(crate) fn run(trial: Trial) -> Result<Measurement> {
     // The process ends with this trial, and tasks need what lives for good.
     let trial: &Trial = Box::leak(Box::new(trial));
