@@ -18,12 +18,14 @@ ARG tls=false
 ARG profile=dev
 ENV CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_DEBUG=false CARGO_PROFILE_DEV_DEBUG_ASSERTIONS=false
 WORKDIR /src
+# librdkafka is optimised whatever the profile, which takes about eight times as long as -O0.
 RUN case "$tls" in \
       true) features='--features tls' ;; \
       false) features= ;; \
       *) echo "the build argument tls is '$tls'; it must be true or false" >&2; exit 1 ;; \
     esac \
-    && echo "cargo build --locked --package retry-lab --profile $profile $features" >/build.sh
+    && if [ "$profile" = dev ]; then echo "export CFLAGS='-O0 -g0'" >/build.sh; fi \
+    && echo "cargo build --locked --package retry-lab --profile $profile $features" >>/build.sh
 COPY --from=skeleton /src .
 RUN sh /build.sh 2>&1
 COPY . .
