@@ -151,6 +151,9 @@ services:
     command: service producer
     depends_on:
       kafka: { condition: service_healthy }
+      # The ledger must be older than the records. And without BuildKit, Compose builds in this
+      # order: two services that came first would each compile the workspace.
+      mock-service: { condition: service_healthy }
     environment:
       KAFKA_BOOTSTRAP_SERVER: kafka:9092
       KAFKA_PARTITION: 4 # when it creates the topic
