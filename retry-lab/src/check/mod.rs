@@ -7,6 +7,7 @@ mod trials;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use card::{Concern, Grade};
@@ -92,12 +93,13 @@ pub(crate) async fn check(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
         Progress::default(),
         shutdown.child_token(),
     );
-    let grade = async |trial: Trial| -> Result<Option<Grade>> {
+    let grade = async |trial: Trial, extra_patience: Duration| -> Result<Option<Grade>> {
         if abort.is_cancelled() {
             return Ok(None);
         }
         let program = Program::Command(args.command[0].clone(), args.command[1..].to_vec());
-        let plan = trial.plan(program, timing, cluster);
+        let mut plan = trial.plan(program, timing, cluster);
+        plan.patience += extra_patience;
         let outcome = lab::run(
             &plan,
             cluster,
@@ -119,13 +121,17 @@ pub(crate) async fn check(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
     let mut chosen = Trial::ALL
         .into_iter()
         .filter(|trial| args.trials.is_empty() || args.trials.contains(trial));
-    let mut grades = Vec::from_iter(grade(chosen.next().unwrap_or(Trial::Steady)).await?);
+    let started = Instant::now();
+    let mut grades =
+        Vec::from_iter(grade(chosen.next().unwrap_or(Trial::Steady), Duration::ZERO).await?);
+    // A program that is slow to start, as a JVM is, is slower still beside others of its kind.
+    let extra_patience = started.elapsed().min(Duration::from_secs(60)) * args.jobs.into();
     logs.disable_cleanup(true);
     let mut not_run: Vec<Trial> = chosen.collect();
     if grades.iter().all(Grade::is_wired_up) {
         // The longest stand last, and start first.
         let results: Vec<_> = stream::iter(not_run.drain(..).rev())
-            .map(&grade)
+            .map(|trial| grade(trial, extra_patience))
             .buffer_unordered(args.jobs.into())
             .collect()
             .await;

@@ -145,6 +145,19 @@ fn long_a_second_instance_that_never_joins_is_no_pass() {
 }
 
 #[test]
+#[ignore = "needs a minute: make test-long"]
+fn long_a_program_that_starts_slowly_beside_others_is_waited_for() {
+    let script = r#"case $KAFKA_TOPIC in *steady*) sleep 5 ;; *) sleep 35 ;; esac
+        exec "$0" service resilient-consumer"#;
+    assert_eq!(
+        check("--trial steady,poison", &["sh", "-c", script, RETRY_LAB], 0)
+            .1
+            .len(),
+        2
+    );
+}
+
+#[test]
 fn a_program_that_omits_the_header_is_told_so() {
     let script = r#"address=${KAFKA_EXTERNAL_SERVICE_URL#http://}; address=${address%/*}
         exec 3<>"/dev/tcp/${address/:/\/}"
