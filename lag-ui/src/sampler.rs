@@ -144,16 +144,14 @@ impl Sampler {
             let commits = match commits {
                 Ok(commits) => commits,
                 Err(error) => {
-                    match self.last.group(name) {
-                        Some(group) => groups.push(Group {
-                            stale: true,
-                            ..group.clone()
-                        }),
-                        None if expected.contains(name) => {
-                            unread.push(format!("for the group {name}, {error}"))
-                        }
-                        None => {}
+                    let shown = self.last.group(name);
+                    if shown.is_some() || expected.contains(name) {
+                        unread.push(format!("for the group {name}, {error}"));
                     }
+                    groups.extend(shown.map(|group| Group {
+                        stale: true,
+                        ..group.clone()
+                    }));
                     continue;
                 }
             };
