@@ -160,15 +160,18 @@ impl Trial {
         };
 
         let before = match self {
-            Self::Steady => vec![Produce(Count(8))],
-            Self::Poison => vec![Step::Faults(Faults {
-                poison: Some(vec![POISON]),
-                ..Faults::default()
-            })],
-            _ => Vec::new(),
+            Self::Steady => vec![Produce(Count(8)), Start(producer())],
+            // No producer runs: behind the backlog of a slow start, a few retries would look endless.
+            Self::Poison => vec![
+                Step::Faults(Faults {
+                    poison: Some(vec![POISON]),
+                    ..Faults::default()
+                }),
+                Produce(Count(8)),
+            ],
+            _ => vec![Start(producer())],
         };
         let start = vec![
-            Start(producer()),
             Start(a()),
             Wait(Condition(vec![at_least(Measure::Calls, 1)])),
         ];
@@ -212,7 +215,7 @@ impl Trial {
                     Test::Done,
                     Test::Elapsed(timing.poll_interval + seconds(8)),
                 ]);
-                vec![Produce(Count(40)), Stop(producer()), Wait(done_or_blocked)]
+                vec![Produce(Count(40)), Wait(done_or_blocked)]
             }
             Self::Scale => [
                 scale_out(),
