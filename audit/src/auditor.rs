@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use common::wire::MockClient;
+use mock_service::api::MockClient;
 use rdkafka::ClientConfig;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio::task::JoinError;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use common::wire::{LedgerPage, LedgerQuery, MockClient, MockError, RecordCalls, RecordId};
+use mock_service::api::{LedgerPage, LedgerQuery, MockClient, MockError, RecordCalls, RecordId};
 
 #[derive(Debug, Clone, Default)]
 pub struct LedgerCopy {

@@ -33,7 +33,7 @@ pub enum Error {
     #[error("the topic {topic} could not be read to its end: {cause}")]
     Behind { topic: String, cause: String },
     #[error(transparent)]
-    Mock(#[from] common::wire::MockError),
+    Mock(#[from] mock_service::api::MockError),
 }
 
 impl From<rdkafka::error::KafkaError> for Error {

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use common::wire::{RecordId, now_ms};
+use mock_service::api::{RecordId, now_ms};
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::{ClientConfig, Offset};
 

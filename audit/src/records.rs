@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::Arc;
 
-use common::wire::RecordId;
+use mock_service::api::RecordId;
 use rdkafka::Message;
 use rdkafka::message::BorrowedMessage;
 

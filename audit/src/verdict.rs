@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use common::wire::RecordId;
+use mock_service::api::RecordId;
 
 use crate::witness::{Seen, Witness, with_gaps};
 use crate::{DeadLetters, LedgerCopy, PartitionLag, Record, Records};

@@ -1,6 +1,6 @@
 //! Tells lost from unknown, for a record that the commit has passed with no delivery on record.
 
-use common::wire::{Call, RecordCalls, RecordId};
+use mock_service::api::{Call, RecordCalls, RecordId};
 
 use crate::{Evidence, PartitionLag, Record};
 

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use audit::{DeadLetters, Evidence, LedgerCopy, Record, Records, Span, Verdict, judge, lags};
-use common::wire::{Call, Outcome, RecordCalls, RecordId};
+use mock_service::api::{Call, CallOutcome, RecordCalls, RecordId};
 use proptest::prelude::*;
 
-const FAILED: Outcome = Outcome::Failed(500);
-const OK: Outcome = Outcome::Accepted;
+const FAILED: CallOutcome = CallOutcome::Failed(500);
+const OK: CallOutcome = CallOutcome::Accepted;
 
 /// Two partitions. The record at offset N is written at `written(N)`, and the ledger began at 0.
 #[derive(Debug, Clone, Default)]
@@ -69,7 +69,7 @@ impl History {
         self.ledger.records.entry(record).or_insert(new)
     }
 
-    fn call_at(&mut self, record: RecordId, outcome: Outcome, at_ms: i64) {
+    fn call_at(&mut self, record: RecordId, outcome: CallOutcome, at_ms: i64) {
         self.calls += 1;
         let call = Call {
             attempt: 1,
@@ -80,7 +80,7 @@ impl History {
         self.entry(record).calls.push(call);
     }
 
-    fn call(&mut self, offset: i64, outcome: Outcome) {
+    fn call(&mut self, offset: i64, outcome: CallOutcome) {
         self.call_at(RecordId::new(0, offset), outcome, written(offset) + 5);
     }
 
@@ -262,7 +262,7 @@ prop_compose! {
     fn any_history()(
         keys in prop::collection::vec(prop::option::of(0..3_u64), 8),
         commits in [0..=8_i64, 0..=8_i64],
-        calls in prop::collection::vec((record_id(), prop::sample::select(vec![OK, FAILED, Outcome::Unanswered, Outcome::Abandoned])), 0..30),
+        calls in prop::collection::vec((record_id(), prop::sample::select(vec![OK, FAILED, CallOutcome::Unanswered, CallOutcome::Abandoned])), 0..30),
         in_flight in prop::collection::vec(record_id(), 0..3),
         letters in prop::collection::vec(record_id(), 0..3),
     ) -> History {

@@ -1,51 +1,14 @@
 //! Counting the calls for one record, and telling the log how they went.
 
 use std::fmt;
-use std::str::FromStr;
 use std::time::Duration;
 
 use rdkafka::Message;
 use tracing::{info, warn};
 
-use crate::service::Failure;
-use crate::settings::{Count, clean};
+use crate::service::CallError;
+use crate::settings::Retries;
 use crate::time::{Short, Timer};
-
-/// `KAFKA_NUMBER_RETRY`: how often a failed call is repeated.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Retries {
-    /// So many retries after the first call.
-    AtMost(u32),
-    /// Written `-1`.
-    Endless,
-}
-
-impl Retries {
-    /// The most calls that one record gets.
-    pub fn calls(self) -> Option<u32> {
-        match self {
-            Self::AtMost(retries) => Some(retries + 1),
-            Self::Endless => None,
-        }
-    }
-}
-
-impl FromStr for Retries {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const MOST: u64 = i32::MAX as u64;
-        match text.parse::<Count<0, MOST>>() {
-            Ok(retries) => Ok(Self::AtMost(retries.0 as u32)),
-            Err(_) if clean(text) == "-1" => Ok(Self::Endless),
-            Err(_) => Err(
-                "expected 0 (no retry), -1 (without end) or a number of retries up to 2147483647",
-            ),
-        }
-    }
-}
-
-crate::deserialize_from_str!([] Retries);
 
 /// The calls made so far for one record.
 #[derive(Debug)]
@@ -92,7 +55,7 @@ impl Attempts {
     }
 
     /// `next` says how the consumer goes on, such as "retrying".
-    pub fn log_failed(&mut self, next: &str, failure: &Failure, since_poll: Option<Duration>) {
+    pub fn log_failed(&mut self, next: &str, failure: &CallError, since_poll: Option<Duration>) {
         if self.made <= Self::LOGGED_ONE_BY_ONE || self.reminder.is_due() {
             warn!(
                 event = "call_failed", partition = self.partition, offset = self.offset, attempt = %self,
@@ -103,7 +66,7 @@ impl Attempts {
     }
 
     /// An evicted member cannot commit its skip, so that record is not lost: it comes again.
-    pub fn log_skipped(&self, failure: &Failure, is_evicted: bool) {
+    pub fn log_skipped(&self, failure: &CallError, is_evicted: bool) {
         let (event, message) = match is_evicted {
             false => ("lost", "skipped: LOST once committed"),
             true => ("gave_up", "gave up, after the eviction"),

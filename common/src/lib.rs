@@ -10,7 +10,5 @@ pub mod server;
 pub mod service;
 pub mod settings;
 pub mod time;
-pub mod web;
-pub mod wire;
 
 pub use process::{Shutdown, run, run_blocking, shutdown_on_signal};

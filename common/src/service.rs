@@ -14,8 +14,8 @@ use tokio::runtime::Handle;
 use tracing::warn;
 
 use crate::Shutdown;
-use crate::attempts::{Attempts, Retries};
-use crate::settings::{Env, Flag, HttpUrl, Millis, Name, Percent};
+use crate::attempts::Attempts;
+use crate::settings::{Env, Flag, HttpUrl, Millis, Name, Percent, Retries};
 use crate::time::{Short, Timer};
 
 pub const DEFAULTS: &[(&str, &str)] = &[
@@ -44,7 +44,7 @@ struct Settings {
 
 /// Why a call did not succeed.
 #[derive(Debug, thiserror::Error)]
-pub enum Failure {
+pub enum CallError {
     #[error("HTTP {}", status.as_u16())]
     Refused {
         status: StatusCode,
@@ -52,8 +52,12 @@ pub enum Failure {
     },
     #[error("no answer within SERVICE_TIMEOUT_MS ({}): the service may still have done the work", Short(*.0))]
     TimedOut(Duration),
+    /// No connection could be made, so the service never saw the record.
     #[error("{0}")]
-    Connection(String),
+    Unreachable(String),
+    /// The connection broke before the answer, so the service may have done the work.
+    #[error("{0}")]
+    Disconnected(String),
     #[error("simulated failure")]
     Simulated,
     #[error("cut short by the shutdown")]
@@ -130,30 +134,35 @@ impl Service {
     }
 
     /// One call for `record`, blocking the thread as a poll loop does.
-    pub fn call(&self, record: &impl Message) -> Result<(), Failure> {
+    pub fn call(&self, record: &impl Message) -> Result<(), CallError> {
         Handle::current().block_on(self.send(
             record.topic(),
             record.partition(),
             record.offset(),
+            record.key(),
             record.payload(),
         ))
     }
 
-    /// One call for the record with this place and value.
+    /// One call for the record with this place, key and value.
     pub async fn send(
         &self,
         topic: &str,
         partition: i32,
         offset: i64,
+        key: Option<&[u8]>,
         value: Option<&[u8]>,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), CallError> {
         let call = async {
             if self.is_simulated() {
                 return self.simulate().await;
             }
-            let request = self
+            let mut request = self
                 .request(topic, partition, offset)
                 .body(value.unwrap_or_default().to_vec());
+            if let Some(key) = key.filter(|key| fits_a_header(key)) {
+                request = request.header("X-Record-Key", key);
+            }
             let result = self.judge(
                 request
                     .timeout(self.settings.service_timeout_ms.0)
@@ -173,7 +182,7 @@ impl Service {
         };
         tokio::select! {
             result = call => result,
-            () = grace => Err(Failure::Stopped),
+            () = grace => Err(CallError::Stopped),
         }
     }
 
@@ -192,6 +201,7 @@ impl Service {
                     record.topic(),
                     record.partition(),
                     record.offset(),
+                    record.key(),
                     record.payload(),
                 )
                 .await
@@ -230,7 +240,7 @@ impl Service {
         )
     }
 
-    fn judge(&self, answer: reqwest::Result<Response>) -> Result<(), Failure> {
+    fn judge(&self, answer: reqwest::Result<Response>) -> Result<(), CallError> {
         match answer {
             Ok(response) if response.status().is_success() => Ok(()),
             Ok(response) => {
@@ -238,34 +248,41 @@ impl Service {
                     .headers()
                     .get(RETRY_AFTER)
                     .and_then(|value| parse_retry_after(value.to_str().ok()?));
-                Err(Failure::Refused {
+                Err(CallError::Refused {
                     status: response.status(),
                     retry_after,
                 })
             }
             Err(error) if error.is_timeout() => {
-                Err(Failure::TimedOut(self.settings.service_timeout_ms.0))
+                Err(CallError::TimedOut(self.settings.service_timeout_ms.0))
             }
             Err(error) => {
                 // The root cause is short, and does not repeat a URL that may hold a secret.
                 let error = error.without_url();
                 let root = std::iter::successors(error.source(), |&cause| cause.source()).last();
-                Err(Failure::Connection(
-                    root.map_or_else(|| error.to_string(), ToString::to_string),
-                ))
+                let cause = root.map_or_else(|| error.to_string(), ToString::to_string);
+                Err(match error.is_connect() {
+                    true => CallError::Unreachable(cause),
+                    false => CallError::Disconnected(cause),
+                })
             }
         }
     }
 
-    async fn simulate(&self) -> Result<(), Failure> {
+    async fn simulate(&self) -> Result<(), CallError> {
         tokio::time::sleep(self.settings.duration_sleep_service_fail.0).await;
         let fails = rand::random_bool(self.settings.kafka_external_percentage_failures.0 / 100.0);
         if fails {
-            Err(Failure::Simulated)
+            Err(CallError::Simulated)
         } else {
             Ok(())
         }
     }
+}
+
+/// A key may be any bytes of any length, and must never be the reason that a call is refused.
+fn fits_a_header(key: &[u8]) -> bool {
+    (1..=256).contains(&key.len()) && key.iter().all(u8::is_ascii_graphic)
 }
 
 /// `Retry-After` holds seconds or a date.
@@ -311,7 +328,7 @@ mod tests {
     async fn call_answered_with(
         answer: &'static str,
         timeout: &str,
-    ) -> (Result<(), Failure>, Vec<u8>) {
+    ) -> (Result<(), CallError>, Vec<u8>) {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}/service", listener.local_addr().unwrap());
         let variables = [
@@ -329,8 +346,10 @@ mod tests {
             socket.write_all(answer.as_bytes()).await.unwrap();
             (socket, request)
         };
-        let (result, (_socket, request)) =
-            tokio::join!(service.send("a-b", 2, 7, Some(b"\xff\x00")), server);
+        let (result, (_socket, request)) = tokio::join!(
+            service.send("a-b", 2, 7, Some(b"user-1"), Some(b"\xff\x00")),
+            server
+        );
         (result, request)
     }
 
@@ -342,6 +361,7 @@ mod tests {
         let request = String::from_utf8_lossy(&request);
         for part in [
             "POST /service ",
+            "x-record-key: user-1\r\n",
             "idempotency-key: a-b-2-7\r\n",
             "x-consumer-group: grüppe\r\n",
         ] {

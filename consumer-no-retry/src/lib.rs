@@ -10,11 +10,11 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use common::Shutdown;
-use common::attempts::{Attempts, Retries};
 use common::kafka::{self, ConsumerSettings, Member, POLL_TIMEOUT, log_commit};
 use common::service::{self, Service};
 use common::settings::{Defaults, Env};
 use common::time::Timer;
+use common::{attempts::Attempts, settings::Retries};
 use rdkafka::consumer::{CommitMode, Consumer};
 
 pub const DEFAULTS: Defaults = &[

@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use common::attempts::Retries;
 use common::kafka::ConsumerSettings;
 use common::service::Service;
+use common::settings::Retries;
 use common::settings::{BadSetting, Count, Env, Millis};
 use rdkafka::Message;
 use rdkafka::message::{BorrowedMessage, OwnedMessage};

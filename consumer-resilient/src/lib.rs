@@ -117,7 +117,13 @@ async fn run(env: Env, shutdown: Shutdown) -> Result<()> {
 async fn deliver(service: &Service, record: Record) -> Result<(), Failure> {
     let (partition, offset) = (record.partition(), record.offset());
     let Err(failure) = service
-        .send(record.topic(), partition, offset, record.value())
+        .send(
+            record.topic(),
+            partition,
+            offset,
+            record.key(),
+            record.value(),
+        )
         .await
     else {
         info!(event = "delivered", partition, offset, attempt = %record.attempt(), "delivered");
@@ -125,17 +131,17 @@ async fn deliver(service: &Service, record: Record) -> Result<(), Failure> {
     };
     Err(match failure {
         // These say that the record is wrong, not that the service is unwell.
-        service::Failure::Refused { status, .. }
+        service::CallError::Refused { status, .. }
             if matches!(status.as_u16(), 400 | 413 | 415 | 422) =>
         {
             Failure::permanent(failure)
         }
-        service::Failure::Refused {
+        service::CallError::Refused {
             retry_after: Some(delay),
             ..
         } => Failure::retry_after(delay, failure),
         // Not the record's fault, so it must not count as its last attempt. The drain drops it.
-        service::Failure::Stopped => std::future::pending().await,
+        service::CallError::Stopped => std::future::pending().await,
         _ => Failure::retry(failure),
     })
 }

@@ -12,8 +12,10 @@ pub(crate) async fn serve(address: SocketAddr) -> anyhow::Result<()> {
     let listener = common::server::listen("METRICS_ADDR", address).await?;
     let recorder = PrometheusBuilder::new().install_recorder()?;
     let page = recorder.clone();
-    let routes = Router::new().route("/metrics", get(async move || page.render()));
-    tokio::spawn(common::web::serve(listener, routes, std::future::pending()));
+    let routes = Router::new()
+        .route("/metrics", get(async move || page.render()))
+        .route("/health", get("ok\n"));
+    tokio::spawn(axum::serve(listener, routes).into_future());
     tokio::spawn(async move {
         loop {
             // Samples pile up otherwise, if nobody scrapes.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use audit::{Evidence, GroupDescription, LedgerCopy, PartitionLag, Records, Verdict};
-use common::wire::RecordId;
+use mock_service::api::RecordId;
 
 use crate::members::{Event, Members};
 use crate::snapshot::{Counts, Group, Partition};

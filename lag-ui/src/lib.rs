@@ -23,9 +23,9 @@ use std::process::ExitCode;
 use audit::Reader;
 use common::kafka::{self, TopicName};
 use common::settings::{Address, Defaults, Env, HttpUrl};
-use common::web::{self, Names};
-use common::wire::MockClient;
 use common::{Shutdown, server};
+use mock_service::api::MockClient;
+use mock_service::web::{self, Names};
 use serde::Deserialize;
 use tokio::net::TcpListener;
 

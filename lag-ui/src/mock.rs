@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use common::kafka::lock;
-use common::wire::{FaultState, MockClient, MockError};
+use mock_service::api::{FaultState, MockClient, MockError};
 
 const INTERVAL: Duration = Duration::from_millis(500);
 

@@ -9,9 +9,9 @@ use axum::middleware::map_response;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, patch};
 use axum::{Json, Router};
-use common::web::{self, Names, Refusal};
-use common::wire::{FaultState, Faults, MockError, now_ms};
 use maud::Markup;
+use mock_service::api::{FaultState, Faults, MockError, now_ms};
+use mock_service::web::{self, Names, Refusal};
 use serde::Deserialize;
 
 use crate::mock::Mock;

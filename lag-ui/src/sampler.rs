@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use audit::{Error, PartitionLag, Reader, lags};
 use common::Shutdown;
-use common::wire::{MockError, RecordId, now_ms};
+use mock_service::api::{MockError, RecordId, now_ms};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use audit::{Fate, LedgerCopy, PartitionLag, Record, Verdict, calls_for};
-use common::wire::{Call, RecordId};
+use mock_service::api::{Call, RecordId};
 
 /// On the page of all groups, and on one group's own.
 pub(crate) const FEW_CELLS: usize = 16;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound;
 
-use common::wire::{Call, Dropped, RecordCalls, RecordId};
+use crate::api::{Call, Dropped, RecordCalls, RecordId};
 
 /// How many of a record's calls are kept in detail. The counts cover them all.
 const CALLS_KEPT: usize = 12;
@@ -121,11 +121,11 @@ impl Book {
 
 #[cfg(test)]
 mod tests {
-    use common::wire::Outcome;
+    use crate::api::CallOutcome;
 
     use super::*;
 
-    fn call(book: &mut Book, offset: i64, outcome: Outcome) -> RecordCalls {
+    fn call(book: &mut Book, offset: i64, outcome: CallOutcome) -> RecordCalls {
         book.calls += 1;
         let (record, version) = (RecordId::new(0, offset), book.calls * 2);
         let attempt = book.begin(record, version - 1, 0);
@@ -149,13 +149,13 @@ mod tests {
                 &mut book,
                 0,
                 if attempt % 40 == 0 {
-                    Outcome::Accepted
+                    CallOutcome::Accepted
                 } else {
-                    Outcome::Failed(500)
+                    CallOutcome::Failed(500)
                 },
             );
         }
-        let entry = call(&mut book, 0, Outcome::Abandoned);
+        let entry = call(&mut book, 0, CallOutcome::Abandoned);
         assert_eq!(
             (entry.attempts, entry.accepted, entry.in_flight),
             (100, 2, 0)
@@ -168,7 +168,7 @@ mod tests {
     fn the_quietest_records_are_dropped_and_marked() {
         let mut book = Book::default();
         for offset in [0, 1, 2, 0, 3] {
-            call(&mut book, offset, Outcome::Accepted);
+            call(&mut book, offset, CallOutcome::Accepted);
             book.trim(3);
         }
         assert_eq!(

@@ -1,8 +1,8 @@
 //! Who is calling, and for which record, as the headers say.
 
 use axum::http::HeaderMap;
-use common::wire::RecordId;
 
+use crate::api::RecordId;
 use crate::limits::{MAX_GROUP_BYTES, MAX_PARTITIONS, MAX_TOPIC_BYTES, OverLimit};
 
 const BAD_KEY_CHARS_KEPT: usize = 300;

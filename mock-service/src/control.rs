@@ -7,14 +7,14 @@ use axum::extract::{FromRequestParts, Query, State};
 use axum::http::request::Parts;
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use common::web::Refusal;
-use common::wire::{
-    FaultChange, FaultState, Faults, Hold, LedgerPage, LedgerQuery, LedgerSummary, now_ms,
-};
 use serde::Deserialize;
 
 use crate::Mock;
+use crate::api::{
+    FaultChange, FaultState, Faults, Hold, LedgerPage, LedgerQuery, LedgerSummary, now_ms,
+};
 use crate::limits::{MAX_GROUP_BYTES, OverLimit};
+use crate::web::Refusal;
 
 type Answer<T> = Result<Json<T>, Refusal>;
 

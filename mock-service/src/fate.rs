@@ -2,24 +2,25 @@
 
 use std::time::Duration;
 
-use common::wire::{Faults, Outcome, RecordId};
 use rand::rngs::StdRng;
 use rand::{Rng, RngExt, SeedableRng};
 
+use crate::api::{CallOutcome, Faults, RecordId};
+
 pub(crate) const POISON: u16 = 422;
 pub(crate) const THROTTLED: u16 = 429;
-const UNAVAILABLE: Outcome = Outcome::Failed(503);
-const RANDOM_FAILURES: [Outcome; 5] = [
-    Outcome::Failed(408),
-    Outcome::Failed(500),
-    Outcome::Failed(502),
+const UNAVAILABLE: CallOutcome = CallOutcome::Failed(503);
+const RANDOM_FAILURES: [CallOutcome; 5] = [
+    CallOutcome::Failed(408),
+    CallOutcome::Failed(500),
+    CallOutcome::Failed(502),
     UNAVAILABLE,
-    Outcome::Disconnected,
+    CallOutcome::Disconnected,
 ];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Fate {
-    pub(crate) outcome: Outcome,
+    pub(crate) outcome: CallOutcome,
     pub(crate) latency: Duration,
     pub(crate) retry_after_seconds: u32,
 }
@@ -56,17 +57,17 @@ pub(crate) fn decide(
         .flatten()
         .any(|&poison| Some(poison) == record)
     {
-        Outcome::Failed(POISON)
+        CallOutcome::Failed(POISON)
     } else if attempt <= faults.fail_first_attempts.unwrap_or(0) {
         UNAVAILABLE
     } else if throttled {
-        Outcome::Failed(THROTTLED)
+        CallOutcome::Failed(THROTTLED)
     } else if failed {
         failure
     } else if unanswered {
-        Outcome::Unanswered
+        CallOutcome::Unanswered
     } else {
-        Outcome::Accepted
+        CallOutcome::Accepted
     };
     let failure_latency = faults.failure_latency_ms.filter(|_| !outcome.is_accepted());
     Fate {
@@ -80,7 +81,7 @@ pub(crate) fn decide(
 mod tests {
     use super::*;
 
-    fn outcomes(percent: f64, seed: u64, attempt: u32) -> Vec<Outcome> {
+    fn outcomes(percent: f64, seed: u64, attempt: u32) -> Vec<CallOutcome> {
         let faults = Faults {
             percent_of_error: Some(percent),
             ..Faults::default()

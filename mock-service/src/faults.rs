@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use common::wire::{FaultChange, FaultState, Faults, RecordId};
-
+use crate::api::{FaultChange, FaultState, Faults, RecordId};
 use crate::limits::{MAX_GROUPS, MAX_LISTED_RECORDS, OverLimit};
 
 const CHANGES_KEPT: usize = 100;

@@ -1,8 +1,8 @@
 //! Calls that wait until they are released, which makes a race repeatable.
 
-use common::wire::{HeldCall, Hold};
 use tokio::sync::oneshot;
 
+use crate::api::{HeldCall, Hold};
 use crate::limits::{MAX_HOLDS, MAX_LISTED_RECORDS, OverLimit};
 
 #[derive(Debug, Default)]

@@ -8,8 +8,9 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use common::wire::{Dropped, RecordCalls};
 use serde::{Deserialize, Serialize};
+
+use crate::api::{Dropped, RecordCalls};
 
 const CURRENT: &str = "ledger.jsonl";
 const PREVIOUS: &str = "ledger.previous.jsonl";

@@ -5,10 +5,9 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
-use common::wire::{
-    Call, GroupCalls, LedgerPage, LedgerQuery, LedgerSummary, Outcome, RecordCalls, RecordId,
+use crate::api::{
+    Call, CallOutcome, GroupCalls, LedgerPage, LedgerQuery, LedgerSummary, RecordCalls, RecordId,
 };
-
 use crate::book::Book;
 use crate::caller::Caller;
 use crate::journal::{Journal, Line};
@@ -168,7 +167,7 @@ impl Ledger {
         &mut self,
         caller: &Caller,
         ticket: Ticket,
-        outcome: Outcome,
+        outcome: CallOutcome,
         now_ms: i64,
     ) {
         let name = (caller.group.clone(), caller.topic.clone());

@@ -3,6 +3,7 @@
 //! `service` answers the calls, `fate` decides how each one ends, `control` changes the faults
 //! while it runs, and `ledger` remembers what happened. `docs/http.md` describes the routes.
 
+pub mod api;
 mod book;
 mod caller;
 mod control;
@@ -13,6 +14,7 @@ mod journal;
 mod ledger;
 mod limits;
 mod service;
+pub mod web;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -22,15 +24,15 @@ use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::routing::get;
 use common::settings::{Address, Count, Defaults, Env, Millis, Name, Percent};
-use common::web::Names;
-use common::wire::{Faults, now_ms};
-use common::{Shutdown, server, web};
+use common::{Shutdown, server};
 use serde::Deserialize;
 use tokio::net::TcpListener;
 
+use crate::api::{Faults, now_ms};
 use crate::faults::FaultBoard;
 use crate::holds::Holds;
 use crate::ledger::Ledger;
+use crate::web::Names;
 
 pub const DEFAULTS: Defaults = &[&[
     ("LISTEN_ADDR", "127.0.0.1:8090"),

@@ -1,7 +1,8 @@
 //! Everything that the service refuses for its size. `docs/http.md` lists the same numbers.
 
 use axum::http::StatusCode;
-use common::web::Refusal;
+
+use crate::web::Refusal;
 
 pub(crate) const MAX_RECORD_BYTES: usize = 16 * 1024 * 1024;
 pub(crate) const MAX_GROUPS: usize = 200;

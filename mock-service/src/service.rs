@@ -7,14 +7,14 @@ use axum::body::{Body, Bytes};
 use axum::extract::{FromRequest, Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use common::web::{self, Refusal};
-use common::wire::{HeldCall, Outcome, now_ms};
 
 use crate::Mock;
+use crate::api::{CallOutcome, HeldCall, now_ms};
 use crate::caller::Caller;
 use crate::fate::{self, Fate};
 use crate::ledger::Ticket;
 use crate::limits::MAX_RECORD_BYTES;
+use crate::web::{self, Refusal};
 
 /// How long a withheld answer keeps a caller with no time-out waiting.
 const LONGEST_SILENCE: Duration = Duration::from_secs(600);
@@ -25,7 +25,7 @@ struct OpenCall<'a> {
     mock: &'a Mock,
     caller: &'a Caller,
     ticket: Ticket,
-    outcome: Outcome,
+    outcome: CallOutcome,
 }
 
 impl Drop for OpenCall<'_> {
@@ -80,12 +80,12 @@ pub(crate) async fn call(State(mock): State<Mock>, request: Request) -> Result<R
         mock: &mock,
         caller: &caller,
         ticket,
-        outcome: Outcome::Abandoned,
+        outcome: CallOutcome::Abandoned,
     };
     // No work is done for half a record, and the server notices a hang-up only after the body.
     if let Err(rejection) = Bytes::from_request(request, &()).await {
         if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE {
-            open.outcome = Outcome::Failed(rejection.status().as_u16());
+            open.outcome = CallOutcome::Failed(rejection.status().as_u16());
         }
         return Err(Refusal::of_body(&rejection, MAX_RECORD_BYTES));
     }
@@ -119,8 +119,8 @@ pub(crate) async fn call(State(mock): State<Mock>, request: Request) -> Result<R
 
 async fn answer(fate: Fate) -> Response {
     match fate.outcome {
-        Outcome::Accepted => "accepted\n".into_response(),
-        Outcome::Failed(code) => {
+        CallOutcome::Accepted => "accepted\n".into_response(),
+        CallOutcome::Failed(code) => {
             let status = StatusCode::from_u16(code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
             match code {
                 fate::THROTTLED => (
@@ -133,11 +133,11 @@ async fn answer(fate: Fate) -> Response {
                 _ => (status, "failed on purpose\n").into_response(),
             }
         }
-        Outcome::Unanswered => {
+        CallOutcome::Unanswered => {
             tokio::time::sleep(LONGEST_SILENCE).await;
             disconnect()
         }
-        Outcome::Disconnected | Outcome::Abandoned => disconnect(),
+        CallOutcome::Disconnected | CallOutcome::Abandoned => disconnect(),
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use common::Shutdown;
 use common::settings::Env;
-use common::wire::{Hold, LedgerQuery, MockClient, Outcome, RecordCalls, RecordId};
+use mock_service::api::{CallOutcome, Hold, LedgerQuery, MockClient, RecordCalls, RecordId};
 use reqwest::{Method, RequestBuilder};
 use tokio::net::TcpListener;
 
@@ -74,7 +74,7 @@ impl Mock {
         self.control.ledger_page(&query).await.unwrap().records
     }
 
-    async fn outcomes(&self, group: &str) -> Vec<Outcome> {
+    async fn outcomes(&self, group: &str) -> Vec<CallOutcome> {
         self.records(group)
             .await
             .iter()
@@ -104,13 +104,13 @@ async fn the_ledger_has_what_the_caller_saw_and_a_seed_repeats_it() {
         let mut seen = Vec::new();
         for offset in 0..60 {
             seen.push(match mock.status(group, offset).await {
-                0 => Outcome::Disconnected,
-                200 => Outcome::Accepted,
-                status => Outcome::Failed(status),
+                0 => CallOutcome::Disconnected,
+                200 => CallOutcome::Accepted,
+                status => CallOutcome::Failed(status),
             });
         }
         assert_eq!(mock.outcomes(group).await, seen);
-        assert!(seen.contains(&Outcome::Disconnected) && seen.contains(&Outcome::Accepted));
+        assert!(seen.contains(&CallOutcome::Disconnected) && seen.contains(&CallOutcome::Accepted));
         runs.push(seen);
     }
     assert_eq!(runs[0], runs[1]);
@@ -185,7 +185,7 @@ async fn a_call_whose_body_never_arrives_is_abandoned() {
     })
     .await;
     drop(stream);
-    until(async || mock.outcomes("").await == [Outcome::Abandoned]).await;
+    until(async || mock.outcomes("").await == [CallOutcome::Abandoned]).await;
 }
 
 #[tokio::test]
@@ -237,9 +237,9 @@ async fn a_caller_that_hangs_up_abandons_its_call_unless_it_was_accepted() {
     mock.set(Some("mute"), r#"{"percent_unanswered": 100}"#)
         .await;
     for (group, outcome) in [
-        ("held", Outcome::Abandoned),
-        ("slow", Outcome::Abandoned),
-        ("mute", Outcome::Unanswered),
+        ("held", CallOutcome::Abandoned),
+        ("slow", CallOutcome::Abandoned),
+        ("mute", CallOutcome::Unanswered),
     ] {
         let call = tokio::spawn(mock.call(group, 0, 0).send());
         until(async || !mock.records(group).await.is_empty()).await;
@@ -283,7 +283,7 @@ async fn calls_without_headers_work_and_are_counted() {
         (3, 3, 2)
     );
     assert_eq!(summary.last_bad_key.as_deref(), Some("my-topic:0:1"));
-    assert_eq!(mock.outcomes("mine").await, [Outcome::Accepted]);
+    assert_eq!(mock.outcomes("mine").await, [CallOutcome::Accepted]);
     assert_eq!(mock.control.clear_ledger().await.unwrap().calls(None), 0);
 }
 

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::Context;
 use comfy_table::{CellAlignment, Table, presets};
-use common::wire::RecordId;
 use indicatif::{MultiProgress, ProgressBar};
+use mock_service::api::RecordId;
 use tempfile::TempDir;
 
 /// What a shell reports for a command that Ctrl-C ended.

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use common::Shutdown;
 use common::kafka::{Topic, dead_letter_topic};
 use common::settings::{Address, Env, Millis, clean};
-use common::wire::MockClient;
+use mock_service::api::MockClient;
 use nix::sys::signal::Signal;
 use serde::Deserialize;
 

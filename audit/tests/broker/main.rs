@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use audit::{Audit, GroupState, Reader, Verdict};
-use common::wire::{RecordId, now_ms};
+use mock_service::api::{RecordId, now_ms};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::mocking::{MockCluster, MockCoordinator};

@@ -5,8 +5,8 @@ use std::time::Duration;
 use tracing::{info, warn};
 
 use super::ConsumerSettings;
-use crate::attempts::Retries;
 use crate::service::Service;
+use crate::settings::Retries;
 use crate::time::Short;
 
 /// What can pass between two polls when every call fails.

@@ -21,8 +21,8 @@ pub use properties::{client_config, is_property_variable, nearest_variable};
 pub use topic::{Topic, TopicName, dead_letter_topic};
 
 use crate::Shutdown;
-use crate::attempts::Retries;
 use crate::service::Service;
+use crate::settings::Retries;
 use crate::settings::{BadSetting, Choice, Count, Env, Millis, Name};
 
 /// For every service that talks to the broker.

@@ -117,6 +117,40 @@ impl FromStr for Rate {
     }
 }
 
+/// `KAFKA_NUMBER_RETRY`: how often a failed call is repeated.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Retries {
+    /// So many retries after the first call.
+    AtMost(u32),
+    /// Written `-1`.
+    Endless,
+}
+
+impl Retries {
+    /// The most calls that one record gets.
+    pub fn calls(self) -> Option<u32> {
+        match self {
+            Self::AtMost(retries) => Some(retries + 1),
+            Self::Endless => None,
+        }
+    }
+}
+
+impl FromStr for Retries {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const MOST: u64 = i32::MAX as u64;
+        match text.parse::<Count<0, MOST>>() {
+            Ok(retries) => Ok(Self::AtMost(retries.0 as u32)),
+            Err(_) if clean(text) == "-1" => Ok(Self::Endless),
+            Err(_) => Err(
+                "expected 0 (no retry), -1 (without end) or a number of retries up to 2147483647",
+            ),
+        }
+    }
+}
+
 /// Yes or no.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Flag(pub bool);
@@ -271,7 +305,7 @@ deserialize_from_str! {
     [const MIN: u64, const MAX: u64] Count<MIN, MAX>,
     [const MIN: u64] Millis<MIN>,
     [T: DeserializeOwned] Choice<T>,
-    [] Percent, [] Rate, [] Flag, [] Name, [] Address, [] HttpUrl,
+    [] Percent, [] Rate, [] Retries, [] Flag, [] Name, [] Address, [] HttpUrl,
 }
 
 #[cfg(test)]

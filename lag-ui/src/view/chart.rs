@@ -2,8 +2,8 @@
 
 use std::fmt::Write;
 
-use common::wire::{FaultChange, Faults};
 use maud::{Markup, html};
+use mock_service::api::{FaultChange, Faults};
 
 use super::{Scene, controls};
 use crate::members::Event;

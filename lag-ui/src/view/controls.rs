@@ -1,7 +1,7 @@
 //! The controls that break the service.
 
-use common::wire::Faults;
 use maud::{Markup, html};
+use mock_service::api::Faults;
 
 use super::Scene;
 use crate::mock::MockState;

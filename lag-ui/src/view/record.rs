@@ -1,8 +1,8 @@
 //! One record: its cell in a strip, and its calls when it is selected.
 
 use audit::Fate;
-use common::wire::{Call, Outcome};
 use maud::{Markup, html};
+use mock_service::api::{Call, CallOutcome};
 
 use crate::snapshot::Group;
 use crate::strip::Cell;
@@ -112,15 +112,15 @@ fn call_row(call: &Call, written_ms: i64) -> Markup {
             td { @if written_ms > 0 { (format!("{:.2} s", (call.at_ms - written_ms) as f64 / 1000.0)) } }
             td {
                 @match call.outcome {
-                    Outcome::Accepted => "✓ 200 accepted",
-                    Outcome::Unanswered => "✓ accepted, never answered",
-                    Outcome::Failed(422) => "✕ 422 poison",
-                    Outcome::Failed(status) => {
+                    CallOutcome::Accepted => "✓ 200 accepted",
+                    CallOutcome::Unanswered => "✓ accepted, never answered",
+                    CallOutcome::Failed(422) => "✕ 422 poison",
+                    CallOutcome::Failed(status) => {
                         @let reason = axum::http::StatusCode::from_u16(status).ok().and_then(|status| status.canonical_reason());
                         "✕ " (status) " " (reason.unwrap_or_default().to_lowercase())
                     }
-                    Outcome::Disconnected => "✕ connection dropped",
-                    Outcome::Abandoned => "✕ the caller hung up",
+                    CallOutcome::Disconnected => "✕ connection dropped",
+                    CallOutcome::Abandoned => "✕ the caller hung up",
                 }
             }
         }

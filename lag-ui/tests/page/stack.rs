@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use common::Shutdown;
 use common::settings::Env;
-use common::wire::now_ms;
+use mock_service::api::now_ms;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::mocking::MockCluster;

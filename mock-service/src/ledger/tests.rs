@@ -15,7 +15,7 @@ fn caller(group: &str, offset: i64) -> Caller {
 fn call(ledger: &mut Ledger, group: &str, offset: i64) {
     let caller = caller(group, offset);
     let ticket = ledger.begin(&caller, 10).unwrap();
-    ledger.finish(&caller, ticket, Outcome::Accepted, 10);
+    ledger.finish(&caller, ticket, CallOutcome::Accepted, 10);
 }
 
 fn page(ledger: &Ledger, group: &str) -> LedgerPage {

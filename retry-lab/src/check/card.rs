@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::path::Path;
 
-use common::wire::RecordId;
+use mock_service::api::RecordId;
 use serde::Serialize;
 
 use super::causes::{self, Cause};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 use common::settings::{Count, Flag};
-use common::wire::{Faults, Hold, RecordId};
+use mock_service::api::{Faults, Hold, RecordId};
 
 use crate::broker::{Cluster, SHORTEST_SESSION};
 use crate::lab::{Plan, Program};

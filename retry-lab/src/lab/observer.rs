@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use audit::{Audit, Auditor, Reader};
-use common::wire::{LedgerSummary, MockClient};
+use mock_service::api::{LedgerSummary, MockClient};
 
 use super::stage::Stage;
 use super::{Membership, Plan, SAMPLE_INTERVAL};

@@ -4,9 +4,8 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::Result;
-use common::attempts::Retries;
 use common::kafka::dead_letter_topic;
-use common::settings::{Count, Env, Flag, Millis, Rate};
+use common::settings::{Count, Env, Flag, Millis, Rate, Retries};
 use common::time::Short;
 use serde::Deserialize;
 

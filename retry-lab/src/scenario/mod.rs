@@ -12,9 +12,9 @@ use std::str::FromStr;
 
 pub(crate) use catalog::{built_in, load};
 use common::settings::{Count, Flag, clean};
-use common::wire::{Faults, Hold};
 pub(crate) use condition::{Bound, Condition, Test, Time};
 pub(crate) use counts::{Counts, Measure};
+use mock_service::api::{Faults, Hold};
 use serde::Deserialize;
 pub(crate) use variables::{Services, check_not_managed};
 

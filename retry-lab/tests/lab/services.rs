@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use audit::{Auditor, Target};
-use common::wire::RecordId;
+use mock_service::api::RecordId;
 use nix::sys::signal::Signal;
 use rdkafka::ClientConfig;
 use rdkafka::message::{Header, OwnedHeaders};
@@ -201,7 +201,7 @@ fn sigterm_in_a_long_wait_stops_every_consumer_in_time_and_commits_no_failed_rec
         ("RETRY_BACKOFF_MS", "1m"),
         ("RETRY_BACKOFF_MAX_MS", "1m"),
     ]);
-    let mock = common::wire::MockClient::new(&stack.mock_url).unwrap();
+    let mock = mock_service::api::MockClient::new(&stack.mock_url).unwrap();
     wait_until("a call of each", Duration::from_secs(90), || {
         stack.runtime.block_on(mock.ledger()).unwrap().groups.len() == CONSUMERS.len()
     });

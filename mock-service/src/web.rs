@@ -13,11 +13,11 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::serve::ListenerExt;
 use axum::{Json, Router};
+use common::settings::clean;
 use serde::Deserialize;
 use tokio::net::TcpListener;
 
-use crate::settings::clean;
-use crate::wire::ErrorBody;
+use crate::api::ErrorBody;
 
 /// The largest body of a control request.
 pub const MAX_CONTROL_BYTES: usize = 64 * 1024;

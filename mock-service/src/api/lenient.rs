@@ -1,8 +1,7 @@
 //! Numbers as people write them in a scenario file: `75`, `"75"`, `"75%"`, `"2s"`.
 
+use common::settings::{Count, Millis, Percent};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-use crate::settings::{Count, Millis, Percent};
 
 type Partition = Count<0, { i32::MAX as u64 }>;
 

@@ -9,7 +9,7 @@ use super::RecordId;
 /// How a call ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Outcome {
+pub enum CallOutcome {
     /// Answered with 200.
     Accepted,
     /// Accepted, but the answer was withheld.
@@ -22,7 +22,7 @@ pub enum Outcome {
     Abandoned,
 }
 
-impl Outcome {
+impl CallOutcome {
     /// Whether the service did the work.
     pub fn is_accepted(self) -> bool {
         matches!(self, Self::Accepted | Self::Unanswered)
@@ -38,7 +38,7 @@ pub struct Call {
     pub at_ms: i64,
     /// The ledger's version at its end, which orders calls exactly.
     pub version: u64,
-    pub outcome: Outcome,
+    pub outcome: CallOutcome,
 }
 
 /// One group's calls for one record.

@@ -10,7 +10,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 pub use client::{MockClient, MockError};
 pub use faults::{FaultChange, FaultState, Faults, HeldCall, Hold};
 pub use ledger::{
-    Call, Dropped, GroupCalls, LedgerPage, LedgerQuery, LedgerSummary, Outcome, RecordCalls,
+    Call, CallOutcome, Dropped, GroupCalls, LedgerPage, LedgerQuery, LedgerSummary, RecordCalls,
 };
 use serde::{Deserialize, Serialize};
 
