@@ -11,6 +11,8 @@ const CALLS_KEPT: usize = 12;
 #[derive(Debug, Default)]
 pub(crate) struct Book {
     pub(crate) calls: u64,
+    pub(crate) accepted: u64,
+    pub(crate) throttled: u64,
     pub(crate) in_flight: u64,
     pub(crate) dropped: Dropped,
     /// In the order of their last change: readers follow the back, and the bound eats the front.

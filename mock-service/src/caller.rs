@@ -7,13 +7,15 @@ use crate::limits::{MAX_GROUP_BYTES, MAX_PARTITIONS, MAX_TOPIC_BYTES, OverLimit}
 
 const BAD_KEY_CHARS_KEPT: usize = 300;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Caller {
     pub(crate) group: String,
     pub(crate) named_group: bool,
     /// Empty without a usable key.
     pub(crate) topic: String,
     pub(crate) record: Option<RecordId>,
+    /// The record's own key in Kafka.
+    pub(crate) record_key: Option<String>,
     pub(crate) bad_key: Option<String>,
 }
 
@@ -41,6 +43,7 @@ impl Caller {
             named_group: group.is_some(),
             topic: parsed.map_or("", |(topic, _)| topic).to_owned(),
             record: parsed.map(|(_, record)| record),
+            record_key: text("x-record-key").map(String::from),
             bad_key: key
                 .as_ref()
                 .filter(|_| parsed.is_none())

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use crate::api::{FaultChange, FaultState, Faults, RecordId};
-use crate::limits::{MAX_GROUPS, MAX_LISTED_RECORDS, OverLimit};
+use crate::limits::{MAX_GROUPS, MAX_LISTED_RECORDS, OverLimit, check_list};
 
 const CHANGES_KEPT: usize = 100;
 
@@ -87,12 +87,10 @@ impl FaultBoard {
 
     /// A change for all groups also replaces what single groups had for the same faults.
     pub(crate) fn change(&mut self, change: FaultChange, now: Instant) -> Result<(), OverLimit> {
-        let poison = change
-            .faults
-            .as_ref()
-            .and_then(|faults| faults.poison.as_ref());
-        if poison.is_some_and(|records| records.len() > MAX_LISTED_RECORDS) {
-            return Err(OverLimit::ListedRecords);
+        if let Some(faults) = &change.faults {
+            check_list(faults.poison.iter().flatten())?;
+            check_list(faults.failing.iter().flatten())?;
+            check_list(faults.failing_keys.iter().flatten())?;
         }
         match (&change.group, &change.faults) {
             (Some(group), Some(faults)) => {

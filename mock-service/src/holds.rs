@@ -3,7 +3,7 @@
 use tokio::sync::oneshot;
 
 use crate::api::{HeldCall, Hold};
-use crate::limits::{MAX_HOLDS, MAX_LISTED_RECORDS, OverLimit};
+use crate::limits::{MAX_HOLDS, OverLimit, check_list};
 
 #[derive(Debug, Default)]
 pub(crate) struct Holds {
@@ -15,9 +15,8 @@ pub(crate) struct Holds {
 
 impl Holds {
     pub(crate) fn add(&mut self, group: Option<String>, hold: Hold) -> Result<(), OverLimit> {
-        if hold.records.len().max(hold.partitions.len()) > MAX_LISTED_RECORDS {
-            return Err(OverLimit::ListedRecords);
-        }
+        check_list(&hold.records)?;
+        check_list(&hold.partitions)?;
         self.rules.retain(|(_, hold)| hold.calls != Some(0));
         if self.rules.len() >= MAX_HOLDS {
             return Err(OverLimit::Holds);

@@ -1,6 +1,5 @@
 //! Every call by group and record, with its outcome: the audit's evidence.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
@@ -10,15 +9,14 @@ use crate::api::{
 };
 use crate::book::Book;
 use crate::caller::Caller;
-use crate::journal::{Journal, Line};
+use crate::decision::THROTTLED;
+use crate::journal::{BookLine, Journal, Line};
 use crate::limits::{MAX_GROUPS, OverLimit};
 
 const PAGE_RECORDS: usize = 2000;
 const DOWNTIMES_KEPT: usize = 100;
-/// The journal is rotated when it has this many lines more than twice the records.
+/// The journal gets a snapshot when it has grown by so many lines more than there are records.
 const SPARE_LINES: usize = 1000;
-/// Old entries written again with each call. A whole snapshot at once would stall every caller.
-const CARRIED_PER_CALL: usize = 2;
 
 /// A group and a topic.
 type BookName = (String, String);
@@ -28,14 +26,6 @@ type BookName = (String, String);
 pub(crate) struct Ticket {
     pub(crate) attempt: u32,
     run: u32,
-}
-
-/// How far the entries that only the previous journal file has are written again.
-#[derive(Debug)]
-struct Carry {
-    books: Vec<BookName>,
-    after_version: u64,
-    up_to_version: u64,
 }
 
 #[derive(Debug, Default)]
@@ -48,7 +38,6 @@ pub(crate) struct Ledger {
     totals: LedgerSummary,
     books: BTreeMap<BookName, Book>,
     journal: Option<Journal>,
-    carry: Option<Carry>,
     closed: bool,
 }
 
@@ -77,65 +66,66 @@ impl Ledger {
             // A history with holes would turn delivered records into lost ones.
             tracing::warn!(event = "ledger_damaged", %error, "the saved ledger is damaged: starting a new one");
             ledger = Self::in_memory(max_records, now_ms);
-            journal.clear()?;
         } else if let Some(from_ms) = alive_at_ms {
-            ledger.downtimes_ms.push((from_ms, now_ms));
-            ledger
-                .downtimes_ms
-                .drain(..ledger.downtimes_ms.len().saturating_sub(DOWNTIMES_KEPT));
+            let downtimes = &mut ledger.downtimes_ms;
+            downtimes.push((from_ms, now_ms));
+            downtimes.drain(..downtimes.len().saturating_sub(DOWNTIMES_KEPT));
         }
-        ledger
-            .books
-            .values_mut()
-            .for_each(|book| book.trim(max_records));
-        journal.append(&ledger.start_line())?;
-        ledger.carry = journal.has_previous().then(|| ledger.carry_everything());
+        for book in ledger.books.values_mut() {
+            book.trim(max_records);
+        }
+        ledger.rewrite(&mut journal)?;
         ledger.journal = Some(journal);
         Ok(ledger)
     }
 
     /// Returns a time at which the line shows that the service was running.
-    fn restore(&mut self, line: Line<'_>) -> Option<i64> {
+    fn restore(&mut self, line: Line) -> Option<i64> {
         match line {
             Line::Started {
                 at_ms,
                 downtimes_ms,
             } => {
+                let restarted_at_ms = downtimes_ms.last().map(|&(_, until_ms)| until_ms);
                 (self.totals.started_at_ms, self.downtimes_ms) = (at_ms, downtimes_ms);
-                Some(
-                    self.downtimes_ms
-                        .last()
-                        .map_or(at_ms, |&(_, until_ms)| until_ms),
-                )
+                restarted_at_ms.or(Some(at_ms))
             }
             Line::StoppedAtMs(at_ms) => Some(at_ms),
-            Line::Book {
-                group,
-                topic,
-                calls,
-                entry,
-                dropped,
-            } => {
-                let book = self.books.entry((group.into(), topic.into())).or_default();
-                book.calls = calls;
-                if let Some(dropped) = dropped {
-                    book.dropped = dropped.into_owned();
+            Line::Book(line) => {
+                let book = self.books.entry((line.group, line.topic)).or_default();
+                (book.calls, book.accepted) = (line.calls, line.accepted);
+                book.throttled = line.throttled;
+                if let Some(dropped) = line.dropped {
+                    book.dropped = dropped;
                 }
-                let entry = entry?.into_owned();
+                let entry = line.entry?;
                 let at_ms = entry.changed_at_ms;
                 self.version = self.version.max(entry.version);
-                // Trimming waits for the end: carried entries come out of order.
                 book.restore(entry);
                 Some(at_ms)
             }
         }
     }
 
-    fn start_line(&self) -> Line<'static> {
-        Line::Started {
+    /// The lines from which `restore` builds this ledger.
+    fn snapshot(&self) -> Vec<Line> {
+        let mut lines = vec![Line::Started {
             at_ms: self.totals.started_at_ms,
             downtimes_ms: self.downtimes_ms.clone(),
+        }];
+        for (name, book) in &self.books {
+            lines.push(book_line(name, book, None));
+            lines.extend(
+                book.after(0)
+                    .map(|entry| book_line(name, book, Some(entry.clone()))),
+            );
         }
+        lines
+    }
+
+    fn rewrite(&self, journal: &mut Journal) -> io::Result<()> {
+        journal.start_snapshot(self.snapshot())?;
+        journal.finish_snapshot()
     }
 
     pub(crate) fn begin(&mut self, caller: &Caller, now_ms: i64) -> Result<Ticket, OverLimit> {
@@ -176,6 +166,8 @@ impl Ledger {
             return;
         };
         book.in_flight -= 1;
+        book.accepted += u64::from(outcome.is_accepted());
+        book.throttled += u64::from(outcome == CallOutcome::Failed(THROTTLED));
         let Some(record) = caller.record else { return };
         self.version += 1;
         let call = Call {
@@ -186,10 +178,14 @@ impl Ledger {
         };
         let entry = book.finish(record, call).clone();
         book.trim(self.max_records);
-        let line = entry_line(&name, book.calls, &entry);
+        let line = book_line(&name, book, Some(entry));
         self.write(|ledger, journal| {
             journal.append(&line)?;
-            ledger.compact_a_little(journal)
+            if journal.appended > ledger.books.values().map(Book::len).sum::<usize>() + SPARE_LINES
+            {
+                journal.start_snapshot(ledger.snapshot())?;
+            }
+            Ok(())
         });
     }
 
@@ -206,6 +202,8 @@ impl Ledger {
             group: group.clone(),
             topic: topic.clone(),
             calls: book.calls,
+            accepted: book.accepted,
+            throttled: book.throttled,
             in_flight: book.in_flight,
             records: book.len(),
         });
@@ -238,10 +236,7 @@ impl Ledger {
             journal: self.journal.take(),
             ..Self::in_memory(self.max_records, now_ms)
         };
-        self.write(|ledger, journal| {
-            journal.clear()?;
-            journal.append(&ledger.start_line())
-        });
+        self.write(Self::rewrite);
     }
 
     /// Notes the stop and frees the folder.
@@ -256,76 +251,31 @@ impl Ledger {
         self.closed
     }
 
-    fn write(&mut self, write: impl FnOnce(&mut Self, &mut Journal) -> io::Result<()>) {
+    fn write(&mut self, write: impl FnOnce(&Self, &mut Journal) -> io::Result<()>) {
         let Some(mut journal) = self.journal.take() else {
             return;
         };
         match write(self, &mut journal) {
             Ok(()) => self.journal = Some(journal),
             Err(error) => {
-                let erased = journal.clear().is_ok();
+                let erased = journal.erase().is_ok();
                 tracing::warn!(event = "ledger_not_saved", %error, erased, "cannot write to LEDGER_DIR: the history will not survive a restart");
             }
         }
     }
-
-    fn carry_everything(&self) -> Carry {
-        Carry {
-            books: self.books.keys().cloned().collect(),
-            after_version: 0,
-            up_to_version: self.version,
-        }
-    }
-
-    fn compact_a_little(&mut self, journal: &mut Journal) -> io::Result<()> {
-        let Some(carry) = &mut self.carry else {
-            if journal.lines > 2 * self.books.values().map(Book::len).sum::<usize>() + SPARE_LINES {
-                journal.rotate()?;
-                journal.append(&self.start_line())?;
-                self.carry = Some(self.carry_everything());
-            }
-            return Ok(());
-        };
-        let Some((name, book)) = carry
-            .books
-            .last()
-            .and_then(|name| self.books.get_key_value(name))
-        else {
-            self.carry = None;
-            return journal.delete_previous();
-        };
-        for _ in 0..CARRIED_PER_CALL {
-            // An entry whose call began after the rotation is saved only when that call ends.
-            let unsaved =
-                |entry: &&RecordCalls| entry.version <= carry.up_to_version || entry.in_flight > 0;
-            let Some(entry) = book.after(carry.after_version).find(unsaved) else {
-                carry.books.pop();
-                carry.after_version = 0;
-                let (group, topic) = (Cow::from(&name.0), Cow::from(&name.1));
-                let dropped = Some(Cow::Borrowed(&book.dropped));
-                return journal.append(&Line::Book {
-                    group,
-                    topic,
-                    calls: book.calls,
-                    entry: None,
-                    dropped,
-                });
-            };
-            carry.after_version = entry.version;
-            journal.append(&entry_line(name, book.calls, entry))?;
-        }
-        Ok(())
-    }
 }
 
-fn entry_line<'a>((group, topic): &'a BookName, calls: u64, entry: &'a RecordCalls) -> Line<'a> {
-    Line::Book {
-        group: group.into(),
-        topic: topic.into(),
-        calls,
-        entry: Some(Cow::Borrowed(entry)),
-        dropped: None,
-    }
+/// The book's counts, with one entry or else with what the book has dropped.
+fn book_line((group, topic): &BookName, book: &Book, entry: Option<RecordCalls>) -> Line {
+    Line::Book(BookLine {
+        group: group.clone(),
+        topic: topic.clone(),
+        calls: book.calls,
+        accepted: book.accepted,
+        throttled: book.throttled,
+        dropped: entry.is_none().then(|| book.dropped.clone()),
+        entry,
+    })
 }
 
 #[cfg(test)]

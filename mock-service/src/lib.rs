@@ -1,19 +1,20 @@
 //! The flaky service that every consumer calls, and the ledger of those calls.
 //!
-//! `service` answers the calls, `fate` decides how each one ends, `control` changes the faults
+//! `service` answers the calls, `decision` says how each one ends, `control` changes the faults
 //! while it runs, and `ledger` remembers what happened. `docs/http.md` describes the routes.
 
 pub mod api;
 mod book;
 mod caller;
 mod control;
-mod fate;
+mod decision;
 mod faults;
 mod holds;
 mod journal;
 mod ledger;
 mod limits;
 mod service;
+mod throttle;
 pub mod web;
 
 use std::path::Path;
@@ -32,6 +33,7 @@ use crate::api::{Faults, now_ms};
 use crate::faults::FaultBoard;
 use crate::holds::Holds;
 use crate::ledger::Ledger;
+use crate::throttle::Throttle;
 use crate::web::Names;
 
 pub const DEFAULTS: Defaults = &[&[
@@ -39,6 +41,7 @@ pub const DEFAULTS: Defaults = &[&[
     ("PERCENT_OF_ERROR", "75"),
     ("LATENCY_MS", "20"),
     ("FAILURE_LATENCY_MS", ""),
+    ("CALLS_PER_SECOND", ""),
     ("FAILING_GROUPS", ""),
     ("SEED", ""),
     ("LEDGER_DIR", ""),
@@ -53,6 +56,7 @@ struct Settings {
     percent_of_error: Percent,
     latency_ms: Millis,
     failure_latency_ms: Option<Millis>,
+    calls_per_second: Option<Count<0, { u32::MAX as u64 }>>,
     failing_groups: Option<Names>,
     seed: Option<Count>,
     ledger_dir: Option<Name>,
@@ -73,6 +77,7 @@ struct Mock {
 struct State {
     faults: FaultBoard,
     holds: Holds,
+    throttle: Throttle,
     ledger: Ledger,
 }
 
@@ -85,12 +90,8 @@ impl Mock {
 pub fn main() -> ExitCode {
     common::run("mock-service", DEFAULTS, async |env, shutdown| {
         let address = env.read::<Settings>()?.listen_addr.0;
-        run(
-            &env,
-            server::listen("LISTEN_ADDR", address).await?,
-            shutdown,
-        )
-        .await
+        let listener = server::listen("LISTEN_ADDR", address).await?;
+        run(&env, listener, shutdown).await
     })
 }
 
@@ -114,11 +115,13 @@ pub async fn run(env: &Env, listener: TcpListener, shutdown: Shutdown) -> anyhow
         percent_of_error: Some(settings.percent_of_error.0),
         latency_ms: Some(millis(settings.latency_ms)),
         failure_latency_ms: settings.failure_latency_ms.map(millis),
+        calls_per_second: settings.calls_per_second.map(|count| count.0 as u32),
         ..Faults::default()
     };
     let state = State {
         faults: FaultBoard::new(initial, settings.failing_groups.unwrap_or_default().0),
         holds: Holds::default(),
+        throttle: Throttle::default(),
         ledger,
     };
     let allowed_hosts = settings.allowed_hosts.unwrap_or_default();

@@ -23,10 +23,15 @@ pub(crate) enum OverLimit {
     GroupFaults,
     #[error("a group's name is at most {MAX_GROUP_BYTES} bytes")]
     GroupName,
-    #[error("a list names at most {MAX_LISTED_RECORDS} records or partitions")]
+    #[error("a list names at most {MAX_LISTED_RECORDS} records, keys or partitions")]
     ListedRecords,
     #[error("{MAX_HOLDS} holds are already set: release them with DELETE /holds")]
     Holds,
+}
+
+pub(crate) fn check_list(list: impl IntoIterator) -> Result<(), OverLimit> {
+    let beyond = list.into_iter().nth(MAX_LISTED_RECORDS);
+    beyond.map_or(Ok(()), |_| Err(OverLimit::ListedRecords))
 }
 
 impl From<OverLimit> for Refusal {

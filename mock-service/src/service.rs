@@ -11,7 +11,7 @@ use axum::response::{IntoResponse, Response};
 use crate::Mock;
 use crate::api::{CallOutcome, HeldCall, now_ms};
 use crate::caller::Caller;
-use crate::fate::{self, Fate};
+use crate::decision;
 use crate::ledger::Ticket;
 use crate::limits::MAX_RECORD_BYTES;
 use crate::web::{self, Refusal};
@@ -30,16 +30,9 @@ struct OpenCall<'a> {
 
 impl Drop for OpenCall<'_> {
     fn drop(&mut self) {
-        let Self {
-            caller,
-            ticket,
-            outcome,
-            ..
-        } = *self;
-        self.mock
-            .lock()
-            .ledger
-            .finish(caller, ticket, outcome, now_ms());
+        let (caller, ticket, outcome) = (self.caller, self.ticket, self.outcome);
+        let ledger = &mut self.mock.lock().ledger;
+        ledger.finish(caller, ticket, outcome, now_ms());
         tracing::debug!(event = "call", group = caller.group, record = ?caller.record, attempt = ticket.attempt, ?outcome, "call");
     }
 }
@@ -68,13 +61,8 @@ pub(crate) async fn call(State(mock): State<Mock>, request: Request) -> Result<R
             let new_to_all = || state.ledger.groups_that_called(&caller.topic, record) == 1;
             state.faults.first_call(&caller.group, record, new_to_all);
         }
-        (
-            ticket,
-            state.holds.catch(HeldCall {
-                group: caller.group.clone(),
-                record: caller.record,
-            }),
-        )
+        let (group, record) = (caller.group.clone(), caller.record);
+        (ticket, state.holds.catch(HeldCall { group, record }))
     };
     let mut open = OpenCall {
         mock: &mock,
@@ -95,41 +83,38 @@ pub(crate) async fn call(State(mock): State<Mock>, request: Request) -> Result<R
     }
 
     let faults = mock.lock().faults.of(&caller.group, Instant::now());
-    let (record, attempt) = (caller.record, ticket.attempt);
-    let fate = match mock.seed {
-        Some(seed) => fate::decide(
-            &faults,
-            record,
-            attempt,
-            &mut fate::seeded_dice(seed, record, attempt),
-        ),
-        None => fate::decide(&faults, record, attempt, &mut rand::rng()),
-    };
-    if !fate.latency.is_zero() {
-        tokio::time::sleep(fate.latency).await;
+    let is_over_the_rate = faults.calls_per_second.is_some_and(|limit| {
+        limit > 0
+            && !mock
+                .lock()
+                .throttle
+                .admits(&caller.group, limit, Instant::now())
+    });
+    let seed = mock.seed.unwrap_or_else(rand::random);
+    let dice = &mut decision::seeded_dice(seed, caller.record, ticket.attempt);
+    let outcome = decision::decide(&faults, &caller, ticket.attempt, is_over_the_rate, dice);
+    let latency = decision::latency(&faults, outcome);
+    if !latency.is_zero() {
+        tokio::time::sleep(latency).await;
     }
     // Before the answer: no commit can then be ahead of the ledger.
-    open.outcome = fate.outcome;
+    open.outcome = outcome;
     drop(open);
     if mock.lock().ledger.is_closed() {
         return Ok(disconnect());
     }
-    Ok(answer(fate).await)
+    Ok(answer(outcome, faults.retry_after_seconds.unwrap_or(1)).await)
 }
 
-async fn answer(fate: Fate) -> Response {
-    match fate.outcome {
+async fn answer(outcome: CallOutcome, retry_after_seconds: u32) -> Response {
+    match outcome {
         CallOutcome::Accepted => "accepted\n".into_response(),
         CallOutcome::Failed(code) => {
             let status = StatusCode::from_u16(code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+            let retry_after = [(header::RETRY_AFTER, retry_after_seconds)];
             match code {
-                fate::THROTTLED => (
-                    status,
-                    [(header::RETRY_AFTER, fate.retry_after_seconds)],
-                    "slow down\n",
-                )
-                    .into_response(),
-                fate::POISON => (status, "this record is poison\n").into_response(),
+                decision::THROTTLED => (status, retry_after, "slow down\n").into_response(),
+                decision::POISON => (status, "this record is poison\n").into_response(),
                 _ => (status, "failed on purpose\n").into_response(),
             }
         }
@@ -143,12 +128,7 @@ async fn answer(fate: Fate) -> Response {
 
 /// A body that fails at once makes the server close the connection with nothing sent.
 fn disconnect() -> Response {
-    let failure = std::future::ready(Err::<Bytes, _>(io::Error::from(
-        io::ErrorKind::ConnectionAborted,
-    )));
-    (
-        StatusCode::BAD_GATEWAY,
-        Body::from_stream(futures_util::stream::once(failure)),
-    )
-        .into_response()
+    let aborted = io::Error::from(io::ErrorKind::ConnectionAborted);
+    let body = Body::from_stream(futures_util::stream::iter([Err::<Bytes, _>(aborted)]));
+    (StatusCode::BAD_GATEWAY, body).into_response()
 }

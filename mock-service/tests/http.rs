@@ -160,6 +160,69 @@ async fn each_fault_reaches_its_group_only_until_the_reset() {
 }
 
 #[tokio::test]
+async fn calls_beyond_the_rate_are_throttled_and_counted_for_each_group() {
+    let mock = Mock::start(&[("CALLS_PER_SECOND", "3")]).await;
+    let (started, mut accepted) = (Instant::now(), 0);
+    let refusal = loop {
+        let answer = mock.call("a", 0, accepted as i64).send().await.unwrap();
+        if answer.status() != 200 {
+            break answer;
+        }
+        accepted += 1;
+        assert!(accepted <= 3 * (started.elapsed().as_secs() + 1));
+    };
+    assert!(accepted >= 3);
+    assert_eq!(refusal.status(), 429);
+    assert_eq!(refusal.headers()["retry-after"], "1");
+    assert_eq!(mock.status("b", 0).await, 200);
+    let line = &mock.control.ledger().await.unwrap().groups[0];
+    assert_eq!(
+        (line.calls, line.accepted, line.throttled),
+        (accepted + 1, accepted, 1)
+    );
+    mock.set(None, r#"{"calls_per_second": 0}"#).await;
+    for offset in 0..10 {
+        assert_eq!(mock.status("a", offset).await, 200);
+    }
+}
+
+#[tokio::test]
+async fn a_run_of_records_and_a_key_fail_until_they_are_cured() {
+    let mock = Mock::start(&[]).await;
+    let statuses = async || {
+        let mut seen = Vec::new();
+        for (partition, offset, key) in [
+            (0, 4, "a"),
+            (0, 5, "a"),
+            (0, 6, "a"),
+            (0, 7, "a"),
+            (1, 5, "a"),
+            (1, 6, "bad"),
+        ] {
+            let call = mock
+                .call("g", partition, offset)
+                .header("x-record-key", key);
+            seen.push(call.send().await.unwrap().status().as_u16());
+        }
+        seen
+    };
+    let run =
+        r#"{"failing": [{"partition": 0, "offset": 5, "count": 2}], "failing_keys": ["bad"]}"#;
+    for (change, expected) in [
+        (run, [200, 500, 500, 200, 200, 500]),
+        (
+            r#"{"failing": [], "failing_status": 429}"#,
+            [200, 200, 200, 200, 200, 429],
+        ),
+        (r#"{"failing_keys": []}"#, [200; 6]),
+        (r#"{"outage_ms": "1h", "outage_status": 502}"#, [502; 6]),
+    ] {
+        mock.set(None, change).await;
+        assert_eq!(statuses().await, expected, "{change}");
+    }
+}
+
+#[tokio::test]
 async fn a_failing_group_fails_again_after_a_reset() {
     let mock = Mock::start(&[("FAILING_GROUPS", "\"a, b\"")]).await;
     let accepted =

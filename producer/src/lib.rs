@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use common::Shutdown;
 use common::kafka::{self, ClientLog, Topic, set_default};
-use common::settings::{Count, Defaults, Env, Rate};
+use common::settings::{Count, Defaults, Env, Name, Rate};
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::producer::{BaseRecord, DeliveryResult, Producer, ProducerContext, ThreadedProducer};
@@ -23,6 +23,8 @@ pub const DEFAULTS: Defaults = &[
         ("RECORDS_PER_SECOND", "1"),
         ("RECORD_COUNT", ""),
         ("KEY_COUNT", "100"),
+        ("KEY_PREFIX", "user-"),
+        ("RECORD_BYTES", ""),
     ],
 ];
 
@@ -31,6 +33,8 @@ struct Settings {
     records_per_second: Rate,
     record_count: Option<Count>,
     key_count: Count<1>,
+    key_prefix: Name,
+    record_bytes: Option<Count<0, 900_000>>,
 }
 
 pub fn main() -> ExitCode {
@@ -91,12 +95,14 @@ async fn write(
 ) {
     let receipts = producer.context();
     let gap = Duration::from_secs_f64(1.0 / settings.records_per_second.0);
+    let size = settings.record_bytes.map_or(0, |bytes| bytes.0 as usize);
     let mut due = Instant::now();
     while settings.record_count.is_none_or(|count| *next < count.0)
         && receipts.failed.load(Relaxed) == 0
     {
-        let key = format!("user-{}", *next % settings.key_count.0);
-        let value = format!("record {next}");
+        let key = format!("{}{}", settings.key_prefix.0, *next % settings.key_count.0);
+        let mut value = format!("record {next}");
+        value += &" ".repeat(size.saturating_sub(value.len()));
         match producer.send(BaseRecord::to(topic).key(&key).payload(&value)) {
             Ok(()) => *next += 1,
             Err((KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull), _)) => {
@@ -172,7 +178,7 @@ impl ProducerContext for Receipts {
                 };
                 info!(
                     event = "produced", partition = record.partition(), offset = record.offset(),
-                    key = %text(record.key()), "wrote {}", text(record.payload())
+                    key = %text(record.key()), "wrote {}", text(record.payload()).trim_end()
                 );
             }
             Ok(_) => {}

@@ -6,70 +6,99 @@ use serde::{Deserialize, Serialize};
 
 use super::{RecordId, lenient};
 
-/// A set of faults. As a change, a field that is left out keeps its value.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Faults {
+/// Declares [`Faults`], so that what treats all faults alike cannot leave a new one out.
+macro_rules! faults {
+    ($($(#[$attribute:meta])* $name:ident: $type:ty,)*) => {
+        /// A set of faults. As a change, a field that is left out keeps its value.
+        #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct Faults {$(
+            $(#[$attribute])*
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub $name: Option<$type>,
+        )*}
+
+        impl Faults {
+            /// These faults, with `base` filling what they leave out.
+            #[must_use]
+            pub fn or(&self, base: &Self) -> Self {
+                Self { $($name: self.$name.as_ref().or(base.$name.as_ref()).cloned()),* }
+            }
+
+            /// These faults, less the ones that `other` sets.
+            #[must_use]
+            pub fn without(&self, other: &Self) -> Self {
+                Self { $($name: self.$name.as_ref().filter(|_| other.$name.is_none()).cloned()),* }
+            }
+        }
+    };
+}
+
+faults! {
     /// The share of calls that fail with 408, 500, 502, 503 or a dropped connection.
-    #[serde(
-        skip_serializing_if = "Option::is_none",
-        deserialize_with = "lenient::percent",
-        serialize_with = "lenient::write_percent"
-    )]
-    pub percent_of_error: Option<f64>,
+    #[serde(with = "lenient::percent")]
+    percent_of_error: f64,
     /// How long an accepted call takes.
-    #[serde(
-        skip_serializing_if = "Option::is_none",
-        deserialize_with = "lenient::millis"
-    )]
-    pub latency_ms: Option<u64>,
+    #[serde(deserialize_with = "lenient::millis")]
+    latency_ms: u64,
     /// How long a failed call takes. Unset, it follows `latency_ms`.
-    #[serde(
-        skip_serializing_if = "Option::is_none",
-        deserialize_with = "lenient::millis"
-    )]
-    pub failure_latency_ms: Option<u64>,
-    /// Every call gets 503 for this long from now; 0 ends an outage. Reads back as the time left.
-    #[serde(
-        skip_serializing_if = "Option::is_none",
-        deserialize_with = "lenient::millis"
-    )]
-    pub outage_ms: Option<u64>,
+    #[serde(deserialize_with = "lenient::millis")]
+    failure_latency_ms: u64,
+    /// Every call fails for this long from now; 0 ends an outage. Reads back as the time left.
+    #[serde(deserialize_with = "lenient::millis")]
+    outage_ms: u64,
+    /// The status of those calls; 503 if unset.
+    #[serde(deserialize_with = "lenient::status")]
+    outage_status: u16,
     /// Records that always get 422. Replaces the list. A group's list adds to the one for all.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub poison: Option<Vec<RecordId>>,
+    poison: Vec<RecordId>,
     /// This many records become poison when their first call arrives.
-    #[serde(
-        skip_serializing_if = "Option::is_none",
-        deserialize_with = "lenient::count"
-    )]
-    pub poison_next: Option<u32>,
+    #[serde(deserialize_with = "lenient::count")]
+    poison_next: u32,
+    /// Records that always get `failing_status`. Replaces the list.
+    failing: Vec<RecordRange>,
+    /// The same for every record whose `X-Record-Key` is one of these.
+    failing_keys: Vec<String>,
+    /// 500 if unset.
+    #[serde(deserialize_with = "lenient::status")]
+    failing_status: u16,
     /// Each record's first N calls get 503.
-    #[serde(
-        skip_serializing_if = "Option::is_none",
-        deserialize_with = "lenient::count"
-    )]
-    pub fail_first_attempts: Option<u32>,
-    /// The share of calls that get 429 with `Retry-After`.
-    #[serde(
-        skip_serializing_if = "Option::is_none",
-        deserialize_with = "lenient::percent",
-        serialize_with = "lenient::write_percent"
-    )]
-    pub percent_throttled: Option<f64>,
+    #[serde(deserialize_with = "lenient::count")]
+    fail_first_attempts: u32,
+    /// A group's calls beyond so many in any one second get 429 with `Retry-After`; 0 is no limit.
+    #[serde(deserialize_with = "lenient::count")]
+    calls_per_second: u32,
+    /// The share of calls that get 429 with `Retry-After`, whatever their rate.
+    #[serde(with = "lenient::percent")]
+    percent_throttled: f64,
     /// The value of that header; 1 if unset.
-    #[serde(
-        skip_serializing_if = "Option::is_none",
-        deserialize_with = "lenient::count"
-    )]
-    pub retry_after_seconds: Option<u32>,
+    #[serde(deserialize_with = "lenient::count")]
+    retry_after_seconds: u32,
     /// The share of accepted calls that are never answered: delivered, but the caller times out.
-    #[serde(
-        skip_serializing_if = "Option::is_none",
-        deserialize_with = "lenient::percent",
-        serialize_with = "lenient::write_percent"
-    )]
-    pub percent_unanswered: Option<f64>,
+    #[serde(with = "lenient::percent")]
+    percent_unanswered: f64,
+}
+
+/// `count` records of a partition, from `offset` on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RecordRange {
+    #[serde(deserialize_with = "lenient::partition")]
+    pub partition: i32,
+    #[serde(deserialize_with = "lenient::offset")]
+    pub offset: i64,
+    /// 1 if unset.
+    #[serde(default, deserialize_with = "lenient::count")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub count: Option<u32>,
+}
+
+impl RecordRange {
+    pub fn contains(&self, record: RecordId) -> bool {
+        record.partition == self.partition
+            && record.offset >= self.offset
+            && record.offset - self.offset < self.count.unwrap_or(1).into()
+    }
 }
 
 /// Which calls wait, undecided, until they are released. The default holds every call.
@@ -116,54 +145,6 @@ pub struct FaultState {
     pub held: Vec<HeldCall>,
     /// The latest changes, oldest first.
     pub changes: Vec<FaultChange>,
-}
-
-impl Faults {
-    /// These faults, with `base` filling what they leave out.
-    #[must_use]
-    pub fn or(&self, base: &Faults) -> Faults {
-        Faults {
-            percent_of_error: self.percent_of_error.or(base.percent_of_error),
-            latency_ms: self.latency_ms.or(base.latency_ms),
-            failure_latency_ms: self.failure_latency_ms.or(base.failure_latency_ms),
-            outage_ms: self.outage_ms.or(base.outage_ms),
-            poison: self.poison.as_ref().or(base.poison.as_ref()).cloned(),
-            poison_next: self.poison_next.or(base.poison_next),
-            fail_first_attempts: self.fail_first_attempts.or(base.fail_first_attempts),
-            percent_throttled: self.percent_throttled.or(base.percent_throttled),
-            retry_after_seconds: self.retry_after_seconds.or(base.retry_after_seconds),
-            percent_unanswered: self.percent_unanswered.or(base.percent_unanswered),
-        }
-    }
-
-    /// These faults, less the ones that `other` sets.
-    #[must_use]
-    pub fn without(&self, other: &Faults) -> Faults {
-        Faults {
-            percent_of_error: self
-                .percent_of_error
-                .filter(|_| other.percent_of_error.is_none()),
-            latency_ms: self.latency_ms.filter(|_| other.latency_ms.is_none()),
-            failure_latency_ms: self
-                .failure_latency_ms
-                .filter(|_| other.failure_latency_ms.is_none()),
-            outage_ms: self.outage_ms.filter(|_| other.outage_ms.is_none()),
-            poison: self.poison.clone().filter(|_| other.poison.is_none()),
-            poison_next: self.poison_next.filter(|_| other.poison_next.is_none()),
-            fail_first_attempts: self
-                .fail_first_attempts
-                .filter(|_| other.fail_first_attempts.is_none()),
-            percent_throttled: self
-                .percent_throttled
-                .filter(|_| other.percent_throttled.is_none()),
-            retry_after_seconds: self
-                .retry_after_seconds
-                .filter(|_| other.retry_after_seconds.is_none()),
-            percent_unanswered: self
-                .percent_unanswered
-                .filter(|_| other.percent_unanswered.is_none()),
-        }
-    }
 }
 
 impl FaultState {
@@ -225,6 +206,7 @@ mod tests {
                 r#"{"poison": [{"partition": -1, "offset": 0}]}"#,
                 "whole number",
             ),
+            (r#"{"outage_status": 200}"#, "400 to 599"),
             (r#"{"latency": 5}"#, "unknown field `latency`"),
         ] {
             let error = serde_json::from_str::<Faults>(text)

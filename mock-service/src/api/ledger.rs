@@ -104,6 +104,11 @@ pub struct GroupCalls {
     /// Empty for calls without a usable `Idempotency-Key`.
     pub topic: String,
     pub calls: u64,
+    /// Of those, how many the service accepted, and how many it refused with 429.
+    #[serde(default)]
+    pub accepted: u64,
+    #[serde(default)]
+    pub throttled: u64,
     pub in_flight: u64,
     /// How many records the ledger holds now.
     pub records: usize,
@@ -125,10 +130,12 @@ pub struct LedgerSummary {
 impl LedgerSummary {
     /// A group's calls, whatever their key; `None` counts every group's.
     pub fn calls(&self, group: Option<&str>) -> u64 {
-        let lines = self
-            .groups
-            .iter()
-            .filter(|line| group.is_none_or(|name| line.group == name));
-        lines.map(|line| line.calls).sum()
+        self.sum(group, |line| line.calls)
+    }
+
+    /// One of the counts, over a group's topics; `None` sums over every group's.
+    pub fn sum(&self, group: Option<&str>, count: impl Fn(&GroupCalls) -> u64) -> u64 {
+        let is_asked = |line: &&GroupCalls| group.is_none_or(|name| line.group == name);
+        self.groups.iter().filter(is_asked).map(count).sum()
     }
 }

@@ -1,7 +1,7 @@
 //! Numbers as people write them in a scenario file: `75`, `"75"`, `"75%"`, `"2s"`.
 
-use common::settings::{Count, Millis, Percent};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use common::settings::{Count, Millis};
+use serde::{Deserialize, Deserializer};
 
 type Partition = Count<0, { i32::MAX as u64 }>;
 
@@ -19,28 +19,30 @@ pub(super) fn offset<'de, D: Deserializer<'de>>(input: D) -> Result<i64, D::Erro
 }
 
 pub(super) fn count<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Error> {
-    Ok(Some(
-        Count::<0, { u32::MAX as u64 }>::deserialize(input)?.0 as u32,
-    ))
+    Count::<0, { u32::MAX as u64 }>::deserialize(input).map(|count| Some(count.0 as u32))
 }
 
-pub(super) fn percent<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
-    Ok(Some(Percent::deserialize(input)?.0))
-}
-
-/// A bare 0.5 would be refused as unclear, so it is written with its sign.
-pub(super) fn write_percent<S: Serializer>(
-    percent: &Option<f64>,
-    output: S,
-) -> Result<S::Ok, S::Error> {
-    match percent {
-        Some(small) if *small > 0.0 && *small < 1.0 => {
-            output.collect_str(&format_args!("{small}%"))
-        }
-        other => other.serialize(output),
-    }
+pub(super) fn status<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u16>, D::Error> {
+    Ok(Some(Count::<400, 599>::deserialize(input)?.0 as u16))
 }
 
 pub(super) fn millis<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
     Ok(Some(Millis::<0>::deserialize(input)?.0.as_millis() as u64))
+}
+
+pub(super) mod percent {
+    use common::settings::Percent;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub(crate) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Option<f64>, D::Error> {
+        Ok(Some(Percent::deserialize(from)?.0))
+    }
+
+    /// A bare 0.5 would be refused as unclear, so it is written with its sign.
+    pub(crate) fn serialize<S: Serializer>(share: &Option<f64>, to: S) -> Result<S::Ok, S::Error> {
+        match *share {
+            Some(small) if small > 0.0 && small < 1.0 => to.collect_str(&format_args!("{small}%")),
+            other => other.serialize(to),
+        }
+    }
 }

@@ -8,7 +8,7 @@ mod lenient;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use client::{MockClient, MockError};
-pub use faults::{FaultChange, FaultState, Faults, HeldCall, Hold};
+pub use faults::{FaultChange, FaultState, Faults, HeldCall, Hold, RecordRange};
 pub use ledger::{
     Call, CallOutcome, Dropped, GroupCalls, LedgerPage, LedgerQuery, LedgerSummary, RecordCalls,
 };

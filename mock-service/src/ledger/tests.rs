@@ -8,7 +8,7 @@ fn caller(group: &str, offset: i64) -> Caller {
         named_group: true,
         topic: "t".into(),
         record: Some(RecordId::new(0, offset)),
-        bad_key: None,
+        ..Caller::default()
     }
 }
 
@@ -37,35 +37,64 @@ fn the_history_survives_a_kill_at_any_point_of_compaction_in_bounded_files() {
     let open = |now_ms| Ledger::in_folder(folder.path(), 60, now_ms).unwrap();
     let mut ledger = open(1);
     (0..70).for_each(|offset| call(&mut ledger, "quiet", offset));
-    let mut kills_while_carrying = 0;
-    for offset in 0..4000 {
-        call(&mut ledger, "busy", offset);
-        if offset % 900 == 0
-            || (ledger.carry.is_some() && offset % 50 == 0 && kills_while_carrying < 2)
-        {
-            kills_while_carrying += usize::from(ledger.carry.is_some());
-            let before = [page(&ledger, "quiet"), page(&ledger, "busy")];
-            drop(ledger);
-            ledger = open(99);
-            assert_eq!(
-                [page(&ledger, "quiet"), page(&ledger, "busy")],
-                before,
-                "at {offset}"
-            );
+    let state = |ledger: &Ledger| {
+        (
+            page(ledger, "quiet"),
+            page(ledger, "busy"),
+            ledger.summary(),
+        )
+    };
+    let mut offsets = 0..;
+    // As a snapshot begins, soon after, and when several have taken the file's place.
+    for calls_after_snapshot in [0, 1, 20, 3000] {
+        loop {
+            call(&mut ledger, "busy", offsets.next().unwrap());
+            if ledger.journal.as_ref().unwrap().appended == 0 {
+                break;
+            }
         }
+        for offset in offsets.by_ref().take(calls_after_snapshot) {
+            call(&mut ledger, "busy", offset);
+        }
+        let saved = fs::read_to_string(folder.path().join("ledger.jsonl")).unwrap();
+        assert!(
+            saved.lines().count() < 2500,
+            "{} lines",
+            saved.lines().count()
+        );
+        let before = state(&ledger);
+        drop(ledger);
+        ledger = open(99);
+        assert_eq!(state(&ledger), before, "after {calls_after_snapshot}");
     }
-    assert!(kills_while_carrying > 0);
     assert_eq!(ledger.downtimes_ms[..2], [(10, 99), (99, 99)]);
-    let files = fs::read_dir(folder.path()).unwrap();
-    let lines: usize = files
-        .map(|file| {
-            fs::read_to_string(file.unwrap().path())
-                .unwrap()
-                .lines()
-                .count()
-        })
-        .sum();
-    assert!(lines < 2000, "{lines} lines");
+}
+
+#[test]
+fn a_history_that_the_first_release_left_in_two_files_is_read_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = |offset: u64| {
+        let (calls, version) = (offset + 1, offset * 2 + 2);
+        format!(
+            r#"{{"started":{{"at_ms":1,"downtimes_ms":[]}}}}
+{{"book":{{"group":"g","topic":"t","calls":{calls},"entry":{{"record":{{"partition":0,"offset":{offset}}},"version":{version},"changed_at_ms":5,"attempts":1,"accepted":1,"in_flight":0,"calls":[{{"attempt":1,"at_ms":5,"version":{version},"outcome":"accepted"}}]}}}}}}
+"#
+        )
+    };
+    fs::write(folder.path().join("ledger.previous.jsonl"), file(0)).unwrap();
+    fs::write(folder.path().join("ledger.jsonl"), file(1)).unwrap();
+    for now_ms in [20, 30] {
+        let page = page(&Ledger::in_folder(folder.path(), 9, now_ms).unwrap(), "g");
+        let offsets: Vec<_> = page
+            .records
+            .iter()
+            .map(|entry| entry.record.offset)
+            .collect();
+        assert_eq!(
+            (page.started_at_ms, page.calls, offsets),
+            (1, 2, vec![0, 1])
+        );
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, RngExt, SeedableRng};
 
 use crate::api::{CallOutcome, Faults, RecordId};
+use crate::caller::Caller;
 
 pub(crate) const POISON: u16 = 422;
 pub(crate) const THROTTLED: u16 = 429;
@@ -18,13 +19,6 @@ const RANDOM_FAILURES: [CallOutcome; 5] = [
     CallOutcome::Disconnected,
 ];
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) struct Fate {
-    pub(crate) outcome: CallOutcome,
-    pub(crate) latency: Duration,
-    pub(crate) retry_after_seconds: u32,
-}
-
 /// Dice that depend on nothing else: not on the topic, the group or the order of calls.
 pub(crate) fn seeded_dice(seed: u64, record: Option<RecordId>, attempt: u32) -> StdRng {
     let RecordId { partition, offset } = record.unwrap_or(RecordId::new(-1, -1));
@@ -36,10 +30,11 @@ pub(crate) fn seeded_dice(seed: u64, record: Option<RecordId>, attempt: u32) -> 
 
 pub(crate) fn decide(
     faults: &Faults,
-    record: Option<RecordId>,
+    caller: &Caller,
     attempt: u32,
+    is_over_the_rate: bool,
     dice: &mut impl Rng,
-) -> Fate {
+) -> CallOutcome {
     // Every die is thrown every time, so that changing one fault does not reshuffle the others.
     let [throttled, failed, unanswered] = [
         faults.percent_throttled,
@@ -49,15 +44,28 @@ pub(crate) fn decide(
     .map(|percent| dice.random::<f64>() * 100.0 < percent.unwrap_or(0.0));
     let failure = RANDOM_FAILURES[dice.random_range(0..RANDOM_FAILURES.len())];
 
-    let outcome = if faults.outage_ms.is_some_and(|left| left > 0) {
-        UNAVAILABLE
-    } else if faults
-        .poison
-        .iter()
-        .flatten()
-        .any(|&poison| Some(poison) == record)
-    {
+    let is_poison = |record| faults.poison.iter().flatten().any(|&id| id == record);
+    let is_failing = |record| {
+        faults
+            .failing
+            .iter()
+            .flatten()
+            .any(|range| range.contains(record))
+    };
+    let is_failing_key = |key| faults.failing_keys.iter().flatten().any(|bad| bad == key);
+
+    if faults.outage_ms > Some(0) {
+        faults
+            .outage_status
+            .map_or(UNAVAILABLE, CallOutcome::Failed)
+    } else if is_over_the_rate {
+        CallOutcome::Failed(THROTTLED)
+    } else if caller.record.is_some_and(is_poison) {
         CallOutcome::Failed(POISON)
+    } else if caller.record.is_some_and(is_failing)
+        || caller.record_key.as_ref().is_some_and(is_failing_key)
+    {
+        CallOutcome::Failed(faults.failing_status.unwrap_or(500))
     } else if attempt <= faults.fail_first_attempts.unwrap_or(0) {
         UNAVAILABLE
     } else if throttled {
@@ -68,13 +76,12 @@ pub(crate) fn decide(
         CallOutcome::Unanswered
     } else {
         CallOutcome::Accepted
-    };
-    let failure_latency = faults.failure_latency_ms.filter(|_| !outcome.is_accepted());
-    Fate {
-        outcome,
-        latency: Duration::from_millis(failure_latency.or(faults.latency_ms).unwrap_or(0)),
-        retry_after_seconds: faults.retry_after_seconds.unwrap_or(1),
     }
+}
+
+pub(crate) fn latency(faults: &Faults, outcome: CallOutcome) -> Duration {
+    let failure_latency = faults.failure_latency_ms.filter(|_| !outcome.is_accepted());
+    Duration::from_millis(failure_latency.or(faults.latency_ms).unwrap_or(0))
 }
 
 #[cfg(test)]
@@ -88,7 +95,15 @@ mod tests {
         };
         let records = (0..2000).map(|offset| Some(RecordId::new(0, offset)));
         records
-            .map(|id| decide(&faults, id, attempt, &mut seeded_dice(seed, id, attempt)).outcome)
+            .map(|id| {
+                decide(
+                    &faults,
+                    &Caller::default(),
+                    attempt,
+                    false,
+                    &mut seeded_dice(seed, id, attempt),
+                )
+            })
             .collect()
     }
 
@@ -127,9 +142,11 @@ mod tests {
                 failure_latency_ms,
                 ..Faults::default()
             };
-            decide(&faults, None, 1, &mut rand::rng())
-                .latency
-                .as_millis()
+            latency(
+                &faults,
+                decide(&faults, &Caller::default(), 1, false, &mut rand::rng()),
+            )
+            .as_millis()
         };
         assert_eq!(
             [
