@@ -67,7 +67,8 @@ const _: fn(&Record) -> Bytes<'_> = Record::key;
 const _: fn(&Record) -> Bytes<'_> = Record::value;
 const _: for<'a> fn(&'a Record, &str) -> Bytes<'a> = Record::header;
 const _: fn(&Record) -> u32 = Record::attempt;
-const _: fn(&Record) -> Vec<(&[u8], Bytes<'_>)> = |record| {
+type Pair<'a> = (&'a [u8], Bytes<'a>);
+const _: fn(&Record) -> Vec<Pair<'_>> = |record| {
     let headers = sendable(record.headers());
     headers
         .map(|Header { name, value, .. }| (name, value))
