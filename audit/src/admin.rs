@@ -287,7 +287,7 @@ pub(crate) fn describe(
     ask_all(groups, send, read)
 }
 
-/// Differs once a topic has been deleted and created again.
+/// Differs once a topic has been deleted and recreated.
 pub(crate) fn topic_id(client: &Client, timeout: Duration, topic: &str) -> Answer<(i64, i64)> {
     let name = c_string(topic)?;
     // SAFETY: librdkafka copies the name and the collection, and the id is copied out of the result.

@@ -15,7 +15,7 @@ use crate::{
 
 /// The latest records that are judged, shared evenly by the partitions.
 const MAX_RECORDS: usize = 10_000_000;
-const PATIENCE: Duration = Duration::from_secs(20);
+const READ_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What to audit.
 #[derive(Debug, Clone, Copy)]
@@ -23,8 +23,8 @@ pub struct Target<'a> {
     pub topic: &'a str,
     pub dead_letter_topic: Option<&'a str>,
     pub mock_url: &'a str,
-    /// See [`Evidence::whole_history`]. Dead letters that name no group then count too, and
-    /// one without headers counts for one undelivered record with its key and value.
+    /// See [`Evidence::whole_history`]. Dead-letter records that name no group then count too,
+    /// and one without headers counts for one undelivered record with its key and value.
     pub whole_history: bool,
 }
 
@@ -45,6 +45,8 @@ impl Audit {
 /// Keep one and ask it again and again: it reads only what is new. Clones share what was read.
 #[derive(Clone)]
 pub struct Auditor(Arc<Mutex<Inner>>);
+
+type Locked = OwnedMutexGuard<Inner>;
 
 struct Inner {
     reader: Reader,
@@ -68,36 +70,36 @@ impl Auditor {
 
     /// Judges every record in the topic now. An error passes: asking again reconnects.
     pub async fn audit(&self, group: &str) -> Result<Audit, Error> {
-        let groups = [group.to_owned()];
-        let (mut inner, sample) = self
-            .read(move |reader| reader.sample(&groups, PATIENCE))
-            .await;
-        let Inner {
-            reader,
-            topic,
-            mock,
-            ledgers,
-            whole_history,
-        } = &mut *inner;
-        let mut sample = sample?;
-        let partitions = lags(&sample.spans, &sample.commits.remove(0)?);
-        if let Some(error) = sample.incomplete {
-            return Err(error);
-        }
-        let ledger = ledgers.entry(group.to_owned()).or_default();
-        ledger.refresh(mock, group, topic).await?;
+        let (mut inner, partitions) = self.sample(group).await?;
+        let inner = &mut *inner;
+        let ledger = inner.ledgers.entry(group.to_owned()).or_default();
+        ledger.refresh(&inner.mock, group, &inner.topic).await?;
         let verdict = judge(&Evidence {
             partitions: &partitions,
-            records: reader.records(),
-            dead_letters: &reader.dead_letters(group, *whole_history),
+            records: inner.reader.records(),
+            dead_letters: &inner.reader.dead_letters(group, inner.whole_history),
             ledger,
-            whole_history: *whole_history,
+            whole_history: inner.whole_history,
         });
         Ok(Audit {
             verdict,
             calls: ledger.facts.calls,
             partitions,
         })
+    }
+
+    /// The group's lag, which needs no mock service.
+    pub async fn lags(&self, group: &str) -> Result<Vec<PartitionLag>, Error> {
+        Ok(self.sample(group).await?.1)
+    }
+
+    async fn sample(&self, group: &str) -> Result<(Locked, Vec<PartitionLag>), Error> {
+        let groups = [group.to_owned()];
+        let read = move |reader: &mut Reader| reader.sample(&groups, READ_TIMEOUT);
+        let (inner, sample) = self.read(read).await;
+        let mut sample = sample?;
+        let partitions = lags(&sample.spans, &sample.commits.remove(0)?);
+        sample.incomplete.map_or(Ok((inner, partitions)), Err)
     }
 
     /// The group's state and members, under either protocol. `None` if the broker does not tell,
@@ -112,7 +114,7 @@ impl Auditor {
     async fn read<T: Send + 'static>(
         &self,
         read: impl FnOnce(&mut Reader) -> T + Send + 'static,
-    ) -> (OwnedMutexGuard<Inner>, T) {
+    ) -> (Locked, T) {
         let mut inner = Arc::clone(&self.0).lock_owned().await;
         let task = tokio::task::spawn_blocking(move || {
             let answer = read(&mut inner.reader);

@@ -6,6 +6,7 @@ use std::time::Duration;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::metadata::MetadataBroker;
 use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
 use serde::Serialize;
 
@@ -56,12 +57,13 @@ pub fn lags(spans: &Spans, commits: &Commits) -> Vec<PartitionLag> {
     spans.iter().map(lag).collect()
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum GroupState {
     Stable,
     Rebalancing,
     /// No members. A group that does not exist is empty too.
+    #[default]
     Empty,
 }
 
@@ -73,7 +75,7 @@ pub struct Member {
     pub partitions: Vec<i32>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct GroupDescription {
     pub state: GroupState,
     pub members: Vec<Member>,
@@ -123,28 +125,16 @@ pub(crate) fn drain_errors(client: &Client) -> Option<String> {
 
 pub(crate) fn broker_ids(client: &Client, topic: &str) -> Result<Vec<i32>, Error> {
     let metadata = client.fetch_metadata(Some(topic), TIMEOUT)?;
-    Ok(metadata
-        .brokers()
-        .iter()
-        .map(|broker| broker.id())
-        .collect())
+    Ok(metadata.brokers().iter().map(MetadataBroker::id).collect())
 }
 
 pub(crate) fn partition_ids(client: &Client, topic: &str) -> Result<Vec<i32>, Error> {
     let metadata = client.fetch_metadata(Some(topic), TIMEOUT)?;
-    let found = metadata
-        .topics()
-        .first()
-        .ok_or_else(|| Error::NoTopic(topic.to_owned()))?;
+    let missing = || Error::NoTopic(topic.to_owned());
+    let found = metadata.topics().first().ok_or_else(missing)?;
     match found.error().map(Code::from) {
-        None => Ok(found
-            .partitions()
-            .iter()
-            .map(|partition| partition.id())
-            .collect()),
-        Some(Code::UnknownTopicOrPartition | Code::UnknownTopic) => {
-            Err(Error::NoTopic(topic.to_owned()))
-        }
+        None => Ok(Vec::from_iter(found.partitions().iter().map(|it| it.id()))),
+        Some(Code::UnknownTopicOrPartition | Code::UnknownTopic) => Err(missing()),
         Some(code) => Err(Error::Broker(format!("topic {topic}: {code}"))),
     }
 }
@@ -163,23 +153,17 @@ pub(crate) fn list_of(
 /// Two requests for the whole topic, where `fetch_watermarks` makes two for each partition.
 pub(crate) fn spans(client: &Client, topic: &str, partitions: &[i32]) -> Result<Spans, Error> {
     let offsets_at = |which: Offset| -> Result<BTreeMap<i32, i64>, Error> {
-        let asked = list_of(
-            topic,
-            partitions.iter().map(|&partition| (partition, which)),
-        )?;
-        let answer = client.offsets_for_times(asked, TIMEOUT)?;
-        let offsets =
-            answer
-                .elements()
-                .into_iter()
-                .map(|entry| match (entry.error(), entry.offset()) {
-                    (Ok(()), Offset::Offset(offset)) => Ok((entry.partition(), offset)),
-                    _ => Err(Error::Broker(format!(
-                        "no offsets for partition {} of {topic}",
-                        entry.partition()
-                    ))),
-                });
-        offsets.collect()
+        let asked = list_of(topic, partitions.iter().map(|&id| (id, which)))?;
+        let mut offsets = BTreeMap::new();
+        for entry in client.offsets_for_times(asked, TIMEOUT)?.elements() {
+            let id = entry.partition();
+            let (Ok(()), Offset::Offset(offset)) = (entry.error(), entry.offset()) else {
+                let cause = format!("no offsets for partition {id} of {topic}");
+                return Err(Error::Broker(cause));
+            };
+            offsets.insert(id, offset);
+        }
+        Ok(offsets)
     };
     let (starts, ends) = (offsets_at(Offset::Beginning)?, offsets_at(Offset::End)?);
     let both = starts.into_iter().zip(ends.into_values());

@@ -34,31 +34,21 @@ impl Coordinators {
         let mut answers: Vec<Answer<T>> =
             groups.iter().map(|_| Err(Code::NotCoordinator)).collect();
         for round in 0..brokers.len() {
-            let open = groups
-                .iter()
-                .zip(&mut answers)
-                .filter(|(_, answer)| matches!(answer, Err(Code::NotCoordinator)));
-            let (questions, slots): (Vec<_>, Vec<_>) = open
-                .map(|(group, slot)| {
-                    let known = brokers
-                        .iter()
-                        .position(|broker| self.last_known.get(group) == Some(broker));
-                    (
-                        (
-                            brokers[(known.unwrap_or(self.turn) + round) % brokers.len()],
-                            group.as_str(),
-                        ),
-                        slot,
-                    )
-                })
-                .unzip();
-            for ((answer, slot), (broker, group)) in
-                ask(&questions).into_iter().zip(slots).zip(questions)
-            {
-                if answer.is_ok() {
-                    self.last_known.insert(group.to_owned(), broker);
+            let (mut open, mut questions) = (Vec::new(), Vec::new());
+            for (index, group) in groups.iter().enumerate() {
+                if matches!(answers[index], Err(Code::NotCoordinator)) {
+                    let known = self.last_known.get(group);
+                    let first = brokers.iter().position(|broker| known == Some(broker));
+                    let broker = brokers[(first.unwrap_or(self.turn) + round) % brokers.len()];
+                    open.push((index, broker));
+                    questions.push((broker, group.as_str()));
                 }
-                *slot = answer;
+            }
+            for (answer, (index, broker)) in ask(&questions).into_iter().zip(open) {
+                if answer.is_ok() {
+                    self.last_known.insert(groups[index].clone(), broker);
+                }
+                answers[index] = answer;
             }
         }
         answers

@@ -3,11 +3,13 @@
 //!
 //! [`Auditor`] is the one call for one group. It is made of [`Reader`], which reads the broker,
 //! [`LedgerCopy`], which follows the ledger, and [`judge`], a pure function of what they saw.
+//! [`Membership`] tells which members were evicted.
 
 mod admin;
 mod auditor;
 mod broker;
 mod coordinators;
+mod eviction;
 mod ledger;
 mod probe;
 mod reader;
@@ -18,6 +20,9 @@ mod witness;
 
 pub use auditor::{Audit, Auditor, Target};
 pub use broker::{Commits, GroupDescription, GroupState, Member, PartitionLag, Span, Spans, lags};
+pub use eviction::{
+    CommitProgress, Eviction, Explanations, Interruption, Membership, SHORTEST_STAY_MS, STUCK_MS,
+};
 pub use ledger::LedgerCopy;
 pub use reader::{Reader, Sample};
 pub use records::{DeadLetters, Preview, Record, Records};

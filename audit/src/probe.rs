@@ -41,14 +41,8 @@ impl Probe {
         let start = Instant::now();
         while self.known.len() < wanted.len() && start.elapsed() < BUDGET {
             let mut missing: BTreeMap<i32, Vec<i64>> = BTreeMap::new();
-            for record in wanted
-                .iter()
-                .filter(|record| !self.known.contains_key(record))
-            {
-                missing
-                    .entry(record.partition)
-                    .or_default()
-                    .push(record.offset);
+            for id in wanted.iter().filter(|id| !self.known.contains_key(id)) {
+                missing.entry(id.partition).or_default().push(id.offset);
             }
             // A client reads a partition at one place at a time, so the groups take turns.
             self.rounds += 1;
@@ -71,10 +65,8 @@ impl Probe {
             if let Some(Ok(message)) = self.client.poll(Duration::from_millis(50))
                 && let Some(offset) = offsets.remove(&message.partition())
             {
-                self.known.insert(
-                    RecordId::new(message.partition(), offset),
-                    timestamp_ms(&message),
-                );
+                let id = RecordId::new(message.partition(), offset);
+                self.known.insert(id, timestamp_ms(&message));
             }
         }
         self.client.unassign()

@@ -11,8 +11,8 @@ use rdkafka::{ClientConfig, Offset};
 use crate::broker::{self, Client, Commits, GroupDescription, Spans, TIMEOUT};
 use crate::coordinators::Coordinators;
 use crate::probe::Probe;
-use crate::records::{self, DeadLetters, Letter, Record, Records};
-use crate::tail::Tail;
+use crate::records::{DeadLetterRecord, DeadLetters, Record, Records};
+use crate::tail::{Keep, Tail};
 use crate::{Error, admin};
 
 static NO_RECORDS: Records = Records::new();
@@ -23,7 +23,7 @@ pub struct Sample {
     pub spans: Spans,
     /// In the order of the groups asked for.
     pub commits: Vec<Result<Commits, Error>>,
-    /// Why the topic or its dead letters were not read to their ends.
+    /// Why the topic or its dead-letter topic were not read to their ends.
     pub incomplete: Option<Error>,
 }
 
@@ -43,14 +43,14 @@ struct Connection {
     knows_groups: bool,
     topic_id: Option<(i64, i64)>,
     records: Option<Tail<Record>>,
-    letters: Option<Tail<Letter>>,
-    letters_complete: bool,
+    dead_letters: Option<Tail<DeadLetterRecord>>,
+    dead_letters_complete: bool,
     probe: Option<Probe>,
     connected_ms: i64,
 }
 
 impl Reader {
-    /// Keeps the latest `max_records` records, and as many dead letters.
+    /// Keeps the latest `max_records` records, and as many dead-letter records.
     pub fn new(
         config: &ClientConfig,
         topic: &str,
@@ -79,89 +79,55 @@ impl Reader {
             }
             let (client, topic) = (&connection.client, &reader.topic);
             let describe = |groups: &[(i32, &str)]| admin::describe(client, TIMEOUT, topic, groups);
-            let answers = connection
-                .coordinators
-                .ask(&broker::broker_ids(client, topic)?, groups, describe)
-                .into_iter();
-            let absent = GroupDescription {
-                state: broker::GroupState::Empty,
-                members: Vec::new(),
-            };
-            Ok(answers
-                .map(|answer| {
-                    if answer == Err(Code::GroupIdNotFound) {
-                        Some(absent.clone())
-                    } else {
-                        answer.ok()
-                    }
-                })
-                .collect())
+            let brokers = broker::broker_ids(client, topic)?;
+            let answers = connection.coordinators.ask(&brokers, groups, describe);
+            let described = answers.into_iter().map(|answer| match answer {
+                Err(Code::GroupIdNotFound) => Some(GroupDescription::default()),
+                answer => answer.ok(),
+            });
+            Ok(described.collect())
         })
     }
 
-    /// Reads the groups' commits, then the topic and its dead letters, each for at most `patience`.
-    pub fn sample(&mut self, groups: &[String], patience: Duration) -> Result<Sample, Error> {
+    /// Reads the groups' commits, then the topic and its dead-letter topic, each within `timeout`.
+    pub fn sample(&mut self, groups: &[String], timeout: Duration) -> Result<Sample, Error> {
         self.connected(|reader, connection| {
-            let Self {
-                config,
-                topic,
-                max_records,
-                ..
-            } = reader;
-            let client = &connection.client;
+            let (client, topic) = (&connection.client, &reader.topic);
             let partitions = broker::partition_ids(client, topic)?;
-            let wanted = broker::list_of(
-                topic,
-                partitions
-                    .iter()
-                    .map(|&partition| (partition, Offset::Invalid)),
-            )?;
-            let commits =
-                |groups: &[(i32, &str)]| admin::commits(client, TIMEOUT, topic, &wanted, groups);
-            let commits =
-                connection
-                    .coordinators
-                    .ask(&broker::broker_ids(client, topic)?, groups, commits);
+            let wanted =
+                broker::list_of(topic, partitions.iter().map(|&id| (id, Offset::Invalid)))?;
+            let brokers = broker::broker_ids(client, topic)?;
+            let commits = connection.coordinators.ask(&brokers, groups, |groups| {
+                admin::commits(client, TIMEOUT, topic, &wanted, groups)
+            });
             let spans = broker::spans(client, topic, &partitions)?;
 
-            let topic_id = connection
-                .knows_groups
-                .then(|| admin::topic_id(client, TIMEOUT, topic).ok())
-                .flatten();
-            let recreated = topic_id
-                .is_some_and(|id| connection.topic_id.replace(id).is_some_and(|old| old != id));
-            let kept = connection
-                .records
-                .take()
-                .filter(|tail| !recreated && !tail.is_ahead_of(&spans));
-            if kept.is_none() {
+            if connection.knows_groups
+                && let Ok(id) = admin::topic_id(client, TIMEOUT, topic)
+                && connection.topic_id.replace(id).is_some_and(|old| old != id)
+            {
+                (connection.records, connection.dead_letters) = (None, None);
+            }
+            connection.records.take_if(|tail| tail.is_ahead_of(&spans));
+            if connection.records.is_none() {
                 connection.probe = None;
             }
-            let tail = kept.map_or_else(
-                || Tail::new(config, topic, *max_records, records::keep_record),
-                Ok,
-            )?;
-            let records_behind = connection.records.insert(tail).catch_up(&spans, patience)?;
-            let letters_behind = reader.read_letters(connection, recreated, patience)?;
-            connection.letters_complete = letters_behind.is_none();
+            let behind = reader.follow(&mut connection.records, topic, &spans, timeout)?;
+            let dead_letters_behind = reader.read_dead_letters(connection, timeout)?;
+            connection.dead_letters_complete = dead_letters_behind.is_none();
 
-            let commits = commits
-                .into_iter()
-                .map(|answer| answer.map_err(|code| Error::Broker(code.to_string())));
+            let refused = |code: Code| Error::Broker(code.to_string());
             Ok(Sample {
                 spans,
-                commits: commits.collect(),
-                incomplete: records_behind.or(letters_behind),
+                commits: Vec::from_iter(commits.into_iter().map(|answer| answer.map_err(refused))),
+                incomplete: behind.or(dead_letters_behind),
             })
         })
     }
 
     /// The records that the last sample read.
     pub fn records(&self) -> &Records {
-        let tail = self
-            .connection
-            .as_ref()
-            .and_then(|connection| connection.records.as_ref());
+        let tail = (self.connection.as_ref()).and_then(|connection| connection.records.as_ref());
         tail.map_or(&NO_RECORDS, |tail| &tail.kept)
     }
 
@@ -196,67 +162,67 @@ impl Reader {
                 }
             }
             if !older.is_empty() {
-                let probe = connection
-                    .probe
-                    .take()
-                    .map_or_else(|| Probe::new(&reader.config), Ok)?;
-                let known = connection
-                    .probe
-                    .insert(probe)
-                    .timestamps(&reader.topic, &older)?;
+                let probe = match &mut connection.probe {
+                    Some(probe) => probe,
+                    none => none.insert(Probe::new(&reader.config)?),
+                };
+                let known = probe.timestamps(&reader.topic, &older)?;
                 found.extend(known.iter().map(|(&place, &at_ms)| (place, Some(at_ms))));
             }
             Ok(found)
         })
     }
 
-    /// A group's dead letters at the last sample. `only_group` also gives it those that name none.
+    /// A group's dead-letter records at the last sample. `only_group` also gives it those that name none.
     pub fn dead_letters(&self, group: &str, only_group: bool) -> DeadLetters {
-        let Some(connection) = &self.connection else {
-            return DeadLetters {
-                complete_since_ms: i64::MAX,
-                ..DeadLetters::default()
-            };
-        };
-        let tail = connection.letters.as_ref();
-        let mut letters = tail
-            .map(|tail| tail.of_group(&self.topic, group, only_group, connection.connected_ms))
-            .unwrap_or_default();
-        if !connection.letters_complete {
-            letters.complete_since_ms = i64::MAX;
+        let mut found = DeadLetters::default();
+        let connection = self.connection.as_ref();
+        if let Some(connection) = connection
+            && let Some(tail) = &connection.dead_letters
+        {
+            found = tail.of_group(&self.topic, group, only_group, connection.connected_ms);
         }
-        letters
+        if !connection.is_some_and(|connection| connection.dead_letters_complete) {
+            found.complete_since_ms = i64::MAX;
+        }
+        found
     }
 
-    /// Says why, if it does not get to their end.
-    fn read_letters(
+    /// Says why, if it does not get to the topic's end.
+    fn read_dead_letters(
         &self,
         connection: &mut Connection,
-        recreated: bool,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Option<Error>, Error> {
         let Some(topic) = &self.dead_letter_topic else {
             return Ok(None);
         };
-        let kept = connection.letters.take();
-        let partitions = match broker::partition_ids(&connection.client, topic) {
-            Ok(partitions) => partitions,
+        let tail = connection.dead_letters.take();
+        let spans = match broker::partition_ids(&connection.client, topic) {
+            Ok(partitions) => broker::spans(&connection.client, topic, &partitions)?,
             Err(Error::NoTopic(_)) => return Ok(None),
             // Lag can still be told without the right to read this topic, but loss cannot.
             Err(error) => {
-                return Ok(Some(Error::Behind {
-                    topic: topic.clone(),
-                    cause: error.to_string(),
-                }));
+                let (topic, cause) = (topic.clone(), error.to_string());
+                return Ok(Some(Error::Behind { topic, cause }));
             }
         };
-        let spans = broker::spans(&connection.client, topic, &partitions)?;
-        let kept = kept.filter(|tail| !recreated && !tail.is_ahead_of(&spans));
-        let tail = kept.map_or_else(
-            || Tail::new(&self.config, topic, self.max_records, records::keep_letter),
-            Ok,
-        )?;
-        Ok(connection.letters.insert(tail).catch_up(&spans, patience)?)
+        connection.dead_letters = tail.filter(|tail| !tail.is_ahead_of(&spans));
+        self.follow(&mut connection.dead_letters, topic, &spans, timeout)
+    }
+
+    fn follow<T: Keep>(
+        &self,
+        tail: &mut Option<Tail<T>>,
+        topic: &str,
+        spans: &Spans,
+        timeout: Duration,
+    ) -> Result<Option<Error>, Error> {
+        let tail = match tail {
+            Some(tail) => tail,
+            None => tail.insert(Tail::new(&self.config, topic, self.max_records)?),
+        };
+        Ok(tail.catch_up(spans, timeout)?)
     }
 
     /// After any failure everything is read afresh: the broker that comes back may be another one.
@@ -277,8 +243,8 @@ impl Reader {
                     knows_groups,
                     topic_id: None,
                     records: None,
-                    letters: None,
-                    letters_complete: false,
+                    dead_letters: None,
+                    dead_letters_complete: false,
                     probe: None,
                     connected_ms: now_ms(),
                 }

@@ -1,4 +1,4 @@
-//! What the audit keeps of a topic's records, and of its dead letters.
+//! What the audit keeps of a topic's records, and of its dead-letter records.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
@@ -9,7 +9,7 @@ use rdkafka::Message;
 use rdkafka::message::BorrowedMessage;
 
 use crate::admin::header;
-use crate::tail::Tail;
+use crate::tail::{Keep, Tail};
 
 /// How many of a partition's latest records keep a preview.
 const PREVIEWS: usize = 256;
@@ -36,18 +36,18 @@ pub struct Preview {
     pub value: Option<String>,
 }
 
-/// One group's dead letters.
+/// One group's dead-letter records.
 #[derive(Debug, Clone, Default)]
 pub struct DeadLetters {
-    /// With the original record's timestamp, if the letter has it.
+    /// With the original record's timestamp, if a header has it.
     pub records: BTreeMap<RecordId, Option<i64>>,
-    /// How many letters without headers there are for each [`Record::content_hash`].
+    /// How many without headers there are for each [`Record::content_hash`].
     pub by_content: BTreeMap<u64, usize>,
-    /// Of the letters that name no group, and so may be anyone's: the records that they name,
+    /// Of those that name no group, and so may be anyone's: the records that they name,
     pub unclaimed_records: BTreeSet<RecordId>,
     /// or without headers their [`Record::content_hash`].
     pub unclaimed_contents: BTreeSet<u64>,
-    /// Letters written before this time may be missing.
+    /// Those written before this time may be missing.
     pub complete_since_ms: i64,
 }
 
@@ -63,27 +63,29 @@ fn content_hash(message: &BorrowedMessage<'_>) -> u64 {
     hash((message.key(), message.payload()))
 }
 
-pub(crate) fn keep_record(kept: &mut VecDeque<Record>, message: &BorrowedMessage<'_>) {
-    let text = |bytes: &[u8]| match bytes.split_at_checked(PREVIEW_BYTES) {
-        Some((start, [_, ..])) => String::from_utf8_lossy(start).into_owned() + "…",
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    if let Some(aged) = kept.len().checked_sub(PREVIEWS) {
-        kept[aged].preview = None;
+impl Keep for Record {
+    fn keep(kept: &mut VecDeque<Self>, message: &BorrowedMessage<'_>) {
+        let text = |bytes: &[u8]| match bytes.split_at_checked(PREVIEW_BYTES) {
+            Some((start, [_, ..])) => String::from_utf8_lossy(start).into_owned() + "…",
+            _ => String::from_utf8_lossy(bytes).into_owned(),
+        };
+        if let Some(aged) = kept.len().checked_sub(PREVIEWS) {
+            kept[aged].preview = None;
+        }
+        kept.push_back(Record {
+            offset: message.offset(),
+            timestamp_ms: timestamp_ms(message),
+            key_hash: message.key().map(hash),
+            content_hash: content_hash(message),
+            preview: Some(Arc::new(Preview {
+                key: message.key().map(text),
+                value: message.payload().map(text),
+            })),
+        });
     }
-    kept.push_back(Record {
-        offset: message.offset(),
-        timestamp_ms: timestamp_ms(message),
-        key_hash: message.key().map(hash),
-        content_hash: content_hash(message),
-        preview: Some(Arc::new(Preview {
-            key: message.key().map(text),
-            value: message.payload().map(text),
-        })),
-    });
 }
 
-pub(crate) struct Letter {
+pub(crate) struct DeadLetterRecord {
     written_ms: i64,
     content_hash: u64,
     /// `None` without Spring Kafka's headers.
@@ -97,30 +99,29 @@ struct Origin {
     timestamp_ms: Option<i64>,
 }
 
-pub(crate) fn keep_letter(kept: &mut VecDeque<Letter>, message: &BorrowedMessage<'_>) {
-    let long = |name| Some(i64::from_be_bytes(header(message, name)?.try_into().ok()?));
-    let origin = || {
-        let partition = i32::from_be_bytes(
-            header(message, c"kafka_dlt-original-partition")?
-                .try_into()
-                .ok()?,
-        );
-        Some(Origin {
-            topic: header(message, c"kafka_dlt-original-topic")?.into(),
-            group: header(message, c"kafka_dlt-original-consumer-group").map(Box::from),
-            record: RecordId::new(partition, long(c"kafka_dlt-original-offset")?),
-            timestamp_ms: long(c"kafka_dlt-original-timestamp").filter(|&millis| millis > 0),
-        })
-    };
-    kept.push_back(Letter {
-        written_ms: timestamp_ms(message),
-        content_hash: content_hash(message),
-        origin: origin(),
-    });
+impl Keep for DeadLetterRecord {
+    fn keep(kept: &mut VecDeque<Self>, message: &BorrowedMessage<'_>) {
+        let long = |name| Some(i64::from_be_bytes(header(message, name)?.try_into().ok()?));
+        let origin = || {
+            let partition = header(message, c"kafka_dlt-original-partition")?;
+            let partition = i32::from_be_bytes(partition.try_into().ok()?);
+            Some(Origin {
+                topic: header(message, c"kafka_dlt-original-topic")?.into(),
+                group: header(message, c"kafka_dlt-original-consumer-group").map(Box::from),
+                record: RecordId::new(partition, long(c"kafka_dlt-original-offset")?),
+                timestamp_ms: long(c"kafka_dlt-original-timestamp").filter(|&millis| millis > 0),
+            })
+        };
+        kept.push_back(Self {
+            written_ms: timestamp_ms(message),
+            content_hash: content_hash(message),
+            origin: origin(),
+        });
+    }
 }
 
-impl Tail<Letter> {
-    /// `nameless_too` also takes the letters that name no group, or have no headers at all.
+impl Tail<DeadLetterRecord> {
+    /// `nameless_too` also takes those that name no group, or have no headers at all.
     pub(crate) fn of_group(
         &self,
         topic: &str,
@@ -128,29 +129,26 @@ impl Tail<Letter> {
         nameless_too: bool,
         now_ms: i64,
     ) -> DeadLetters {
-        let mut letters = DeadLetters::default();
-        for letter in self.kept.values().flatten() {
-            match &letter.origin {
+        let mut found = DeadLetters::default();
+        for record in self.kept.values().flatten() {
+            match &record.origin {
                 None if nameless_too => {
-                    *letters.by_content.entry(letter.content_hash).or_default() += 1
+                    *found.by_content.entry(record.content_hash).or_default() += 1
                 }
-                None => _ = letters.unclaimed_contents.insert(letter.content_hash),
+                None => _ = found.unclaimed_contents.insert(record.content_hash),
                 Some(origin) if *origin.topic != *topic.as_bytes() => {}
                 Some(origin) => match origin.group.as_deref() {
                     Some(name) if name != group.as_bytes() => {}
-                    None if !nameless_too => _ = letters.unclaimed_records.insert(origin.record),
-                    _ => _ = letters.records.insert(origin.record, origin.timestamp_ms),
+                    None if !nameless_too => _ = found.unclaimed_records.insert(origin.record),
+                    _ => _ = found.records.insert(origin.record, origin.timestamp_ms),
                 },
             }
         }
-        let cut_short = self
-            .kept
-            .iter()
-            .filter(|(partition, _)| self.cut_short[partition]);
-        // A letter is written after its record, so one that is gone was about an older record.
+        let cut_short = self.kept.iter().filter(|(id, _)| self.cut_short[id]);
+        // Each is written after its original, so one that is gone was about an older record.
         let horizons =
-            cut_short.map(|(_, kept)| kept.front().map_or(now_ms, |letter| letter.written_ms));
-        letters.complete_since_ms = horizons.max().unwrap_or(0);
-        letters
+            cut_short.map(|(_, kept)| kept.front().map_or(now_ms, |record| record.written_ms));
+        found.complete_since_ms = horizons.max().unwrap_or(0);
+        found
     }
 }

@@ -17,12 +17,16 @@ const LEAST_PER_PARTITION: usize = 64;
 
 pub(crate) type Kept<T> = BTreeMap<i32, VecDeque<T>>;
 
+/// What is kept of a record.
+pub(crate) trait Keep: Sized {
+    /// Adds a record to what its partition keeps.
+    fn keep(kept: &mut VecDeque<Self>, message: &BorrowedMessage<'_>);
+}
+
 pub(crate) struct Tail<T> {
     client: Client,
     topic: String,
     max_records: usize,
-    /// Adds a record to what its partition keeps.
-    keep: fn(&mut VecDeque<T>, &BorrowedMessage<'_>),
     pub(crate) kept: Kept<T>,
     /// For each partition, the next offset to read.
     next: BTreeMap<i32, i64>,
@@ -34,18 +38,12 @@ pub(crate) struct Tail<T> {
     last_error: Option<String>,
 }
 
-impl<T> Tail<T> {
-    pub(crate) fn new(
-        config: &ClientConfig,
-        topic: &str,
-        max_records: usize,
-        keep: fn(&mut VecDeque<T>, &BorrowedMessage<'_>),
-    ) -> KafkaResult<Self> {
+impl<T: Keep> Tail<T> {
+    pub(crate) fn new(config: &ClientConfig, topic: &str, max_records: usize) -> KafkaResult<Self> {
         Ok(Self {
             client: broker::connect(config)?,
             topic: topic.to_owned(),
             max_records,
-            keep,
             kept: Kept::new(),
             next: BTreeMap::new(),
             cut_short: BTreeMap::new(),
@@ -54,40 +52,33 @@ impl<T> Tail<T> {
         })
     }
 
-    /// Whether the log has shrunk below what was read, as when the topic is created again.
+    /// Whether the log has shrunk below what was read, as when the topic is recreated.
     pub(crate) fn is_ahead_of(&self, spans: &Spans) -> bool {
         self.next
             .iter()
             .any(|(partition, &next)| spans.get(partition).is_none_or(|span| span.end < next))
     }
 
-    /// Reads up to the ends in `spans`. If it does not get there within `patience`, it says why.
+    /// Reads up to the ends in `spans`. If it does not get there within `timeout`, it says why.
     pub(crate) fn catch_up(
         &mut self,
         spans: &Spans,
-        patience: Duration,
+        timeout: Duration,
     ) -> KafkaResult<Option<Error>> {
         let each = (self.max_records / spans.len().max(1)).max(LEAST_PER_PARTITION);
         self.assign(spans, each)?;
         self.complete = false;
-        let deadline = Instant::now() + patience;
-        let is_behind = |next: &BTreeMap<i32, i64>| {
-            spans
-                .iter()
-                .any(|(partition, span)| next[partition] < span.end)
-        };
+        let deadline = Instant::now() + timeout;
+        let is_behind =
+            |next: &BTreeMap<i32, i64>| spans.iter().any(|(id, span)| next[id] < span.end);
         if !is_behind(&self.next) {
             self.poll(Duration::ZERO, each)?;
         }
         while is_behind(&self.next) {
             if Instant::now() > deadline {
-                return Ok(Some(Error::Behind {
-                    topic: self.topic.clone(),
-                    cause: self
-                        .last_error
-                        .clone()
-                        .unwrap_or_else(|| "there is more than could be read in time".to_owned()),
-                }));
+                let (topic, cause) = (self.topic.clone(), self.last_error.clone());
+                let cause = cause.unwrap_or("there is more than could be read in time".to_owned());
+                return Ok(Some(Error::Behind { topic, cause }));
             }
             self.poll(POLL, each)?;
         }
@@ -108,12 +99,9 @@ impl<T> Tail<T> {
             }
         }
         if changed {
-            let offsets = self
-                .next
-                .iter()
-                .map(|(&partition, &next)| (partition, Offset::Offset(next)));
-            self.client
-                .assign(&broker::list_of(&self.topic, offsets)?)?;
+            let offsets = (self.next.iter()).map(|(&id, &next)| (id, Offset::Offset(next)));
+            let list = broker::list_of(&self.topic, offsets)?;
+            self.client.assign(&list)?;
         }
         Ok(())
     }
@@ -131,7 +119,7 @@ impl<T> Tail<T> {
                         kept.pop_front();
                         self.cut_short.insert(partition, true);
                     }
-                    (self.keep)(kept, &message);
+                    T::keep(kept, &message);
                 }
             }
             // The client heals by itself, and the deadline covers the rest.

@@ -1,12 +1,12 @@
-//! What became of each record: a pure function of the commits, the topic, the dead letters and
-//! the ledger. A record is called lost only when the ledger would have seen its delivery.
+//! What became of each record: a pure function of the commits, the topic, the dead-letter topic
+//! and the ledger. A record is called lost only when the ledger would have seen its delivery.
 
 use std::collections::{BTreeSet, HashMap};
 
 use mock_service::api::RecordId;
 
 use crate::witness::{Seen, Witness, with_gaps};
-use crate::{DeadLetters, LedgerCopy, PartitionLag, Record, Records};
+use crate::{DeadLetters, LedgerCopy, PartitionLag, Records};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Evidence<'a> {
@@ -90,10 +90,10 @@ pub fn judge(evidence: &Evidence<'_>) -> Verdict {
         let mut after_unknown = false;
         for (seen, gap) in with_gaps(seen) {
             let id = RecordId::new(lag.partition, seen.record.offset);
-            let letter = evidence.dead_letters.records.get(&id);
-            // A letter with another timestamp is about a topic that has since been created again.
+            let original_ms = evidence.dead_letters.records.get(&id);
+            // Another timestamp is that of a record in a topic that has since been recreated.
             let is_dead_lettered = by_content.contains(&id)
-                || letter.is_some_and(|original_ms| {
+                || original_ms.is_some_and(|original_ms| {
                     evidence.whole_history
                         || original_ms.is_none_or(|ms| ms == seen.record.timestamp_ms)
                 });
@@ -135,44 +135,33 @@ pub fn judge(evidence: &Evidence<'_>) -> Verdict {
 /// Walks a partition's records and the ledger side by side: both are in offset order.
 fn look_up<'a>(evidence: &Evidence<'a>, partition: i32) -> Vec<Seen<'a>> {
     let range = RecordId::new(partition, 0)..=RecordId::new(partition, i64::MAX);
-    let mut entries = evidence
-        .ledger
-        .records
-        .range(range)
-        .map(|(_, entry)| entry)
-        .peekable();
-    let look_up = |record: &'a Record| {
-        while entries
-            .next_if(|entry| entry.record.offset < record.offset)
-            .is_some()
-        {}
+    let mut entries = evidence.ledger.records.range(range).peekable();
+    let records = evidence.records.get(&partition).into_iter().flatten();
+    let seen = records.map(|record| {
+        let offset = record.offset;
+        while entries.next_if(|(id, _)| id.offset < offset).is_some() {}
+        let entry = entries.next_if(|(id, _)| id.offset == offset);
         Seen::new(
             record,
-            entries.next_if(|entry| entry.record.offset == record.offset),
+            entry.map(|(_, entry)| entry),
             evidence.whole_history,
         )
-    };
-    evidence
-        .records
-        .get(&partition)
-        .into_iter()
-        .flatten()
-        .map(look_up)
-        .collect()
+    });
+    seen.collect()
 }
 
-/// Gives each letter without headers to one record with its key and value that nothing else
-/// accounts for. Among equal records, those that the commit has passed come first.
+/// Gives each dead-letter record without headers to one record with its key and value that nothing
+/// else accounts for. Among equal records, those that the commit has passed come first.
 fn dead_lettered_by_content(
-    letters: &DeadLetters,
+    dead_letters: &DeadLetters,
     seen: &[(&PartitionLag, Vec<Seen<'_>>)],
 ) -> BTreeSet<RecordId> {
-    let mut left = letters.by_content.clone();
+    let mut left = dead_letters.by_content.clone();
     let mut candidates = Vec::new();
     for (lag, seen) in seen {
         for Seen { record, .. } in seen.iter().filter(|seen| seen.accepted == 0) {
             let id = RecordId::new(lag.partition, record.offset);
-            if left.contains_key(&record.content_hash) && !letters.records.contains_key(&id) {
+            if left.contains_key(&record.content_hash) && !dead_letters.records.contains_key(&id) {
                 candidates.push((lag.committed <= Some(id.offset), id, record.content_hash));
             }
         }

@@ -12,7 +12,7 @@ const CLOCK_SKEW_MS: i64 = 2000;
 const LONGEST_SKIP_MS: i64 = 10_000;
 
 /// The calls in `entry` that can be about `record`. One from before the record was written was
-/// about another record at the same offset, in a topic that has since been created again.
+/// about another record at the same offset, in a topic that has since been recreated.
 pub fn calls_for<'a>(entry: &'a RecordCalls, record: &Record) -> &'a [Call] {
     let written_ms = record.timestamp_ms - CLOCK_SKEW_MS;
     &entry.calls[entry.calls.partition_point(|call| call.at_ms < written_ms)..]
@@ -34,33 +34,19 @@ impl<'a> Seen<'a> {
         entry: Option<&'a RecordCalls>,
         whole_history: bool,
     ) -> Self {
-        let Some(entry) = entry else {
-            return Self {
-                record,
-                calls: &[],
-                accepted: 0,
-                in_flight: false,
-                accepted_too_early_ms: None,
-            };
+        let all = entry.map_or(&[][..], |entry| &entry.calls);
+        let calls = match entry {
+            Some(entry) if !whole_history => calls_for(entry, record),
+            _ => all,
         };
-        let calls = if whole_history {
-            &entry.calls
-        } else {
-            calls_for(entry, record)
-        };
-        let too_early = &entry.calls[..entry.calls.len() - calls.len()];
+        let is_accepted = |call: &&Call| call.outcome.is_accepted();
+        let too_early = &all[..all.len() - calls.len()];
         Self {
             record,
             calls,
-            accepted: calls
-                .iter()
-                .filter(|call| call.outcome.is_accepted())
-                .count(),
-            in_flight: entry.in_flight > 0,
-            accepted_too_early_ms: too_early
-                .iter()
-                .rfind(|call| call.outcome.is_accepted())
-                .map(|call| call.at_ms),
+            accepted: calls.iter().filter(is_accepted).count(),
+            in_flight: entry.is_some_and(|entry| entry.in_flight > 0),
+            accepted_too_early_ms: too_early.iter().rfind(is_accepted).map(|call| call.at_ms),
         }
     }
 
@@ -130,7 +116,7 @@ impl<'a> Witness<'a> {
         }
     }
 
-    /// Whether a delivery of this record, or its dead letter, would be in the evidence.
+    /// Whether a delivery of this record, or its dead-letter record, would be in the evidence.
     pub(crate) fn would_have_seen(
         &self,
         lag: &PartitionLag,
@@ -149,15 +135,15 @@ impl<'a> Witness<'a> {
         let written_by = |at_ms: i64| written_ms <= at_ms.saturating_add(CLOCK_SKEW_MS);
 
         let among_dropped = facts.dropped.offsets.get(&lag.partition) >= Some(&seen.record.offset);
-        let letter_may_be_gone =
+        let dead_letter_may_be_gone =
             dead_letters.complete_since_ms > 0 && written_by(dead_letters.complete_since_ms);
         let id = RecordId::new(lag.partition, seen.record.offset);
-        let letter_may_be_ours = dead_letters.unclaimed_records.contains(&id)
+        let dead_letter_may_be_ours = dead_letters.unclaimed_records.contains(&id)
             || dead_letters
                 .unclaimed_contents
                 .contains(&seen.record.content_hash);
-        if letter_may_be_gone
-            || letter_may_be_ours
+        if dead_letter_may_be_gone
+            || dead_letter_may_be_ours
             || (among_dropped && (*whole_history || written_by(facts.dropped.at_ms)))
         {
             return false;

@@ -15,7 +15,7 @@ struct History {
     records: Records,
     commits: [i64; 2],
     ledger: LedgerCopy,
-    letters: DeadLetters,
+    dead_letters: DeadLetters,
     calls: u64,
 }
 
@@ -97,7 +97,7 @@ impl History {
         judge(&Evidence {
             partitions: &lags(&spans.collect(), &(0..).zip(self.commits).collect()),
             records: &self.records,
-            dead_letters: &self.letters,
+            dead_letters: &self.dead_letters,
             ledger: &self.ledger,
             whole_history,
         })
@@ -137,10 +137,13 @@ fn one_planted_loss_duplicate_and_reordering_are_each_found() {
 }
 
 #[test]
-fn a_letter_without_headers_accounts_for_one_undelivered_record() {
+fn a_dead_letter_record_without_headers_accounts_for_one_undelivered_record() {
     let mut history = History::delivering([0, 1, 3, 5, 7, 8, 9]);
-    history.letters.records.insert(RecordId::new(0, 2), None);
-    history.letters.by_content = [(7, 1), (8, 5)].into();
+    history
+        .dead_letters
+        .records
+        .insert(RecordId::new(0, 2), None);
+    history.dead_letters.by_content = [(7, 1), (8, 5)].into();
     let verdict = history.judge(true);
     assert_eq!(
         (verdict.dead_lettered, verdict.lost),
@@ -170,11 +173,11 @@ fn gaps_from_before_the_ledgers_start_are_unknown() {
 }
 
 #[test]
-fn a_letter_that_names_no_group_leaves_its_record_unknown() {
+fn a_dead_letter_record_that_names_no_group_leaves_its_record_unknown() {
     let mut history = History::delivering([0, 1, 3, 5, 6, 7, 8, 9]);
-    history.letters.unclaimed_records = ids([2]);
+    history.dead_letters.unclaimed_records = ids([2]);
     history.assert_lost_and_unknown([4], [2]);
-    history.letters.unclaimed_contents = [7].into();
+    history.dead_letters.unclaimed_contents = [7].into();
     history.assert_lost_and_unknown([], [2, 4]);
 }
 
@@ -216,7 +219,7 @@ fn what_a_bound_dropped_is_unknown_even_with_the_whole_history() {
     history.ledger.facts.dropped.at_ms = written(9);
     history.assert_lost_and_unknown([6], 1..5);
     assert_eq!(history.judge(true).unknown, ids(1..5));
-    history.letters.complete_since_ms = written(6);
+    history.dead_letters.complete_since_ms = written(6);
     history.assert_lost_and_unknown([], [1, 2, 3, 4, 6]);
 }
 
@@ -226,7 +229,7 @@ fn the_history_of_an_earlier_topic_of_the_same_name_does_not_count() {
     (0..6).for_each(|offset| history.call_at(RecordId::new(0, offset), OK, 50));
     history.ledger.facts.dropped.offsets.insert(0, 99);
     history
-        .letters
+        .dead_letters
         .records
         .insert(RecordId::new(0, 3), Some(40));
     history.assert_lost_and_unknown([], 0..6);
@@ -264,13 +267,13 @@ prop_compose! {
         commits in [0..=8_i64, 0..=8_i64],
         calls in prop::collection::vec((record_id(), prop::sample::select(vec![OK, FAILED, CallOutcome::Unanswered, CallOutcome::Abandoned])), 0..30),
         in_flight in prop::collection::vec(record_id(), 0..3),
-        letters in prop::collection::vec(record_id(), 0..3),
+        dead_letters in prop::collection::vec(record_id(), 0..3),
     ) -> History {
         let mut history = History { commits, ..History::of(&keys) };
         history.records.insert(1, history.records[&0].clone());
         calls.into_iter().for_each(|(record, outcome)| history.call_at(record, outcome, written(9)));
         in_flight.into_iter().for_each(|record| history.entry(record).in_flight = 1);
-        history.letters.records = letters.into_iter().map(|record| (record, None)).collect();
+        history.dead_letters.records = dead_letters.into_iter().map(|record| (record, None)).collect();
         history
     }
 }
@@ -286,7 +289,7 @@ proptest! {
         for (&partition, records) in &history.records {
             for record in records {
                 let id = RecordId::new(partition, record.offset);
-                let done = !accepts(id).is_empty() || history.letters.records.contains_key(&id);
+                let done = !accepts(id).is_empty() || history.dead_letters.records.contains_key(&id);
                 let in_flight = history.ledger.records.get(&id).is_some_and(|entry| entry.in_flight > 0);
                 let lost = !done && !in_flight && id.offset < history.commits[partition as usize];
                 let overtaken = records.iter().any(|later| {
@@ -295,7 +298,7 @@ proptest! {
                 });
                 prop_assert_eq!(verdict.delivered.contains(&id), !accepts(id).is_empty());
                 prop_assert_eq!(verdict.duplicated.contains(&id), accepts(id).len() > 1);
-                prop_assert_eq!(verdict.dead_lettered.contains(&id), history.letters.records.contains_key(&id));
+                prop_assert_eq!(verdict.dead_lettered.contains(&id), history.dead_letters.records.contains_key(&id));
                 prop_assert_eq!(verdict.reordered.contains(&id), overtaken);
                 prop_assert_eq!(verdict.lost.contains(&id), lost);
                 prop_assert_eq!(verdict.pending.contains(&id), !done && !lost);

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use audit::{Evidence, GroupDescription, LedgerCopy, PartitionLag, Records, Verdict};
+use audit::{Evidence, GroupDescription, LedgerCopy, PartitionLag, Records, STUCK_MS, Verdict};
 use mock_service::api::RecordId;
 
 use crate::members::{Event, Members};
 use crate::snapshot::{Counts, Group, Partition};
-use crate::status::{CHART_MS, History, Observation, STUCK_MS, Status};
+use crate::status::{CHART_MS, History, Observation, Status};
 use crate::{strip, words};
 
 /// How long a group that has work gets to make its first call.

@@ -1,16 +1,11 @@
-//! Rebalances and evictions, from a group's sampled members. Pure: the time is passed in.
-//!
-//! A broker does not say why a member left. One that is asked to stop commits first, so a member
-//! that leaves with records waiting and nothing committed is taken as evicted.
+//! A group's rebalances, evictions and eviction loops over time. Pure: the time is passed in.
 
 use std::collections::BTreeMap;
 
-use audit::Member;
+use audit::{Eviction, Explanations, Member, Membership, SHORTEST_STAY_MS, STUCK_MS};
 
-use crate::status::{History, STUCK_MS};
+use crate::status::History;
 
-/// A member that left sooner had no time to commit anyway.
-const SHORTEST_STAY_MS: i64 = 2000;
 /// A restart is not a stop.
 const STOPPED_MS: i64 = 5000;
 
@@ -20,30 +15,14 @@ pub(crate) enum Event {
     Eviction,
 }
 
-#[derive(Debug)]
-struct Seat {
-    partitions: Vec<i32>,
-    first_seen_ms: i64,
-    /// False if it was there at the first sample.
-    was_seen_joining: bool,
-}
-
-#[derive(Debug)]
-struct Eviction {
-    at_ms: i64,
-    /// As far as it was watched.
-    stayed_ms: i64,
-    /// Set if it repeats the one before: the time between the two.
-    period_ms: Option<i64>,
-}
-
 #[derive(Debug, Default)]
 pub(crate) struct Members {
-    /// The members that hold, or have held, partitions. `None` before the first sample.
-    seats: Option<BTreeMap<String, Seat>>,
+    /// `None` before the first sample.
+    membership: Option<Membership>,
     empty_since_ms: Option<i64>,
-    /// Of each partition that has not moved since.
-    last_evictions: BTreeMap<i32, Eviction>,
+    /// Of each partition that has not moved since; if it repeats the one before, with the time
+    /// between the two.
+    last_evictions: BTreeMap<i32, (Eviction, Option<i64>)>,
     pub(crate) evictions: u64,
 }
 
@@ -62,94 +41,43 @@ impl Members {
         history: &History,
         now_ms: i64,
     ) -> Option<Event> {
-        let is_first = self.seats.is_none();
-        let since_ms = self.empty_since_ms.unwrap_or(if is_first {
-            now_ms - STOPPED_MS
-        } else {
-            now_ms
-        });
+        let unseen_ms = self.membership.as_ref().map_or(STOPPED_MS, |_| 0);
+        let since_ms = self.empty_since_ms.unwrap_or(now_ms - unseen_ms);
         self.empty_since_ms = members.is_empty().then_some(since_ms);
-        self.last_evictions.retain(|id, last| {
-            let progress = history.partitions.get(id);
+        self.last_evictions.retain(|id, (last, _)| {
+            let progress = history.commits.get(id);
             progress.is_some_and(|progress| progress.moved_at_ms < Some(last.at_ms))
         });
 
-        let seats = self.seats.get_or_insert_default();
-        let gone: Vec<(String, Seat)> = seats
-            .extract_if(.., |id, _| members.iter().all(|member| member.id != *id))
-            .collect();
-        let mut event = (!gone.is_empty()).then_some(Event::Rebalance);
-        // During a rebalance a member shows no partitions. It still answers for those it had.
-        for member in members
-            .iter()
-            .filter(|member| !member.partitions.is_empty())
-        {
-            let new = Seat {
-                partitions: Vec::new(),
-                first_seen_ms: now_ms,
-                was_seen_joining: !is_first,
-            };
-            let seat = seats.entry(member.id.clone()).or_insert(new);
-            let mut partitions = member.partitions.clone();
-            partitions.sort_unstable();
-            if std::mem::replace(&mut seat.partitions, partitions) != seat.partitions && !is_first {
-                event = Some(Event::Rebalance);
-            }
-        }
-        for (_, seat) in gone {
-            if self.was_evicted(&seat, history, now_ms) {
-                event = Some(Event::Eviction);
-            }
-        }
-        event
-    }
-
-    fn was_evicted(&mut self, seat: &Seat, history: &History, now_ms: i64) -> bool {
-        let stayed_ms = now_ms - seat.first_seen_ms;
-        let quiet_ms = if seat.was_seen_joining {
-            stayed_ms.min(STUCK_MS)
-        } else {
-            STUCK_MS
-        };
-        let held = || {
-            seat.partitions
-                .iter()
-                .filter_map(|id| Some((*id, history.partitions.get(id)?)))
-        };
-        let waiting = held().filter(|(_, progress)| {
-            progress
-                .waiting_since_ms
-                .is_some_and(|since_ms| now_ms - since_ms >= quiet_ms * 3 / 4)
-        });
-        let stalled: Vec<i32> = waiting.map(|(id, _)| id).collect();
-        let has_committed =
-            held().any(|(_, progress)| progress.moved_at_ms > Some(now_ms - quiet_ms));
-        if stalled.is_empty() || has_committed || stayed_ms < SHORTEST_STAY_MS {
-            return false;
-        }
-        for id in stalled {
+        let membership = self.membership.get_or_insert_default();
+        let mut event = (membership.observe(members, now_ms)).then_some(Event::Rebalance);
+        for eviction in membership.evictions(Explanations::Commits(&history.commits)) {
             // A loop runs like a clock. Restarts by hand do not.
-            let repeats = self.last_evictions.get(&id).filter(|last| {
-                last.at_ms < now_ms
-                    && (last.stayed_ms - stayed_ms).abs() <= last.stayed_ms / 4 + 2000
-            });
-            let eviction = Eviction {
-                at_ms: now_ms,
-                stayed_ms,
-                period_ms: repeats.map(|last| now_ms - last.at_ms),
+            let is_repeated = |last: &&Eviction| {
+                let difference_ms = (last.stayed_ms - eviction.stayed_ms).abs();
+                last.at_ms < now_ms && difference_ms <= last.stayed_ms / 4 + 2000
             };
-            self.last_evictions.insert(id, eviction);
+            for &id in &eviction.stalled {
+                let last = self.last_evictions.get(&id).map(|(last, _)| last);
+                let period_ms = last.filter(is_repeated).map(|last| now_ms - last.at_ms);
+                self.last_evictions
+                    .insert(id, (eviction.clone(), period_ms));
+            }
+            self.evictions += 1;
+            event = Some(Event::Eviction);
         }
-        self.evictions += 1;
-        true
+        membership.forget_departures();
+        event
     }
 
     /// If members are evicted again and again from the same records: how long each one stays.
     pub(crate) fn eviction_loop_ms(&self, now_ms: i64) -> Option<i64> {
-        self.last_evictions.values().find_map(|last| {
-            let period_ms = last.period_ms?.max(last.stayed_ms);
-            (now_ms - last.at_ms <= 2 * period_ms).then_some(last.stayed_ms)
-        })
+        self.last_evictions
+            .values()
+            .find_map(|&(ref last, period_ms)| {
+                let period_ms = period_ms?.max(last.stayed_ms);
+                (now_ms - last.at_ms <= 2 * period_ms).then_some(last.stayed_ms)
+            })
     }
 
     /// Whether the broker has said that there is no member.

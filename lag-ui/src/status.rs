@@ -6,10 +6,9 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use audit::PartitionLag;
+use audit::{CommitProgress, PartitionLag, STUCK_MS};
 use serde::Serialize;
 
-pub(crate) const STUCK_MS: i64 = 30_000;
 pub(crate) const CHART_MS: i64 = 15 * 60_000;
 /// Longer than the 10 s between two commits, so every window holds a trough.
 const TOOTH_MS: i64 = 15_000;
@@ -51,44 +50,22 @@ pub(crate) struct Point {
     pub(crate) end: i64,
 }
 
-/// What is remembered of one partition.
-#[derive(Debug, Clone, Default)]
-pub(crate) struct Progress {
-    committed: Option<i64>,
-    /// When the commit was last seen to change.
-    pub(crate) moved_at_ms: Option<i64>,
-    /// Since when it has had lag and the same commit.
-    pub(crate) waiting_since_ms: Option<i64>,
-    /// When the log grew to each end that the commit has not reached, oldest first.
-    unreached: VecDeque<(i64, i64)>,
-}
+/// When a partition grew to each end that the commit has not reached, oldest first.
+#[derive(Debug, Default)]
+struct UnreachedEnds(VecDeque<(i64, i64)>);
 
-impl Progress {
-    fn observe(&mut self, partition: &PartitionLag, now_ms: i64) {
-        if std::mem::replace(&mut self.committed, partition.committed) != partition.committed {
-            self.moved_at_ms = Some(now_ms);
-            self.waiting_since_ms = None;
-        }
-        self.waiting_since_ms =
-            (partition.lag > 0).then(|| self.waiting_since_ms.unwrap_or(now_ms));
-        if self
-            .unreached
-            .back()
-            .is_none_or(|&(_, end)| end < partition.end)
-        {
-            self.unreached.push_back((now_ms, partition.end));
+impl UnreachedEnds {
+    fn observe(&mut self, &PartitionLag { end, lag, .. }: &PartitionLag, now_ms: i64) {
+        let ends = &mut self.0;
+        if ends.back().is_none_or(|&(_, last)| last < end) {
+            ends.push_back((now_ms, end));
         }
         // Of the ends that are long overdue, the last says it all.
-        while self
-            .unreached
-            .front()
-            .is_some_and(|&(_, end)| end <= partition.end - partition.lag)
-            || self
-                .unreached
-                .get(1)
-                .is_some_and(|&(at_ms, _)| now_ms - at_ms > BEHIND_MS)
+        let is_overdue = |&(at_ms, _): &(i64, i64)| now_ms - at_ms > BEHIND_MS;
+        while ends.front().is_some_and(|&(_, first)| first <= end - lag)
+            || ends.get(1).is_some_and(is_overdue)
         {
-            self.unreached.pop_front();
+            ends.pop_front();
         }
     }
 }
@@ -105,7 +82,8 @@ pub(crate) struct Observation<'a> {
 #[derive(Debug, Default)]
 pub(crate) struct History {
     pub(crate) points: VecDeque<Point>,
-    pub(crate) partitions: BTreeMap<i32, Progress>,
+    pub(crate) commits: BTreeMap<i32, CommitProgress>,
+    unreached: BTreeMap<i32, UnreachedEnds>,
     /// Since when the samples have had no gap.
     watched_since_ms: i64,
     status: Status,
@@ -114,72 +92,50 @@ pub(crate) struct History {
 
 impl History {
     /// Returns whether this sample follows a gap, across which nothing can be concluded.
-    pub(crate) fn observe(
-        &mut self,
-        Observation {
-            now_ms, partitions, ..
-        }: Observation<'_>,
-    ) -> bool {
+    pub(crate) fn observe(&mut self, sample: Observation<'_>) -> bool {
+        let (now_ms, partitions) = (sample.now_ms, sample.partitions);
         let point = Point {
             at_ms: now_ms,
             lag: partitions.iter().map(|partition| partition.lag).sum(),
             end: partitions.iter().map(|partition| partition.end).sum(),
         };
         // A shorter log is a new topic, and an earlier time is a clock that was set back.
-        if self
-            .points
-            .back()
-            .is_some_and(|last| point.end < last.end || now_ms < last.at_ms)
-        {
+        let last = self.points.back().copied();
+        let is_new = last.is_some_and(|last| point.end < last.end || now_ms < last.at_ms);
+        if is_new {
             *self = Self::default();
         }
-        let after_gap = self
-            .points
-            .back()
-            .is_none_or(|last| now_ms - last.at_ms > TOOTH_MS);
+        let after_gap = is_new || last.is_none_or(|last| now_ms - last.at_ms > TOOTH_MS);
         if after_gap {
             self.watched_since_ms = now_ms;
-            self.partitions.clear();
+            self.commits.clear();
+            self.unreached.clear();
         }
-        for partition in partitions {
-            let first = || Progress {
-                committed: partition.committed,
-                ..Progress::default()
-            };
-            self.partitions
-                .entry(partition.partition)
-                .or_insert_with(first)
-                .observe(partition, now_ms);
+        for lag in partitions {
+            let id = lag.partition;
+            self.commits.entry(id).or_default().observe(lag, now_ms);
+            self.unreached.entry(id).or_default().observe(lag, now_ms);
         }
         self.points.push_back(point);
-        self.points.drain(
-            ..self
-                .points
-                .partition_point(|point| now_ms - point.at_ms > CHART_MS),
-        );
+        self.points.retain(|point| now_ms - point.at_ms <= CHART_MS);
         after_gap
     }
 
     /// The status after [`Self::observe`] has had the same sample.
     pub(crate) fn judge(&mut self, sample: Observation<'_>, is_stopped: bool) -> Status {
         let now_ms = sample.now_ms;
-        let status = if sample
-            .partitions
-            .iter()
-            .all(|partition| partition.committed.is_none())
-        {
+        let has_commit = sample.partitions.iter().any(|lag| lag.committed.is_some());
+        let allowed_ms = match self.status {
+            Status::CaughtUp => BEHIND_MS,
+            _ => TOOTH_MS,
+        };
+        let status = if !has_commit {
             Status::NeverCommitted
         } else if is_stopped {
             Status::Stopped
         } else if !self.stuck(now_ms).is_empty() {
             Status::Stuck
-        } else if self.overdue_ms(sample)
-            <= if self.status == Status::CaughtUp {
-                BEHIND_MS
-            } else {
-                TOOTH_MS
-            }
-        {
+        } else if self.overdue_ms(sample) <= allowed_ms {
             Status::CaughtUp
         } else {
             let slow_trend = || {
@@ -203,28 +159,20 @@ impl History {
 
     /// The partitions that have had lag and the same commit for too long, and for how long.
     pub(crate) fn stuck(&self, now_ms: i64) -> Vec<(i32, i64)> {
-        let waits = self
-            .partitions
-            .iter()
-            .filter_map(|(&id, progress)| Some((id, now_ms - progress.waiting_since_ms?)));
-        waits
+        (self.commits.iter())
+            .filter_map(|(&id, progress)| Some((id, now_ms - progress.waiting_since_ms?)))
             .filter(|&(_, waited_ms)| waited_ms >= STUCK_MS)
             .collect()
     }
 
     pub(crate) fn moved_at_ms(&self) -> Option<i64> {
-        self.partitions
-            .values()
-            .filter_map(|progress| progress.moved_at_ms)
-            .max()
+        let commits = self.commits.values();
+        commits.filter_map(|progress| progress.moved_at_ms).max()
     }
 
     /// How long the oldest uncommitted record has been in the log, at least.
     fn overdue_ms(&self, Observation { now_ms, lag_ms, .. }: Observation<'_>) -> i64 {
-        let oldest = self
-            .partitions
-            .values()
-            .filter_map(|progress| progress.unreached.front());
+        let oldest = self.unreached.values().filter_map(|ends| ends.0.front());
         match oldest.map(|&(at_ms, _)| at_ms).min() {
             None => 0,
             // It was there at the first sample, so only its timestamp tells more.
@@ -286,7 +234,7 @@ mod tests {
             };
             history.observe(sample);
             statuses.extend(Some(history.judge(sample, false)).filter(|_| second >= from));
-            assert!(history.points.len() <= 901 && history.partitions[&0].unreached.len() <= 27);
+            assert!(history.points.len() <= 901 && history.unreached[&0].0.len() <= 27);
         }
         statuses.dedup();
         statuses

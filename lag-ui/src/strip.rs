@@ -46,7 +46,7 @@ pub(crate) fn cells(
         let id = RecordId::new(partition.partition, record.offset);
         let entry = audit.and_then(|(_, ledger)| ledger.records.get(&id));
         let calls = entry.map_or(&[][..], |entry| calls_for(entry, record));
-        // After a topic is created again, the ledger counts on from the old record's attempts.
+        // After a topic is recreated, the ledger counts on from the old record's attempts.
         let earlier = entry
             .and_then(|entry| entry.calls.iter().rev().nth(calls.len()))
             .map_or(0, |call| call.attempt);
