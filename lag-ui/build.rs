@@ -1,32 +1,19 @@
 //! Builds `docs/*.md` into the binary, so that the page can link to a lesson with no internet.
 
-use std::error::Error;
-use std::fmt::Write;
 use std::path::Path;
 use std::{env, fs};
 
-fn main() -> Result<(), Box<dyn Error>> {
+fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=../docs");
-    let mut names = Vec::new();
+    let mut pages = Vec::new();
     for entry in fs::read_dir("../docs")? {
-        names.extend(
-            entry?
-                .file_name()
-                .into_string()
-                .ok()
-                .filter(|name| name.ends_with(".md")),
-        );
+        let name = entry?.file_name().display().to_string();
+        if name.ends_with(".md") {
+            let text = fs::read_to_string(format!("../docs/{name}"))?;
+            pages.push((name, text));
+        }
     }
-    names.sort();
-    let mut list = String::new();
-    for name in names {
-        write!(
-            list,
-            r#"({name:?}, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/", {name:?}))),"#
-        )?;
-    }
-    Ok(fs::write(
-        Path::new(&env::var("OUT_DIR")?).join("docs.rs"),
-        format!("&[{list}]"),
-    )?)
+    pages.sort();
+    let list = Path::new(&env::var("OUT_DIR")?).join("docs.rs");
+    Ok(fs::write(list, format!("&{pages:?}"))?)
 }

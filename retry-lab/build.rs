@@ -1,24 +1,21 @@
-//! Builds every file of `scenarios/` into the binary, so that adding one needs no code.
+//! Builds every scenario and every trial into the binary, so that adding one needs no code.
 
-use std::fmt::Write;
 use std::path::Path;
 use std::{env, fs};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let folder = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../scenarios");
-    println!("cargo::rerun-if-changed=../scenarios");
-    let mut list = String::new();
-    for entry in fs::read_dir(folder)? {
-        let path = entry?.path();
-        if let Some(name) = path
-            .file_name()
-            .and_then(|name| name.to_str()?.strip_suffix(".toml"))
-        {
-            writeln!(list, "({name:?}, {:?}),", fs::read_to_string(&path)?)?;
+    for (folder, list) in [("../scenarios", "scenarios.rs"), ("trials", "trials.rs")] {
+        println!("cargo::rerun-if-changed={folder}");
+        let mut files = Vec::new();
+        for entry in fs::read_dir(folder)? {
+            let entry = entry?;
+            if let Some(name) = entry.file_name().to_string_lossy().strip_suffix(".toml") {
+                files.push((name.to_owned(), fs::read_to_string(entry.path())?));
+            }
         }
+        files.sort();
+        let list = Path::new(&env::var("OUT_DIR")?).join(list);
+        fs::write(list, format!("&{files:?}"))?;
     }
-    Ok(fs::write(
-        Path::new(&env::var("OUT_DIR")?).join("scenarios.rs"),
-        format!("&[{list}]"),
-    )?)
+    Ok(())
 }

@@ -56,7 +56,7 @@ fn anchor(events: &[Event<'_>]) -> String {
         })
         .collect();
     text.trim().replace(' ', "-").replace(
-        |letter: char| !letter.is_alphanumeric() && !"-_".contains(letter),
+        |character: char| !character.is_alphanumeric() && !"-_".contains(character),
         "",
     )
 }
@@ -71,7 +71,7 @@ mod tests {
         let lessons = render("lessons.md").unwrap().into_string();
         for lesson in LESSONS {
             assert!(
-                lessons.contains(&format!("id=\"{}\"", lesson.anchor)),
+                lessons.contains(&format!("id=\"{}\"", lesson.anchor())),
                 "{lesson:?}"
             );
         }

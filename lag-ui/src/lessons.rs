@@ -2,49 +2,31 @@
 
 #[derive(Debug)]
 pub(crate) struct Lesson {
-    group_prefix: &'static str,
+    library: &'static str,
     pub(crate) title: &'static str,
-    /// In `docs/lessons.md`.
-    pub(crate) anchor: &'static str,
+    group_prefix: &'static str,
 }
 
-const fn lesson(group_prefix: &'static str, title: &'static str, anchor: &'static str) -> Lesson {
-    Lesson {
-        group_prefix,
-        title,
-        anchor,
+macro_rules! lessons {
+    ($($library:ident: $service:literal, $title:literal, $prefix:literal $(, $profile:ident)?;)+) => {
+        &[$(Lesson { library: stringify!($library), title: $title, group_prefix: $prefix }),+]
+    };
+}
+
+pub(crate) const LESSONS: &[Lesson] = include!("../../lessons.rs");
+
+impl Lesson {
+    /// In `docs/lessons.md`.
+    pub(crate) fn anchor(&self) -> String {
+        self.library.replace("consumer_", "").replace('_', "-")
     }
 }
 
-/// In the order that they are taught.
-pub(crate) const LESSONS: [Lesson; 7] = [
-    lesson("no-retriable-consumer-group", "No retry", "no-retry"),
-    lesson(
-        "limited-retriable-consumer-group",
-        "Limited retries",
-        "limited",
-    ),
-    lesson(
-        "infinite-retriable-consumer-group",
-        "Infinite retries",
-        "infinite",
-    ),
-    lesson(
-        "max-poll-internal-raising-consumer-group",
-        "Poll violation",
-        "poll-violation",
-    ),
-    lesson("rebalance-", "Rebalance", "rebalance"),
-    lesson("offsets-", "Offsets", "offsets"),
-    lesson("resilient-consumer-group", "Resilient", "resilient"),
-];
-
 /// Other groups come after all lessons.
 pub(crate) fn rank(group: &str) -> usize {
-    LESSONS
-        .iter()
-        .take_while(|lesson| !(group.starts_with(lesson.group_prefix) && group.ends_with("-group")))
-        .count()
+    let is_its =
+        |lesson: &Lesson| group.starts_with(lesson.group_prefix) && group.ends_with("-group");
+    LESSONS.iter().position(is_its).unwrap_or(LESSONS.len())
 }
 
 pub(crate) fn of(group: &str) -> Option<&'static Lesson> {

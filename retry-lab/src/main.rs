@@ -42,7 +42,7 @@ enum Command {
     List(run::ListArgs),
     /// Run scenarios, and count what happened to each record
     Run(run::Args),
-    /// Put your own consumer through nine trials
+    /// Put your own consumer through failures, rebalances and signals
     Check(check::Args),
     /// Be one service of the stack, set up by its variables
     #[command(

@@ -6,10 +6,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
-use comfy_table::{CellAlignment, Table, presets};
-use indicatif::{MultiProgress, ProgressBar};
+use comfy_table::{Cell, CellAlignment, Table, presets};
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use mock_service::api::RecordId;
 use tempfile::TempDir;
+
+use crate::scenario::{Counts, Measure};
 
 /// What a shell reports for a command that Ctrl-C ended.
 pub(crate) const INTERRUPTED: u8 = 130;
@@ -39,34 +41,28 @@ pub(crate) fn paint(text: &str, style: u8) -> String {
 
 /// Fills a text to the width of a page, as one indented paragraph.
 pub(crate) fn paragraph(text: &str) -> String {
-    let words: Vec<String> = text
-        .split_whitespace()
-        .map(common::logging::printable)
-        .collect();
-    textwrap::fill(
-        &words.join(" "),
-        textwrap::Options::new(100)
-            .initial_indent("  ")
-            .subsequent_indent("  "),
-    )
+    let words = Vec::from_iter(text.split_whitespace().map(common::logging::printable));
+    textwrap::indent(&textwrap::fill(&words.join(" "), 98), "  ")
 }
 
-/// A table whose first `text_columns` columns are text, and the rest numbers.
-pub(crate) fn table(header: &[&str], rows: Vec<Vec<String>>, text_columns: usize) -> String {
+/// A table of texts, each row's followed by its counts.
+pub(crate) fn table<'a>(
+    header: &[&str],
+    columns: &[Measure],
+    rows: impl IntoIterator<Item = (Vec<&'a str>, Option<&'a Counts>)>,
+) -> String {
+    let number = |text: String| Cell::new(text).set_alignment(CellAlignment::Right);
+    let names = columns.iter().map(|measure| number(measure.to_string()));
     let mut table = Table::new();
-    table
-        .load_style(presets::NOTHING)
-        .set_header(header)
-        .add_rows(rows);
-    table
-        .column_iter_mut()
-        .skip(text_columns)
-        .for_each(|column| column.set_cell_alignment(CellAlignment::Right));
-    table
-        .lines()
-        .map(|line| format!(" {}", line.trim_end()))
-        .collect::<Vec<_>>()
-        .join("\n")
+    table.load_style(presets::NOTHING);
+    table.set_header(header.iter().map(Cell::new).chain(names));
+    for (texts, counts) in rows {
+        let numbers = columns
+            .iter()
+            .filter_map(|&it| Some(number(counts?.show(it))));
+        table.add_row(texts.iter().map(Cell::new).chain(numbers));
+    }
+    Vec::from_iter(table.lines().map(|line| format!(" {}", line.trim_end()))).join("\n")
 }
 
 /// A live line for each job on a terminal; elsewhere one line when a job starts.
@@ -78,14 +74,12 @@ impl Progress {
         if !std::io::stderr().is_terminal() {
             note(&format!("running {name}"));
         }
-        let style =
-            indicatif::ProgressStyle::with_template("{spinner} {prefix} {elapsed:>3}  {wide_msg}");
+        let style = ProgressStyle::with_template("{spinner} {prefix} {elapsed:>3}  {wide_msg}");
         let bar = ProgressBar::new_spinner()
             .with_prefix(name.to_owned())
-            .with_finish(indicatif::ProgressFinish::AndClear);
-        let bar = self.0.add(
-            bar.with_style(style.unwrap_or_else(|_| indicatif::ProgressStyle::default_spinner())),
-        );
+            .with_finish(ProgressFinish::AndClear)
+            .with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()));
+        let bar = self.0.add(bar);
         bar.enable_steady_tick(Duration::from_millis(200));
         bar
     }
@@ -99,26 +93,17 @@ impl Progress {
 /// A new folder for a command's logs: inside `parent`, or among the temporary files.
 pub(crate) fn log_folder(parent: Option<&Path>) -> anyhow::Result<TempDir> {
     let parent = parent.map_or_else(std::env::temp_dir, Path::to_owned);
-    let folder = std::fs::create_dir_all(&parent).and_then(|()| {
-        tempfile::Builder::new()
-            .prefix("retry-lab-")
-            .tempdir_in(&parent)
-    });
+    let made = std::fs::create_dir_all(&parent);
+    let folder = made.and_then(|()| TempDir::with_prefix_in("retry-lab-", &parent));
     folder.with_context(|| format!("cannot make a folder for the logs in {}", parent.display()))
 }
 
 /// The first few records of a set, as `partition@offset`.
 pub(crate) fn some_records(records: &BTreeSet<RecordId>) -> String {
     const SHOWN: usize = 8;
-    let shown: Vec<String> = records
-        .iter()
-        .take(SHOWN)
-        .map(RecordId::to_string)
-        .collect();
-    let more = if records.len() > SHOWN {
-        format!(" and {} more", records.len() - SHOWN)
-    } else {
-        String::new()
-    };
-    shown.join(", ") + &more
+    let shown = Vec::from_iter(records.iter().take(SHOWN).map(RecordId::to_string)).join(", ");
+    match records.len().saturating_sub(SHOWN) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
 }

@@ -39,13 +39,11 @@ impl FromStr for Override {
             Some(service) => service.check_takes(&variable)?,
             None if SERVICES.iter().any(|service| service.takes(&variable)) => {}
             None => {
-                let known = SERVICES
-                    .iter()
-                    .flat_map(Service::variables)
-                    .chain([common::kafka::nearest_variable(&variable)]);
+                let known = SERVICES.iter().flat_map(Service::variables);
+                let property = common::kafka::nearest_variable(&variable);
+                let nearest = nearest(&variable, known.chain([property])).unwrap_or_default();
                 return Err(format!(
-                    "no service has a variable {variable}; the nearest is {}",
-                    nearest(&variable, known).unwrap_or_default()
+                    "no service has a variable {variable}; the nearest is {nearest}"
                 ));
             }
         }
@@ -79,19 +77,15 @@ pub(crate) fn apply(overrides: &[Override], service: &Service, variables: &mut V
 /// An override that changes nothing is a mistake, and would pass for an experiment.
 pub(crate) fn check_all_apply(overrides: &[Override], running: &[&Service]) -> Result<()> {
     let is_idle = |set: &&Override| !running.iter().any(|service| set.applies_to(service));
-    match overrides
-        .iter()
-        .find(is_idle)
-        .map(|set| (set.service, &set.variable))
-    {
-        Some((Some(service), variable)) => bail!(
-            "--set {}.{variable}: that service does not run here",
-            service.name
-        ),
-        Some((None, variable)) => {
-            bail!("--set {variable}: none of the services that run here has that variable")
-        }
-        None => Ok(()),
+    let Some(Override {
+        service, variable, ..
+    }) = overrides.iter().find(is_idle)
+    else {
+        return Ok(());
+    };
+    match service.map(|service| service.name) {
+        Some(service) => bail!("--set {service}.{variable}: that service does not run here"),
+        None => bail!("--set {variable}: none of the services that run here has that variable"),
     }
 }
 

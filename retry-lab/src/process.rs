@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::io::Read;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
@@ -36,11 +37,9 @@ pub(crate) struct Process {
 fn this_program() -> Result<Command> {
     let file = std::env::current_exe().context("cannot find this program's own file")?;
     // A rebuild replaces the file. Linux still has the one that is running.
-    Ok(Command::new(if file.exists() {
-        file
-    } else {
-        "/proc/self/exe".into()
-    }))
+    let running = Path::new("/proc/self/exe");
+    let is_replaced = !file.exists() && running.exists();
+    Ok(Command::new(if is_replaced { running } else { &file }))
 }
 
 /// The command that makes this binary `service`.
@@ -190,12 +189,8 @@ impl Drop for Process {
 
 /// "exited with code 1", as Compose says it.
 pub(crate) fn describe_exit(status: ExitStatus) -> String {
-    match (
-        status.code(),
-        status
-            .signal()
-            .and_then(|signal| Signal::try_from(signal).ok()),
-    ) {
+    let signal = (status.signal()).and_then(|signal| Signal::try_from(signal).ok());
+    match (status.code(), signal) {
         (Some(code), _) => format!("exited with code {code}"),
         (None, Some(signal)) => format!("was ended by {signal}"),
         (None, None) => "ended".to_owned(),

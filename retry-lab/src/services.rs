@@ -14,8 +14,8 @@ type DefaultGroup = fn(&Env) -> Result<&'static str, BadSetting>;
 #[derive(Debug)]
 pub(crate) struct Service {
     pub(crate) name: &'static str,
-    /// Its folder, which is taken as a name too.
-    pub(crate) package: &'static str,
+    /// Its crate, which is taken as a name too.
+    library: &'static str,
     pub(crate) main: fn() -> ExitCode,
     pub(crate) defaults: Defaults,
     /// For a service under a Compose profile: each of its modes has a group of its own.
@@ -23,14 +23,20 @@ pub(crate) struct Service {
 }
 
 macro_rules! service {
-    ($name:literal, $package:literal, $library:ident, $profile:expr) => {
+    ($library:ident, $name:expr $(, $profile:ident)?) => {
         Service {
             name: $name,
-            package: $package,
+            library: stringify!($library),
             main: $library::main,
             defaults: $library::DEFAULTS,
-            profile: $profile,
+            profile: [$(Some($library::$profile as DefaultGroup),)? None][0],
         }
+    };
+}
+
+macro_rules! lessons {
+    ($($library:ident: $name:literal, $title:literal, $prefix:literal $(, $profile:ident)?;)+) => {
+        &[PRODUCER_SERVICE, MOCK_SERVICE, $(service!($library, $name $(, $profile)?),)+ service!(lag_ui, LAG_UI)]
     };
 }
 
@@ -38,79 +44,27 @@ pub(crate) const PRODUCER: &str = "producer";
 pub(crate) const MOCK: &str = "mock-service";
 pub(crate) const LAG_UI: &str = "lag-ui";
 
-pub(crate) const PRODUCER_SERVICE: Service = service!("producer", "producer", producer, None);
-pub(crate) const MOCK_SERVICE: Service =
-    service!("mock-service", "mock-service", mock_service, None);
+pub(crate) const PRODUCER_SERVICE: Service = service!(producer, PRODUCER);
+pub(crate) const MOCK_SERVICE: Service = service!(mock_service, MOCK);
+pub(crate) static SERVICES: &[Service] = include!("../../lessons.rs");
 
-/// In the order of the lessons.
-pub(crate) static SERVICES: &[Service] = &[
-    PRODUCER_SERVICE,
-    MOCK_SERVICE,
-    service!(
-        "no-retry-consumer",
-        "consumer-no-retry",
-        consumer_no_retry,
-        None
-    ),
-    service!(
-        "limited-retries-consumer",
-        "consumer-limited",
-        consumer_limited,
-        None
-    ),
-    service!(
-        "infinite-retries-consumer",
-        "consumer-infinite",
-        consumer_infinite,
-        None
-    ),
-    service!(
-        "max-poll-internal-raising-consumer",
-        "consumer-poll-violation",
-        consumer_poll_violation,
-        None
-    ),
-    service!(
-        "rebalance-consumer",
-        "consumer-rebalance",
-        consumer_rebalance,
-        Some(consumer_rebalance::default_group)
-    ),
-    service!(
-        "offsets-consumer",
-        "consumer-offsets",
-        consumer_offsets,
-        Some(consumer_offsets::default_group)
-    ),
-    service!(
-        "resilient-consumer",
-        "consumer-resilient",
-        consumer_resilient,
-        None
-    ),
-    service!("lag-ui", "lag-ui", lag_ui, None),
-];
+pub(crate) fn variables<const N: usize>(pairs: [(&str, &str); N]) -> Variables {
+    Variables::from(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())))
+}
 
 pub(crate) fn find(name: &str) -> Result<&'static Service, String> {
     let wanted = clean(name).to_lowercase().replace('_', "-");
-    SERVICES
-        .iter()
-        .find(|service| [service.name, service.package].contains(&wanted.as_str()))
-        .ok_or_else(|| {
-            let nearest =
-                nearest(&wanted, SERVICES.iter().map(|service| service.name)).unwrap_or_default();
-            format!("there is no service {name:?}; the nearest is {nearest}")
-        })
+    let is_wanted = |it: &&Service| wanted == it.name || wanted == it.library.replace('_', "-");
+    SERVICES.iter().find(is_wanted).ok_or_else(|| {
+        let nearest = nearest(&wanted, SERVICES.iter().map(|it| it.name)).unwrap_or_default();
+        format!("there is no service {name:?}; the nearest is {nearest}")
+    })
 }
 
 impl Service {
     pub(crate) fn variables(&self) -> impl Iterator<Item = &'static str> + use<> {
-        self.defaults
-            .iter()
-            .copied()
-            .flatten()
-            .map(|(name, _)| *name)
-            .chain(["RUST_LOG", "LOG_FORMAT"])
+        let declared = self.defaults.iter().copied().flatten();
+        (declared.map(|(name, _)| *name)).chain(["RUST_LOG", "LOG_FORMAT"])
     }
 
     pub(crate) fn declares(&self, variable: &str) -> bool {
@@ -154,8 +108,8 @@ impl Service {
     }
 
     /// Its section of docs/lessons.md.
-    pub(crate) fn lesson(&self) -> &'static str {
-        self.package.trim_start_matches("consumer-")
+    pub(crate) fn lesson(&self) -> String {
+        self.library.replace("consumer_", "").replace('_', "-")
     }
 }
 
@@ -195,6 +149,34 @@ mod tests {
                 )
             })
             .collect()
+    }
+
+    #[test]
+    fn every_lesson_is_listed_with_its_groups_and_has_a_scenario() {
+        macro_rules! lessons {
+            ($($library:ident: $name:literal, $title:literal, $prefix:literal $(, $profile:ident)?;)+) => {
+                [$(($name, $prefix)),+]
+            };
+        }
+        let scenarios = crate::scenario::built_in().unwrap();
+        for (name, prefix) in include!("../../lessons.rs") {
+            let group = find(name).unwrap().group(&Variables::new()).unwrap();
+            assert!(
+                group.starts_with(prefix) && group.ends_with("-group"),
+                "{group}"
+            );
+            assert!(
+                scenarios.iter().any(|it| it.services.consumer.name == name),
+                "{name}"
+            );
+        }
+        for entry in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/..")).unwrap() {
+            let folder = entry.unwrap().file_name().into_string().unwrap();
+            assert!(
+                !folder.starts_with("consumer-") || find(&folder).is_ok(),
+                "{folder} is not in lessons.rs"
+            );
+        }
     }
 
     #[test]

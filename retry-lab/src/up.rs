@@ -1,7 +1,8 @@
 //! `retry-lab up`: the Compose stack as plain processes.
 
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -15,10 +16,10 @@ use nix::sys::signal::Signal;
 use serde::Deserialize;
 
 use crate::broker::{self, Broker};
-use crate::output::{RED, YELLOW, paint, say};
+use crate::output::{BOLD, RED, YELLOW, paint, say};
 use crate::overrides::{self, Override};
 use crate::process::{Process, STOP_GRACE, describe_exit, service_command};
-use crate::services::{self, LAG_UI, MOCK, PRODUCER, SERVICES, Service, Variables};
+use crate::services::{self, LAG_UI, MOCK, PRODUCER, SERVICES, Service, Variables, variables};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -26,6 +27,8 @@ Examples:
   retry-lab up --set mock-service.PERCENT_OF_ERROR=100 no-retry-consumer infinite-retries-consumer
   retry-lab up --set offsets-consumer.CRASH_AFTER_RECORDS=10 offsets-consumer
   retry-lab up --bootstrap-server 127.0.0.1:29092";
+
+const COLOURS: [u8; 8] = [36, 32, 35, 34, 96, 92, 95, 94];
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -53,52 +56,35 @@ struct Container {
 pub(crate) async fn up(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
     let chosen = choose(&args);
     overrides::check_all_apply(&args.overrides, &chosen)?;
-    let width = chosen
-        .iter()
-        .map(|service| service.name.len())
-        .max()
-        .unwrap_or_default();
-    let inherited = Env::from_process(&[]);
-    let mut stack: Vec<Container> = (chosen
-        .into_iter()
-        .zip([36, 32, 35, 34, 96, 92, 95, 94].into_iter().cycle()))
-    .map(|(service, colour)| {
-        let own = inherited
-            .effective()
-            .into_iter()
-            .filter(|(name, _)| service.takes(name));
+    let width = chosen.iter().map(|it| it.name.len()).max().unwrap_or(0);
+    let prefix = |name: &str, style| paint(&format!("{name:width$} |"), style);
+    let (inherited, mut stack) = (Env::from_process(&[]), Vec::new());
+    for (service, colour) in chosen.into_iter().zip(COLOURS.into_iter().cycle()) {
+        let pairs = inherited.effective().into_iter();
+        let own = pairs.filter(|(name, _)| service.takes(name));
         let mut variables = own
-            .map(|(name, value)| (name.to_owned(), value.to_owned()))
+            .map(|(name, value)| (name.into(), value.into()))
             .collect();
         overrides::apply(&args.overrides, service, &mut variables);
-        Container {
+        stack.push(Container {
             service,
             variables,
-            prefix: paint(&format!("{:width$} |", service.name), colour),
+            prefix: prefix(service.name, colour),
             process: None,
-        }
-    })
-    .collect();
+        });
+    }
 
-    let Some(cluster) = shutdown
-        .run_until_cancelled(args.broker.connect())
-        .await
-        .transpose()?
-    else {
+    let Some(cluster) = shutdown.run_until_cancelled(args.broker.connect()).await else {
         return Ok(ExitCode::SUCCESS);
     };
+    let cluster = cluster?;
     let mut broker = Broker::new(cluster.as_ref(), false)?;
     let scratch = tempfile::tempdir().context("cannot make a scratch folder")?;
     let addresses = wire_up(&mut stack, &mut broker, scratch.path()).await?;
-    let kind = if cluster.is_some() {
-        "broker"
-    } else {
-        "embedded broker"
-    };
+    let kind = cluster.as_ref().map_or("embedded broker", |_| "broker");
+    let (kafka, address) = (prefix("kafka", BOLD), broker.address());
     say(&format!(
-        "{} {kind} on {}{addresses}; Ctrl-C stops",
-        paint(&format!("{:width$} |", "kafka"), 1),
-        broker.address()
+        "{kafka} {kind} on {address}{addresses}; Ctrl-C stops"
     ));
 
     // The mock service goes first: its ledger cannot speak for records that are older than it.
@@ -106,10 +92,8 @@ pub(crate) async fn up(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
     for container in &mut stack {
         container.start(shutdown)?;
         if container.service.name == MOCK {
-            shutdown
-                .run_until_cancelled(container.wait_for_ledger())
-                .await
-                .transpose()?;
+            let waited = shutdown.run_until_cancelled(container.wait_for_ledger());
+            waited.await.transpose()?;
         }
     }
     let result = supervise(&mut stack, shutdown).await;
@@ -136,59 +120,45 @@ async fn wire_up(
     broker: &mut Broker<'_>,
     scratch: &Path,
 ) -> Result<String> {
-    let mut shared = Variables::from([(
-        "KAFKA_OFFSET_STORE_PATH".to_owned(),
-        scratch.display().to_string(),
-    )]);
-    let mut addresses = String::new();
+    let mut shared = variables([("KAFKA_OFFSET_STORE_PATH", &scratch.to_string_lossy())]);
+    let (mut addresses, mut groups) = (String::new(), Vec::new());
     // Held until all are chosen, so that two servers cannot pick the same port.
     let mut ports = Vec::new();
-    for container in stack
-        .iter_mut()
-        .filter(|container| container.service.declares("LISTEN_ADDR"))
-    {
-        let listener = container.reserve_port()?;
-        let mut address = listener.local_addr()?;
-        container
-            .variables
-            .insert("LISTEN_ADDR".to_owned(), address.to_string());
-        if address.ip().is_unspecified() {
-            address.set_ip(Ipv4Addr::LOCALHOST.into());
+    for container in stack.iter_mut() {
+        let service = container.service;
+        if service.declares("LISTEN_ADDR") {
+            let listener = container.reserve_port()?;
+            let mut address = listener.local_addr()?;
+            ports.push(listener);
+            container.set("LISTEN_ADDR", address);
+            if address.ip().is_unspecified() {
+                address.set_ip(Ipv4Addr::LOCALHOST.into());
+            }
+            let url = format!("http://{address}");
+            addresses += &format!(", {} on {url}", service.name);
+            if service.name == MOCK {
+                shared.extend(variables([
+                    ("MOCK_SERVICE_URL", &url),
+                    ("KAFKA_EXTERNAL_SERVICE_URL", &format!("{url}/service")),
+                ]));
+            }
         }
-        addresses += &format!(", {} on http://{address}", container.service.name);
-        if container.service.name == MOCK {
-            shared.insert("MOCK_SERVICE_URL".to_owned(), format!("http://{address}"));
-            shared.insert(
-                "KAFKA_EXTERNAL_SERVICE_URL".to_owned(),
-                format!("http://{address}/service"),
-            );
+        if service.name != MOCK {
+            container.set("KAFKA_BOOTSTRAP_SERVER", broker.address());
         }
-        ports.push(listener);
+        if service.is_consumer() && broker.is_embedded() {
+            groups.push(service.group(&container.variables)?);
+        }
     }
-    if matches!(broker, Broker::Embedded(_)) {
-        let consumers = stack
-            .iter()
-            .filter(|container| container.service.is_consumer());
-        let groups: Vec<String> = consumers
-            .map(|container| container.service.group(&container.variables))
-            .collect::<Result<_, _>>()?;
+    if broker.is_embedded() {
         shared.insert("KAFKA_GROUP_IDS".to_owned(), groups.join(","));
         prepare_embedded(stack, broker).await?;
     }
     for container in stack {
-        for (name, value) in shared
-            .iter()
-            .filter(|(name, _)| container.service.declares(name))
-        {
-            container
-                .variables
-                .entry(name.clone())
-                .or_insert_with(|| value.clone());
-        }
-        if container.service.name != MOCK {
-            container
-                .variables
-                .insert("KAFKA_BOOTSTRAP_SERVER".to_owned(), broker.address());
+        for (name, value) in &shared {
+            if container.service.declares(name) && !container.variables.contains_key(name) {
+                container.set(name, value);
+            }
         }
     }
     Ok(addresses)
@@ -200,65 +170,45 @@ async fn prepare_embedded(stack: &mut [Container], broker: &mut Broker<'_>) -> R
     struct Consumer {
         kafka_max_poll_interval_ms: Millis<1>,
     }
-    let mut created = Vec::new();
-    for container in stack
-        .iter_mut()
-        .filter(|container| ![MOCK, LAG_UI].contains(&container.service.name))
-    {
-        let (name, env) = (
-            container.service.name,
-            container.service.env(&container.variables),
-        );
-        let topic = Topic::read(&env).context(name)?;
-        let dead_letters = env.effective().get("DEAD_LETTER_TOPIC").map_or_else(
-            || dead_letter_topic(&topic.name),
-            |name| clean(name).to_owned(),
-        );
-        for name in [
-            Some(topic.name),
-            container
-                .service
-                .declares("DEAD_LETTER_TOPIC")
-                .then_some(dead_letters),
-        ]
-        .into_iter()
-        .flatten()
-        {
-            if !created.contains(&name) {
+    let mut created = BTreeSet::new();
+    let is_client = |it: &&mut Container| ![MOCK, LAG_UI].contains(&it.service.name);
+    for container in stack.iter_mut().filter(is_client) {
+        let service = container.service;
+        let env = service.env(&container.variables);
+        let topic = Topic::read(&env).context(service.name)?;
+        let dead_letters = match env.effective().get("DEAD_LETTER_TOPIC") {
+            Some(name) => Some(clean(name).to_owned()),
+            None => (service.declares("DEAD_LETTER_TOPIC")).then(|| dead_letter_topic(&topic.name)),
+        };
+        for name in [topic.name].into_iter().chain(dead_letters) {
+            if created.insert(name.clone()) {
                 broker.create_topic(&name, topic.partitions).await?;
-                created.push(name);
             }
         }
-        if container.service.is_consumer() && !env.is_given("KAFKA_GROUP_PROTOCOL") {
-            let session = env
-                .read::<Consumer>()
-                .context(name)?
-                .kafka_max_poll_interval_ms
-                .0
-                .min(Duration::from_secs(6));
-            container
-                .variables
-                .entry("KAFKA_SESSION_TIMEOUT_MS".to_owned())
-                .or_insert_with(|| session.as_millis().to_string());
+        const SESSION: &str = "KAFKA_SESSION_TIMEOUT_MS";
+        let is_left_to_us =
+            !env.is_given("KAFKA_GROUP_PROTOCOL") && !container.variables.contains_key(SESSION);
+        if service.is_consumer() && is_left_to_us {
+            let consumer: Consumer = env.read().context(service.name)?;
+            let poll_interval_ms = consumer.kafka_max_poll_interval_ms.0.as_millis();
+            container.set(SESSION, poll_interval_ms.min(6000));
         }
     }
     Ok(())
 }
 
 impl Container {
+    fn set(&mut self, variable: &str, value: impl ToString) {
+        (self.variables).insert(variable.to_owned(), value.to_string());
+    }
+
     fn reserve_port(&self) -> Result<TcpListener> {
         #[derive(Deserialize)]
         struct Server {
             listen_addr: Address,
         }
-        let name = self.service.name;
-        let address: SocketAddr = self
-            .service
-            .env(&self.variables)
-            .read::<Server>()
-            .context(name)?
-            .listen_addr
-            .0;
+        let (name, env) = (self.service.name, self.service.env(&self.variables));
+        let address = env.read::<Server>().context(name)?.listen_addr.0;
         match TcpListener::bind(address) {
             Err(error) if error.kind() == ErrorKind::AddrInUse => bail!(
                 "port {} is taken, and {name} needs it. Is the stack running already, perhaps under Compose?\n\
@@ -288,13 +238,8 @@ impl Container {
     async fn wait_for_ledger(&mut self) -> Result<()> {
         let mock = MockClient::new(&format!("http://{}", self.variables["LISTEN_ADDR"]))?;
         let deadline = Instant::now() + Duration::from_secs(10);
-        while mock.ledger().await.is_err()
-            && Instant::now() < deadline
-            && self
-                .process
-                .as_mut()
-                .is_some_and(|process| process.exit_status().is_none())
-        {
+        let mut runs = || (self.process.as_mut()).is_some_and(|it| it.exit_status().is_none());
+        while mock.ledger().await.is_err() && Instant::now() < deadline && runs() {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         Ok(())
@@ -313,11 +258,8 @@ impl Container {
 async fn supervise(stack: &mut [Container], shutdown: &Shutdown) -> Result<ExitCode> {
     let mut code = ExitCode::SUCCESS;
     while stack.iter().any(|container| container.process.is_some()) {
-        if shutdown
-            .run_until_cancelled(tokio::time::sleep(Duration::from_millis(200)))
-            .await
-            .is_none()
-        {
+        let pause = tokio::time::sleep(Duration::from_millis(200));
+        if shutdown.run_until_cancelled(pause).await.is_none() {
             return Ok(ExitCode::SUCCESS);
         }
         for container in stack.iter_mut() {
@@ -339,13 +281,11 @@ async fn supervise(stack: &mut [Container], shutdown: &Shutdown) -> Result<ExitC
 /// The consumers go first, so that their last calls still find the service.
 async fn stop(stack: &mut [Container]) {
     let deadline = Instant::now() + STOP_GRACE;
-    let (mock, clients): (Vec<_>, Vec<_>) = stack
-        .iter_mut()
-        .partition(|container| container.service.name == MOCK);
+    let (mock, clients): (Vec<_>, _) = stack.iter_mut().partition(|it| it.service.name == MOCK);
     for mut wave in [clients, mock] {
-        wave.iter()
-            .filter_map(|container| container.process.as_ref())
-            .for_each(|process| process.signal(Signal::SIGTERM));
+        for process in wave.iter().filter_map(|it| it.process.as_ref()) {
+            process.signal(Signal::SIGTERM);
+        }
         while wave.iter().any(|container| container.process.is_some()) && Instant::now() < deadline
         {
             tokio::time::sleep(Duration::from_millis(50)).await;

@@ -35,7 +35,7 @@ pub(super) fn card(scene: &Scene<'_>, group: &Group) -> Markup {
         article.card.stale[group.stale] data-key=(group.group) data-group=(group.group) data-status=(status) aria-label=(group.group) {
             header {
                 @if let Some(lesson) = lessons::of(&group.group) {
-                    h2 { a href={ "/docs/lessons.md#" (lesson.anchor) } title="Read the lesson" { (lesson.title) } }
+                    h2 { a href={ "/docs/lessons.md#" (lesson.anchor()) } title="Read the lesson" { (lesson.title) } }
                     code.name { (group.group) }
                 } @else {
                     h2.plain { (group.group) }

@@ -5,12 +5,12 @@
 use std::sync::Mutex;
 
 use anyhow::{Context, Result};
+use audit::Membership;
 use common::kafka::lock;
+use mock_service::api::now_ms;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::producer::{DeliveryResult, Producer, ProducerContext, ThreadedProducer};
 use rdkafka::{ClientConfig, ClientContext};
-
-use crate::lab::Membership;
 
 pub(crate) struct Embedded {
     pub(super) config: ClientConfig,
@@ -31,9 +31,8 @@ impl Embedded {
             .create_with_context(MemberLog::default())
             .context("cannot start the embedded broker")?;
         quicken_groups(&owner);
-        let address = owner
-            .client()
-            .mock_cluster()
+        let cluster = owner.client().mock_cluster();
+        let address = cluster
             .context("the embedded broker did not start")?
             .bootstrap_servers();
         let mut config = ClientConfig::new();
@@ -42,14 +41,8 @@ impl Embedded {
     }
 
     pub(super) fn create_topic(&self, name: &str, partitions: i32) -> Result<()> {
-        let cluster = self
-            .owner
-            .client()
-            .mock_cluster()
-            .context("the embedded broker has gone")?;
-        cluster
-            .create_topic(name, partitions, 1)
-            .with_context(|| format!("cannot create topic {name}"))
+        let cluster = self.owner.client().mock_cluster();
+        Ok((cluster.context("the embedded broker has gone")?).create_topic(name, partitions, 1)?)
     }
 
     /// The members of all its groups.
@@ -79,19 +72,16 @@ struct MemberLog(Mutex<Membership>);
 impl ClientContext for MemberLog {
     fn log(&self, _: RDKafkaLogLevel, _: &str, line: &str) {
         let message = line.split_once("]: ").map_or(line, |(_, message)| message);
-        if let Some(member) = message
-            .strip_prefix("Marking mock consumer group member ")
-            .and_then(|rest| rest.strip_suffix(" as active"))
+        let departures = ["is leaving", "is fenced", "session timed out"];
+        if let Some(rest) = message.strip_prefix("Marking mock consumer group member ")
+            && let Some(member) = rest.strip_suffix(" as active")
         {
-            lock(&self.0).saw(member);
-        } else if let Some((member, what)) = message
-            .strip_prefix("Member ")
-            .and_then(|rest| rest.split_once(' '))
-            && ["is leaving", "is fenced", "session timed out"]
-                .iter()
-                .any(|departure| what.starts_with(departure))
+            lock(&self.0).joined(member);
+        } else if let Some(rest) = message.strip_prefix("Member ")
+            && let Some((member, what)) = rest.split_once(' ')
+            && departures.iter().any(|start| what.starts_with(start))
         {
-            lock(&self.0).left(member);
+            lock(&self.0).left(member, now_ms());
         }
     }
 }

@@ -1,8 +1,8 @@
 //! `retry-lab check`: the user's own consumer, through the trials.
 
 mod card;
-mod causes;
-mod trials;
+mod findings;
+mod trial;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -10,12 +10,13 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use card::{Concern, Grade};
+use card::Grade;
 use common::Shutdown;
 use common::settings::Millis;
 use common::time::Short;
+use findings::Concern;
 use futures_util::{StreamExt, stream};
-use trials::{Timing, Trial};
+use trial::{Timing, Trial};
 
 use crate::broker;
 use crate::lab::{self, Program};
@@ -45,9 +46,10 @@ pub(crate) struct Args {
         long = "trial",
         value_name = "TRIAL,…",
         value_delimiter = ',',
+        value_parser = trial::names(),
         ignore_case = true
     )]
-    trials: Vec<Trial>,
+    trials: Vec<String>,
     /// Fail for these too. Otherwise they are only reported
     #[arg(
         long,
@@ -60,7 +62,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "TIME", default_value = "10s")]
     poll_interval: Millis<3000>,
     /// Run so many trials at once
-    #[arg(long, short, value_name = "N", default_value = "4", value_parser = clap::value_parser!(u8).range(1..=9))]
+    #[arg(long, short, value_name = "N", default_value = "4", value_parser = clap::value_parser!(u8).range(1..=trial::FILES.len() as i64))]
     jobs: u8,
     /// One JSON object a line
     #[arg(long)]
@@ -73,13 +75,10 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn check(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
-    let Some(cluster) = shutdown
-        .run_until_cancelled(args.broker.connect())
-        .await
-        .transpose()?
-    else {
+    let Some(cluster) = shutdown.run_until_cancelled(args.broker.connect()).await else {
         return Ok(INTERRUPTED.into());
     };
+    let cluster = cluster?;
     let cluster = cluster.as_ref();
     let timing = Timing::new(args.poll_interval.0, cluster);
     ensure!(
@@ -87,68 +86,49 @@ pub(crate) async fn check(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
         "--poll-interval must be {} or more: the broker takes no shorter session timeout",
         Short(timing.session)
     );
+    let trials = Trial::load(&args.trials, timing)?;
     let mut logs = output::log_folder(args.logs.as_deref())?;
-    let (folder, progress, abort) = (
-        logs.path().to_owned(),
-        Progress::default(),
-        shutdown.child_token(),
-    );
-    let grade = async |trial: Trial, extra_patience: Duration| -> Result<Option<Grade>> {
-        if abort.is_cancelled() {
-            return Ok(None);
-        }
-        let program = Program::Command(args.command[0].clone(), args.command[1..].to_vec());
-        let mut plan = trial.plan(program, timing, cluster);
-        plan.patience += extra_patience;
-        let outcome = lab::run(
-            &plan,
-            cluster,
-            &folder.join(trial.to_string()),
-            &progress.start(&trial.to_string()),
-            &abort,
-        )
-        .await;
-        let grade = outcome
-            .inspect_err(|_| abort.cancel())?
-            .map(|outcome| Grade::new(trial, outcome, &args.fail_on, cluster.is_none()));
-        if let Some(grade) = grade.as_ref().filter(|_| args.json) {
-            progress.say(&grade.json());
-        }
-        Ok(grade)
+    let folder = logs.path().to_owned();
+    let (progress, abort) = (Progress::default(), shutdown.child_token());
+    let grade = async |index: usize, extra_time: Duration| -> Result<Option<Grade<'_>>> {
+        let trial = &trials[index];
+        let mut plan = trial.plan(Program::Command(args.command.clone()), timing);
+        plan.step_timeout += extra_time;
+        let run = lab::run(&plan, cluster, &folder.join(trial.name), &progress, &abort).await?;
+        Ok(run.map(|run| {
+            let findings = findings::find(trial, &run, &args.fail_on);
+            let grade = Grade {
+                trial,
+                run,
+                findings,
+            };
+            if args.json {
+                progress.say(&grade.json());
+            }
+            grade
+        }))
     };
 
-    // One trial goes alone: a program that is not wired up would fail all nine for the same reason.
-    let mut chosen = Trial::ALL
-        .into_iter()
-        .filter(|trial| args.trials.is_empty() || args.trials.contains(trial));
+    // One trial goes alone: a program that is not wired up would fail them all for the same reason.
     let started = Instant::now();
-    let mut grades =
-        Vec::from_iter(grade(chosen.next().unwrap_or(Trial::Steady), Duration::ZERO).await?);
+    let mut grades = Vec::from_iter(grade(0, Duration::ZERO).await?);
     // A program that is slow to start, as a JVM is, is slower still beside others of its kind.
-    let extra_patience = started.elapsed().min(Duration::from_secs(60)) * args.jobs.into();
+    let extra_time = started.elapsed().min(Duration::from_secs(60)) * args.jobs.into();
     logs.disable_cleanup(true);
-    let mut not_run: Vec<Trial> = chosen.collect();
-    if grades.iter().all(Grade::is_wired_up) {
+    if grades.iter().all(|grade| grade.wiring_advice().is_none()) {
         // The longest stand last, and start first.
-        let results: Vec<_> = stream::iter(not_run.drain(..).rev())
-            .map(|trial| grade(trial, extra_patience))
-            .buffer_unordered(args.jobs.into())
-            .collect()
-            .await;
-        grades.extend(
-            results
-                .into_iter()
-                .collect::<Result<Vec<_>>>()?
-                .into_iter()
-                .flatten(),
-        );
+        let runs = stream::iter((1..trials.len()).rev()).map(|index| grade(index, extra_time));
+        let results: Vec<_> = runs.buffer_unordered(args.jobs.into()).collect().await;
+        for result in results {
+            grades.extend(result?);
+        }
     }
     if shutdown.is_cancelled() {
         return Ok(INTERRUPTED.into());
     }
-    grades.sort_by_key(Grade::trial);
+    grades.sort_by_key(|grade| trials.iter().position(|it| it.name == grade.trial.name));
     if !args.json {
-        say(&card::text(&grades, &not_run));
+        say(&card::text(&grades, &trials[grades.len()..]));
     } else if let Some(advice) = grades.iter().find_map(Grade::wiring_advice) {
         note(advice);
     }

@@ -1,6 +1,7 @@
 //! The compact timeline of a run: the steps, and the members' log lines that tell the story.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -13,27 +14,29 @@ use crate::scenario::Target;
 /// Warnings and errors are told, except these; and of the other lines only these.
 const ROUTINE_WARNINGS: [&str; 4] = ["advice", "waiting", "poll_budget", "ignored_variable"];
 const TELLING_NOTES: [&str; 3] = ["assigned", "breaker_closed", "dead_lettered"];
-const TELLING_FIELDS: [&str; 8] = [
-    "partitions",
-    "partition",
-    "offset",
-    "attempt",
-    "from",
-    "to",
-    "round",
-    "error",
-];
+const TELLING_FIELDS: &str = "partitions partition offset attempt from to round error";
 const MOST_ENTRIES: usize = 500;
 
 #[derive(Debug, Clone)]
 pub(crate) struct Entry {
-    pub(crate) at: Duration,
+    at: Duration,
     /// `None` for a step.
     pub(crate) member: Option<Target>,
     pub(crate) text: String,
     /// How often the member logged this event before the next step.
-    pub(crate) times: u64,
+    times: u64,
     event: String,
+}
+
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let member = String::from_iter(self.member.iter().map(|it| format!("  {it}: ")));
+        write!(f, "{:7.1}s  {member}{}", self.at.as_secs_f64(), self.text)?;
+        match self.times {
+            1 => Ok(()),
+            times => write!(f, " (×{times})"),
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -80,9 +83,8 @@ impl Journal {
         let text = |name: &str| fields.get(name).and_then(Value::as_str).unwrap_or_default();
         let (event, message) = (text("event"), text("message"));
         let mut pages = lock(&self.0);
-        pages
-            .logged_since_step
-            .insert((target.clone(), event.to_owned()));
+        let logged = (target.clone(), event.to_owned());
+        pages.logged_since_step.insert(logged);
         match event {
             "listening" if !target.is_member() => {
                 pages.listening_on = Some(text("address").to_owned())
@@ -96,30 +98,21 @@ impl Journal {
             TELLING_NOTES.contains(&event)
         };
         if target.is_member() && is_telling {
-            let shown = TELLING_FIELDS.iter().filter_map(|name| {
-                Some(format!(" {name}={}", fields.get(*name)?).replace('"', ""))
-            });
-            pages.add(
-                Some(target),
-                event,
-                format!("{message} {}", shown.collect::<String>()).trim_end(),
-            );
+            let shown = |name| Some(format!(" {name}={}", fields.get(name)?).replace('"', ""));
+            let shown: String = TELLING_FIELDS.split(' ').filter_map(shown).collect();
+            pages.add(Some(target), event, format!("{message} {shown}").trim_end());
         }
     }
 
     pub(super) fn has_logged(&self, target: &Target, event: &str) -> bool {
-        lock(&self.0)
-            .logged_since_step
-            .contains(&(target.clone(), event.to_owned()))
+        let wanted = (target.clone(), event.to_owned());
+        lock(&self.0).logged_since_step.contains(&wanted)
     }
 
     pub(super) fn nearest_event(&self, target: &Target, event: &str) -> Option<String> {
-        let pages = lock(&self.0);
-        let logged = pages
-            .logged_since_step
-            .iter()
-            .filter(|(by, _)| by == target);
-        common::settings::nearest(event, logged.map(|(_, event)| event.as_str())).map(String::from)
+        let logged = &lock(&self.0).logged_since_step;
+        let own = logged.iter().filter(|(by, _)| by == target);
+        common::settings::nearest(event, own.map(|(_, event)| event.as_str())).map(String::from)
     }
 
     pub(super) fn take_listening_address(&self) -> Option<String> {
@@ -132,11 +125,8 @@ impl Journal {
     }
 
     pub(super) fn last(&self) -> String {
-        lock(&self.0)
-            .entries
-            .last()
-            .map(|entry| entry.text.clone())
-            .unwrap_or_default()
+        let last = lock(&self.0).entries.last().map(|it| it.text.clone());
+        last.unwrap_or_default()
     }
 
     pub(super) fn entries(&self) -> Vec<Entry> {
@@ -148,11 +138,7 @@ impl Pages {
     fn add(&mut self, member: Option<&Target>, event: &str, text: &str) {
         let text = &text.replace(&self.topic_prefix, "");
         let is_full = self.entries.len() >= MOST_ENTRIES;
-        let mut since_step = self
-            .entries
-            .iter_mut()
-            .rev()
-            .take_while(|entry| entry.member.is_some());
+        let mut since_step = (self.entries.iter_mut().rev()).take_while(|it| it.member.is_some());
         // Another assignment is news; anything else that repeats is only counted.
         match since_step.find(|entry| {
             entry.member.as_ref() == member

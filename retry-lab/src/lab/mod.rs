@@ -1,11 +1,12 @@
 //! Plays a timeline with real processes on a topic of its own, and audits what the group did.
 
 mod journal;
-mod membership;
 mod observer;
 mod plan;
 mod stage;
 
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -16,22 +17,21 @@ use common::kafka::Topic;
 use common::time::Short;
 use indicatif::ProgressBar;
 pub(crate) use journal::Entry;
-pub(crate) use membership::Membership;
 use mock_service::api::{Faults, LedgerSummary};
 use nix::sys::signal::Signal;
-use observer::Observer;
+use observer::{Observer, SAMPLE_INTERVAL};
 pub(crate) use plan::{Plan, Program};
 use stage::Stage;
 
 use crate::broker::{Broker, Cluster};
+use crate::output::Progress;
 use crate::process::STOP_GRACE;
-use crate::scenario::{Condition, Counts, Step, Target, Test};
+use crate::scenario::{Condition, Counts, Measure, Step, Target, Test};
 use crate::services::{MOCK, PRODUCER, PRODUCER_SERVICE};
 
-const SAMPLE_INTERVAL: Duration = Duration::from_millis(150);
-
 /// What a run ended with.
-pub(crate) struct Outcome {
+#[derive(Default)]
+pub(crate) struct RunResult {
     pub(crate) counts: Counts,
     pub(crate) audit: Audit,
     pub(crate) ledger: LedgerSummary,
@@ -40,7 +40,8 @@ pub(crate) struct Outcome {
     pub(crate) stalled: Option<(Step, String)>,
     /// Whether a member had to be killed, because it outlived SIGTERM.
     pub(crate) ignored_sigterm: bool,
-    pub(crate) member_logs: Vec<PathBuf>,
+    pub(crate) member_logs: BTreeMap<Target, PathBuf>,
+    pub(crate) was_embedded: bool,
     pub(crate) seconds: f64,
 }
 
@@ -56,33 +57,32 @@ struct Lab<'a> {
 }
 
 /// Runs `plan`, with each process's log in `logs`. `None` if the shutdown came first.
+/// An error cancels `shutdown`, which ends the runs beside this one. They still clean up.
 pub(crate) async fn run(
     plan: &Plan,
     cluster: Option<&Cluster>,
     logs: &Path,
-    progress: &ProgressBar,
+    progress: &Progress,
     shutdown: &Shutdown,
-) -> Result<Option<Outcome>> {
+) -> Result<Option<RunResult>> {
     if shutdown.is_cancelled() {
         return Ok(None);
     }
-    let mut broker = Broker::new(cluster, true)?;
+    let progress = &progress.start(&plan.name);
+    let mut broker = Broker::new(cluster, true).inspect_err(|_| shutdown.cancel())?;
     let result = async {
         let partitions = Topic::read(&PRODUCER_SERVICE.env(&plan.producer))?.partitions;
-        broker.create_topic(&plan.topic, partitions).await?;
-        broker
-            .create_topic(&plan.dead_letter_topic, partitions)
-            .await?;
+        for topic in [&plan.topic, &plan.dead_letter_topic] {
+            broker.create_topic(topic, partitions).await?;
+        }
         // Dropping the run kills its processes.
-        shutdown
-            .run_until_cancelled(play(plan, &broker, logs, progress))
-            .await
-            .transpose()
+        let played = shutdown.run_until_cancelled(play(plan, &broker, logs, progress));
+        played.await.transpose()
     }
     .await;
     progress.set_message("cleaning up");
     broker.clean_up(&plan.group).await;
-    result
+    result.inspect_err(|_| shutdown.cancel())
 }
 
 async fn play(
@@ -90,9 +90,9 @@ async fn play(
     broker: &Broker<'_>,
     logs: &Path,
     progress: &ProgressBar,
-) -> Result<Outcome> {
+) -> Result<RunResult> {
     let started = Instant::now();
-    let mut stage = Stage::new(plan, broker.address(), logs)?;
+    let mut stage = Stage::new(plan, broker, logs)?;
     let mock_url = stage.start_mock().await?;
     let observer = Observer::new(plan, broker, &mock_url)?;
     let mut lab = Lab {
@@ -113,31 +113,25 @@ async fn play(
     }
     let timeline = lab.stage.journal.entries();
     // A last commit that skips something shows only after the stop.
-    let running = lab
-        .stage
-        .running()
-        .into_iter()
-        .filter(|target| target.0 != MOCK)
-        .collect::<Vec<_>>();
+    let (mock, mut running) = (Target(MOCK.to_owned()), lab.stage.running());
+    running.retain(|target| *target != mock);
     lab.stop(&running).await?;
-    let mock = Target(MOCK.to_owned());
     lab.stage.signal(&mock, Signal::SIGCONT);
     if !lab.stage.is_running(&mock) {
         lab.stage.start_mock().await?;
     }
     let (counts, audit, ledger) = lab.observer.conclude(&lab.stage).await?;
-    let (ignored_sigterm, member_logs) = (lab.ignored_sigterm, lab.stage.member_logs());
     lab.stage.kill_all().await;
-    let seconds = (started.elapsed().as_secs_f64() * 10.0).round() / 10.0;
-    Ok(Outcome {
+    Ok(RunResult {
         counts,
         audit,
         ledger,
         timeline,
         stalled,
-        ignored_sigterm,
-        member_logs,
-        seconds,
+        ignored_sigterm: lab.ignored_sigterm,
+        member_logs: lab.stage.member_logs,
+        was_embedded: broker.is_embedded(),
+        seconds: (started.elapsed().as_secs_f64() * 10.0).round() / 10.0,
     })
 }
 
@@ -152,9 +146,8 @@ impl Lab<'_> {
             Step::Wait(condition) => return self.wait_for(condition).await,
             Step::Produce(count) => {
                 let producer = self.stage.start_burst(count.0)?;
-                return self
-                    .wait_until(self.plan.patience, |lab| !lab.stage.is_running(&producer))
-                    .await;
+                let has_ended = |lab: &Lab<'_>| !lab.stage.is_running(&producer);
+                return self.wait_until(self.plan.step_timeout, has_ended).await;
             }
             Step::Start(target) if self.stage.is_running(target) => {
                 return Ok(Err(format!("{target} runs already")));
@@ -190,18 +183,11 @@ impl Lab<'_> {
             self.stage.signal(target, Signal::SIGCONT);
             self.stage.signal(target, Signal::SIGTERM);
         }
-        if self
-            .wait_until(STOP_GRACE, |lab| {
-                !targets.iter().any(|target| lab.stage.is_running(target))
-            })
-            .await?
-            .is_err()
-        {
+        let have_ended = |lab: &Lab<'_>| !targets.iter().any(|it| lab.stage.is_running(it));
+        if self.wait_until(STOP_GRACE, have_ended).await?.is_err() {
             self.ignored_sigterm = true;
-            self.stage.journal.step(&format!(
-                "no exit within {} of SIGTERM: killed",
-                Short(STOP_GRACE)
-            ));
+            let step = format!("no exit within {} of SIGTERM: killed", Short(STOP_GRACE));
+            self.stage.journal.step(&step);
             for target in targets {
                 self.stage.kill(target).await;
             }
@@ -210,80 +196,69 @@ impl Lab<'_> {
     }
 
     async fn wait_for(&mut self, condition: &Condition) -> Played {
-        let started = Instant::now();
-        let patience = condition.time_limit().unwrap_or(self.plan.patience);
-        let holds = |lab: &Lab<'_>| condition.0.iter().any(|test| lab.passes(test, started));
-        // With every member crashed, only time can still pass.
-        let is_hopeless =
-            |lab: &Lab<'_>| condition.time_limit().is_none() && lab.stage.all_members_crashed();
-        let waited = self
-            .wait_until(patience, |lab| holds(lab) || is_hopeless(lab))
-            .await?;
-        let hints = condition.0.iter().filter_map(|test| match test {
-            Test::Logs(target, event) => Some(format!(
-                "; of what {target} logged, the nearest is {}",
-                self.stage.journal.nearest_event(target, event)?
-            )),
-            _ => None,
-        });
-        Ok(waited
-            .map_err(|reason| reason + &hints.collect::<String>())
-            .and_then(|()| {
-                if is_hopeless(self) && !holds(self) {
-                    Err("every member has exited".to_owned())
-                } else {
-                    Ok(())
+        let (started, first_counts) = (Instant::now(), OnceCell::new());
+        let passes = |lab: &Lab<'_>, test: &Test| {
+            let (stage, observer) = (&lab.stage, &lab.observer);
+            let counts = observer.counts_since(started);
+            match *test {
+                Test::Elapsed(time) => started.elapsed() >= time,
+                Test::Done => {
+                    !stage.is_running(&Target(PRODUCER.to_owned()))
+                        && observer.all_committed_since(started)
                 }
-            }))
-    }
-
-    fn passes(&self, test: &Test, waiting_since: Instant) -> bool {
-        let counts = self.observer.counts_since(waiting_since);
-        match test {
-            Test::Elapsed(time) => waiting_since.elapsed() >= *time,
-            Test::Done => {
-                !self.stage.is_running(&Target(PRODUCER.to_owned()))
-                    && self.observer.all_committed_since(waiting_since)
+                Test::Count(measure, bound) => {
+                    counts.is_some_and(|it| bound.admits(it.get(measure)))
+                }
+                Test::Rises(measure) => counts.is_some_and(|counts| {
+                    counts[measure] > first_counts.get_or_init(|| counts.clone())[measure]
+                }),
+                Test::Logs(ref target, ref event) => stage.journal.has_logged(target, event),
+                Test::Exits(ref target) => !stage.is_running(target),
+                Test::Unobserved(time) => {
+                    started.elapsed() >= time
+                        && counts.is_some_and(|it| it.get(Measure::Members).is_none())
+                }
             }
-            Test::Count(measure, bound) => {
-                counts.is_some_and(|counts| bound.admits(measure.of(counts)))
-            }
-            Test::Logs(target, event) => self.stage.journal.has_logged(target, event),
-            Test::Exits(target) => !self.stage.is_running(target),
-            Test::Blind(time) => {
-                waiting_since.elapsed() >= *time
-                    && counts.is_some_and(|counts| counts.members.is_none())
+        };
+        let holds = |lab: &Lab<'_>| condition.0.iter().any(|test| passes(lab, test));
+        let limit = condition.time_limit();
+        // With every member crashed, only time can still pass.
+        let ends = |lab: &Lab<'_>| holds(lab) || (limit.is_none() && lab.stage.all_members_crashed);
+        let timeout = limit.unwrap_or(self.plan.step_timeout);
+        let mut reason = match self.wait_until(timeout, ends).await? {
+            Ok(()) if holds(self) => return Ok(Ok(())),
+            Ok(()) => return Ok(Err("every member has exited".to_owned())),
+            Err(reason) => reason,
+        };
+        for test in &condition.0 {
+            if let Test::Logs(target, event) = test
+                && let Some(nearest) = self.stage.journal.nearest_event(target, event)
+            {
+                reason += &format!("; of what {target} logged, the nearest is {nearest}");
             }
         }
+        Ok(Err(reason))
     }
 
     /// Keeps sampling meanwhile, so that no member comes and goes unseen.
-    async fn wait_until(&mut self, patience: Duration, holds: impl Fn(&Self) -> bool) -> Played {
+    async fn wait_until(&mut self, timeout: Duration, holds: impl Fn(&Lab<'_>) -> bool) -> Played {
         let started = Instant::now();
         loop {
             // In this order: a sample taken after an exit has all that the process did.
             self.stage.reap().await?;
             // A slow broker must not stretch a pause: the next step may have to meet a call in flight.
-            let time_left = patience.saturating_sub(started.elapsed());
+            let time_left = timeout.saturating_sub(started.elapsed());
             _ = tokio::time::timeout(time_left, self.observer.sample(&self.stage)).await;
-            self.progress.set_message(format!(
-                "{}  {}",
-                self.observer.summary(),
-                self.stage.journal.last()
-            ));
-            let is_late = started.elapsed() >= patience;
+            let (summary, last) = (self.observer.summary(), self.stage.journal.last());
+            self.progress.set_message(format!("{summary}  {last}"));
+            let is_late = started.elapsed() >= timeout;
             if is_late {
                 self.stage.reap().await?;
             }
             if holds(self) {
                 return Ok(Ok(()));
-            }
-            if is_late {
-                return Ok(Err(format!(
-                    "not within {} ({})",
-                    Short(patience),
-                    self.observer.summary()
-                )));
+            } else if is_late {
+                return Ok(Err(format!("not within {} ({summary})", Short(timeout))));
             }
             tokio::time::sleep(SAMPLE_INTERVAL).await;
         }

@@ -4,21 +4,21 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use audit::{Audit, Auditor, Reader};
-use mock_service::api::{LedgerSummary, MockClient};
+use audit::{Audit, Auditor, Explanations, Membership};
+use mock_service::api::{LedgerSummary, MockClient, now_ms};
 
+use super::Plan;
 use super::stage::Stage;
-use super::{Membership, Plan, SAMPLE_INTERVAL};
 use crate::broker::Broker;
-use crate::scenario::Counts;
+use crate::scenario::{Counts, Measure};
+
+pub(super) const SAMPLE_INTERVAL: Duration = Duration::from_millis(150);
 
 pub(super) struct Observer<'a> {
     pub(super) mock: MockClient,
     plan: &'a Plan,
     broker: &'a Broker<'a>,
     auditor: Auditor,
-    /// Tells the lag while the mock service is away, when there can be no audit.
-    offsets: Reader,
     /// When the last sample began, if it found every record committed.
     all_committed_at: Option<Instant>,
     /// `None` until the broker has told who is in the group.
@@ -42,7 +42,6 @@ impl<'a> Observer<'a> {
             plan,
             broker,
             auditor: Auditor::new(broker.config(), target)?,
-            offsets: Reader::new(broker.config(), &plan.topic, None, 1),
             all_committed_at: None,
             membership: None,
             commits: BTreeMap::new(),
@@ -59,20 +58,14 @@ impl<'a> Observer<'a> {
         let all_committed = match &sampled {
             Ok(audit) => audit.lag() == 0 && audit.verdict.pending.is_empty(),
             Err(error) if matches!(error.downcast_ref(), Some(audit::Error::Mock(_))) => {
-                self.lag_is_zero()
+                // There can be no audit while the mock service is away, but the lag is known.
+                let lags = self.auditor.lags(&self.plan.group).await;
+                lags.is_ok_and(|lags| lags.iter().all(|partition| partition.lag == 0))
             }
             Err(_) => false,
         };
         self.all_committed_at = all_committed.then_some(started);
         self.last_error = sampled.err().map(|error| error.to_string());
-    }
-
-    fn lag_is_zero(&mut self) -> bool {
-        let sample = tokio::task::block_in_place(|| {
-            self.offsets
-                .sample(std::slice::from_ref(&self.plan.group), SAMPLE_INTERVAL)
-        });
-        sample.is_ok_and(|sample| matches!(&sample.commits[..], [Ok(commits)] if audit::lags(&sample.spans, commits).iter().all(|partition| partition.lag == 0)))
     }
 
     pub(super) fn all_committed_since(&self, time: Instant) -> bool {
@@ -85,48 +78,43 @@ impl<'a> Observer<'a> {
             Broker::Embedded(embedded) => self.membership = Some(embedded.membership()),
             Broker::Cluster(..) => {
                 if let Ok(Some(group)) = self.auditor.describe(&self.plan.group).await {
-                    self.membership
-                        .get_or_insert_default()
-                        .is_now(group.members.into_iter().map(|member| member.id).collect());
+                    let membership = self.membership.get_or_insert_default();
+                    membership.observe(&group.members, now_ms());
                 }
             }
         }
         let audit = self.auditor.audit(&self.plan.group).await?;
         let (ledger, faults) = tokio::try_join!(self.mock.ledger(), self.mock.faults())?;
-        let mut rewinds = self.counts.rewinds;
-        for (partition, commit) in audit
-            .partitions
-            .iter()
-            .filter_map(|lag| Some((lag.partition, lag.committed?)))
-        {
-            rewinds += u64::from(
-                self.commits
-                    .insert(partition, commit)
-                    .is_some_and(|before| commit < before),
-            );
+        let mut rewinds = self.counts[Measure::Rewinds];
+        for lag in &audit.partitions {
+            if let Some(commit) = lag.committed {
+                rewinds += u64::from(self.commits.insert(lag.partition, commit) > Some(commit));
+            }
         }
         let verdict = &audit.verdict;
-        self.counts = Counts {
-            records: verdict.records as u64,
-            delivered: verdict.delivered.len() as u64,
-            lost: verdict.lost.len() as u64,
-            duplicated: verdict.duplicated.len() as u64,
-            reordered: verdict.reordered.len() as u64,
-            dead_lettered: verdict.dead_lettered.len() as u64,
-            pending: verdict.pending.len() as u64,
-            unknown: verdict.unknown.len() as u64,
+        self.counts.0.extend([
+            (Measure::Records, verdict.records as u64),
+            (Measure::Delivered, verdict.delivered.len() as u64),
+            (Measure::Lost, verdict.lost.len() as u64),
+            (Measure::Duplicated, verdict.duplicated.len() as u64),
+            (Measure::Reordered, verdict.reordered.len() as u64),
+            (Measure::DeadLettered, verdict.dead_lettered.len() as u64),
+            (Measure::Pending, verdict.pending.len() as u64),
+            (Measure::Unknown, verdict.unknown.len() as u64),
             // With the calls that name no record, which the audit leaves out.
-            calls: ledger.calls(None),
-            lag: audit.lag().unsigned_abs(),
-            evictions: self
-                .membership
-                .as_ref()
-                .map(|members| members.evictions(&stage.excuses())),
-            crashes: stage.crashes,
-            rewinds,
-            held: faults.held.len() as u64,
-            members: self.membership.as_ref().map(Membership::count),
-        };
+            (Measure::Calls, ledger.calls(None)),
+            (Measure::Lag, audit.lag().unsigned_abs()),
+            (Measure::Crashes, stage.crashes),
+            (Measure::Rewinds, rewinds),
+            (Measure::Held, faults.held.len() as u64),
+        ]);
+        if let Some(members) = &self.membership {
+            let evictions = members.evictions(Explanations::Interruptions(stage.interruptions()));
+            self.counts.0.extend([
+                (Measure::Evictions, evictions.len() as u64),
+                (Measure::Members, members.count() as u64),
+            ]);
+        }
         self.sampled_at = Some(started);
         Ok(audit)
     }
@@ -137,18 +125,10 @@ impl<'a> Observer<'a> {
     }
 
     pub(super) fn summary(&self) -> String {
-        let Counts {
-            records,
-            delivered,
-            lost,
-            lag,
-            calls,
-            ..
-        } = self.counts;
-        let trouble = self
-            .last_error
-            .as_ref()
-            .map_or_else(String::new, |error| format!("; {error}"));
+        use Measure::{Calls, Delivered, Lag, Lost, Records};
+        let [delivered, records, lost, lag, calls] =
+            [Delivered, Records, Lost, Lag, Calls].map(|measure| self.counts[measure]);
+        let trouble = String::from_iter(self.last_error.iter().map(|error| format!("; {error}")));
         format!("{delivered}/{records} delivered, {lost} lost, lag {lag}, {calls} calls{trouble}")
     }
 

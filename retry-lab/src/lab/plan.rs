@@ -9,10 +9,10 @@ use common::settings::{Count, Env, Flag, Millis, Rate, Retries};
 use common::time::Short;
 use serde::Deserialize;
 
-use crate::broker::{Cluster, SHORTEST_SESSION};
+use crate::broker::{Cluster, shortest_session};
 use crate::overrides::{self, Override};
 use crate::scenario::{Scenario, Step, Test};
-use crate::services::{MOCK_SERVICE, PRODUCER, PRODUCER_SERVICE, Service, Variables};
+use crate::services::{MOCK_SERVICE, PRODUCER, PRODUCER_SERVICE, Service, Variables, variables};
 
 /// Short, because the embedded broker takes a session timeout for each rebalance.
 const SESSION: Duration = Duration::from_secs(3);
@@ -21,14 +21,16 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// What the members run.
 pub(crate) enum Program {
     Service(&'static Service),
-    Command(OsString, Vec<OsString>),
+    /// The program and its arguments.
+    Command(Vec<OsString>),
 }
 
 pub(crate) struct Plan {
+    pub(super) name: String,
     pub(crate) program: Program,
     pub(crate) timeline: Vec<Step>,
     /// How long one step may wait.
-    pub(crate) patience: Duration,
+    pub(crate) step_timeout: Duration,
     pub(crate) member: Variables,
     pub(crate) producer: Variables,
     pub(crate) mock: Variables,
@@ -38,7 +40,6 @@ pub(crate) struct Plan {
     pub(super) dead_letter_topic: String,
     pub(super) group: String,
     pub(super) session: Duration,
-    pub(super) is_on_cluster: bool,
     /// False if the members simulate their calls.
     pub(super) is_auditable: bool,
 }
@@ -55,26 +56,21 @@ struct Timing {
 }
 
 impl Plan {
-    pub(crate) fn new(
-        name: &str,
-        program: Program,
-        timeline: Vec<Step>,
-        cluster: Option<&Cluster>,
-    ) -> Self {
-        let name: String = name
-            .chars()
-            .filter(|character| character.is_ascii_alphanumeric() || *character == '-')
-            .take(60)
-            .collect();
-        let topic = format!("retry-lab-{name}-{:012x}", rand::random::<u64>() >> 16);
+    pub(crate) fn new(name: &str, program: Program, timeline: Vec<Step>) -> Self {
+        let plain = name.replace(|it: char| !it.is_ascii_alphanumeric() && it != '-', "");
+        let topic = format!("retry-lab-{plain:.60}-{:012x}", rand::random::<u64>() >> 16);
         let (group, dead_letter_topic) = (format!("{topic}-group"), dead_letter_topic(&topic));
         Self {
+            name: name.to_owned(),
             program,
             timeline,
-            patience: Duration::from_secs(45),
-            member: Variables::from([
-                ("KAFKA_GROUP_ID".to_owned(), group.clone()),
-                ("DEAD_LETTER_TOPIC".to_owned(), dead_letter_topic.clone()),
+            step_timeout: Duration::from_secs(45),
+            member: variables([
+                ("KAFKA_GROUP_ID", &group),
+                ("DEAD_LETTER_TOPIC", &dead_letter_topic),
+                // Only calls that reach the mock service can be audited.
+                ("KAFKA_SIMULATE_EXTERNAL", "false"),
+                ("DURATION_SLEEP_SERVICE_FAIL", "0"),
             ]),
             producer: Variables::new(),
             mock: Variables::new(),
@@ -83,21 +79,16 @@ impl Plan {
             dead_letter_topic,
             group,
             session: SESSION,
-            is_on_cluster: cluster.is_some(),
             is_auditable: true,
         }
     }
 
     /// Sets the members' session timeout, and a heartbeat that learns of a rebalance in time.
     pub(crate) fn set_session(&mut self, session: Duration) {
-        self.member.insert(
-            "KAFKA_SESSION_TIMEOUT_MS".to_owned(),
-            session.as_millis().to_string(),
-        );
-        self.member
-            .entry("KAFKA_HEARTBEAT_INTERVAL_MS".to_owned())
-            .or_insert_with(|| (session / 10).as_millis().to_string());
         self.session = session;
+        let [session, heartbeat] = [session, session / 10].map(|it| it.as_millis().to_string());
+        (self.member).insert("KAFKA_SESSION_TIMEOUT_MS".to_owned(), session);
+        (self.member.entry("KAFKA_HEARTBEAT_INTERVAL_MS".to_owned())).or_insert(heartbeat);
     }
 
     pub(crate) fn of_scenario(
@@ -106,81 +97,51 @@ impl Plan {
         speed: f64,
         cluster: Option<&Cluster>,
     ) -> Result<Self> {
-        let services = &scenario.services;
-        let consumer = services.consumer;
-        let (mut member, mut producer, mut mock) = (
-            services.consumer_variables.clone(),
-            services.producer.clone(),
-            services.mock.clone(),
-        );
-        for (service, variables) in [
-            (consumer, &mut member),
-            (&PRODUCER_SERVICE, &mut producer),
-            (&MOCK_SERVICE, &mut mock),
-        ] {
+        let (given, timeline) = (scenario.services.clone(), scenario.timeline.clone());
+        let mut plan = Self::new(&scenario.name, Program::Service(given.consumer), timeline);
+        plan.member.extend(given.consumer_variables);
+        // The plan's unique group wins over a pasted one.
+        (plan.member).extend(variables([("KAFKA_GROUP_ID", &plan.group)]));
+        (plan.producer, plan.mock) = (given.producer, given.mock);
+        for (service, variables) in plan.services(given.consumer) {
             overrides::apply(overrides, service, variables);
         }
-        // Only calls that reach the mock service can be audited.
-        member
-            .entry("KAFKA_SIMULATE_EXTERNAL".to_owned())
-            .or_insert_with(|| "false".to_owned());
-        member
-            .entry("DURATION_SLEEP_SERVICE_FAIL".to_owned())
-            .or_insert_with(|| "0".to_owned());
-        let env = consumer.env(&member);
+        let env = given.consumer.env(&plan.member);
         let timing: Timing = env.read()?;
+        plan.is_auditable = !timing.kafka_simulate_external.0;
 
-        let mut plan = Self::new(
-            &scenario.name,
-            Program::Service(consumer),
-            scenario.timeline.clone(),
-            cluster,
-        );
         // The poll interval cannot be shorter than a session, so the broker limits the speed.
-        let shortest_session = cluster.map_or(SHORTEST_SESSION, |cluster| cluster.shortest_session);
-        let poll_interval = timing.kafka_max_poll_interval_ms.0;
-        let fastest = poll_interval.div_duration_f64(shortest_session);
+        let (poll_interval, shortest) = (
+            timing.kafka_max_poll_interval_ms.0,
+            shortest_session(cluster),
+        );
+        let fastest = poll_interval.div_duration_f64(shortest);
         if speed > fastest {
             plan.remarks.push(format!(
                 "runs at speed {fastest:.2}: this broker needs a poll interval of {} or more",
-                Short(shortest_session)
+                Short(shortest)
             ));
         }
         let speed = speed.min(fastest);
-        let waits = plan.patience.div_f64(speed.min(1.0))
-            + longest_round(&env, &timing, &mock)
-                .saturating_mul(4)
-                .div_f64(speed);
-        plan.patience = scenario
-            .patience
-            .map_or(waits, |patience| patience.0.div_f64(speed.min(1.0)));
-        let given_session = timing
-            .kafka_session_timeout_ms
-            .filter(|_| env.is_given("KAFKA_SESSION_TIMEOUT_MS"));
-        let session = given_session.map_or(SESSION, |session| divide(session.0, speed));
+        let rounds = longest_round(&env, &timing, &plan.mock) * 4;
+        plan.step_timeout = match scenario.step_timeout {
+            Some(timeout) => timeout.0.div_f64(speed.min(1.0)),
+            None => plan.step_timeout.div_f64(speed.min(1.0)) + rounds.div_f64(speed),
+        };
         if speed != 1.0 {
-            plan.timeline
-                .iter_mut()
-                .for_each(|step| speed_up_step(step, speed));
-            for (service, variables) in [
-                (consumer, &mut member),
-                (&PRODUCER_SERVICE, &mut producer),
-                (&MOCK_SERVICE, &mut mock),
-            ] {
+            for step in &mut plan.timeline {
+                speed_up_step(step, speed);
+            }
+            for (service, variables) in plan.services(given.consumer) {
                 speed_up_variables(service, variables, speed);
             }
         }
-        plan.is_auditable = !timing.kafka_simulate_external.0;
-        plan.size_bursts(
-            &producer,
-            timing.kafka_max_poll_records.map_or(1, |records| records.0),
-        )?;
-        // The plan's unique group wins over a pasted one.
-        member.append(&mut plan.member);
-        (plan.member, plan.producer, plan.mock) = (member, producer, mock);
-        let possible = session
-            .min(divide(poll_interval, speed))
-            .max(shortest_session);
+        plan.size_bursts(timing.kafka_max_poll_records.map_or(1, |records| records.0))?;
+
+        let given_session =
+            (timing.kafka_session_timeout_ms).filter(|_| env.is_given("KAFKA_SESSION_TIMEOUT_MS"));
+        let session = given_session.map_or(SESSION, |session| divide(session.0, speed));
+        let possible = session.min(divide(poll_interval, speed)).max(shortest);
         if given_session.is_some() && possible != session {
             plan.remarks.push(format!("the session timeout is {}, to lie between the broker's minimum and the poll interval", Short(possible)));
         }
@@ -188,31 +149,33 @@ impl Plan {
         Ok(plan)
     }
 
+    fn services(&mut self, consumer: &'static Service) -> [(&Service, &mut Variables); 3] {
+        [
+            (consumer, &mut self.member),
+            (&PRODUCER_SERVICE, &mut self.producer),
+            (&MOCK_SERVICE, &mut self.mock),
+        ]
+    }
+
     /// Where no steady producer runs, `RECORD_COUNT` is the size of each `produce` step.
-    fn size_bursts(&mut self, producer: &Variables, records_per_poll: u64) -> Result<()> {
+    fn size_bursts(&mut self, records_per_poll: u64) -> Result<()> {
         #[derive(Deserialize)]
         struct Backlog {
             record_count: Option<Count<1, 1_000_000>>,
         }
-        if self
-            .timeline
-            .iter()
-            .any(|step| matches!(step, Step::Start(target) if target.0 == PRODUCER))
-        {
+        let starts_producer = |step: &Step| matches!(step, Step::Start(it) if it.0 == PRODUCER);
+        if self.timeline.iter().any(starts_producer) {
             return Ok(());
         }
-        let size = PRODUCER_SERVICE
-            .env(producer)
-            .read::<Backlog>()?
-            .record_count;
-        let mut largest = 0;
+        let backlog: Backlog = PRODUCER_SERVICE.env(&self.producer).read()?;
+        let mut largest = 1;
         for step in &mut self.timeline {
             if let Step::Produce(count) = step {
-                *count = size.unwrap_or(*count);
+                *count = backlog.record_count.unwrap_or(*count);
                 largest = largest.max(count.0);
             }
         }
-        if records_per_poll > largest.max(1) {
+        if records_per_poll > largest {
             self.remarks.push(format!(
                 "no poll was full: for that, add --set RECORD_COUNT={records_per_poll}"
             ));
@@ -223,34 +186,18 @@ impl Plan {
 
 /// About how long the members may take for one poll, or the group to evict one.
 fn longest_round(env: &Env, timing: &Timing, mock: &Variables) -> Duration {
-    let latencies =
-        ["LATENCY_MS", "FAILURE_LATENCY_MS"].map(|name| mock.get(name)?.parse::<Millis>().ok());
-    let latency = latencies
-        .into_iter()
-        .flatten()
-        .map(|latency| latency.0)
-        .max()
-        .unwrap_or_default();
-    let call = latency
+    let time = |time: Option<Millis>| time.map_or(Duration::ZERO, |time| time.0);
+    let latency = |name: &str| time(mock.get(name).and_then(|value| value.parse().ok()));
+    let call = latency("LATENCY_MS").max(latency("FAILURE_LATENCY_MS"))
         + timing.duration_sleep_service_fail.0
-        + timing
-            .retry_backoff_ms
-            .map_or(Duration::ZERO, |backoff| backoff.0);
-    let calls = timing
-        .kafka_number_retry
-        .and_then(Retries::calls)
-        .unwrap_or(1);
-    let round = call.saturating_mul(calls).saturating_mul(
-        timing
-            .kafka_max_poll_records
-            .map_or(1, |records| records.0 as u32),
-    );
-    let eviction = if env.is_given("KAFKA_MAX_POLL_INTERVAL_MS") {
-        timing.kafka_max_poll_interval_ms.0
-    } else {
-        Duration::ZERO
-    };
-    round.max(eviction).min(DAY)
+        + time(timing.retry_backoff_ms);
+    let calls = timing.kafka_number_retry.and_then(Retries::calls);
+    let records = timing.kafka_max_poll_records.map_or(1, |it| it.0 as u32);
+    let round = (call.saturating_mul(calls.unwrap_or(1))).saturating_mul(records);
+    match env.is_given("KAFKA_MAX_POLL_INTERVAL_MS") {
+        true => round.max(timing.kafka_max_poll_interval_ms.0).min(DAY),
+        false => round.min(DAY),
+    }
 }
 
 /// To whole milliseconds, and a wait stays a wait.
@@ -263,20 +210,14 @@ fn speed_up_step(step: &mut Step, speed: f64) {
     match step {
         Step::Outage(length) => length.0 = divide(length.0, speed),
         Step::Faults(faults) => {
-            for millis in [
-                &mut faults.latency_ms,
-                &mut faults.failure_latency_ms,
-                &mut faults.outage_ms,
-            ]
-            .into_iter()
-            .flatten()
-            {
-                *millis = divide(Duration::from_millis(*millis), speed).as_millis() as u64;
-            }
+            let faster = |millis| divide(Duration::from_millis(millis), speed).as_millis() as u64;
+            faults.latency_ms = faults.latency_ms.map(faster);
+            faults.failure_latency_ms = faults.failure_latency_ms.map(faster);
+            faults.outage_ms = faults.outage_ms.map(faster);
         }
         Step::Wait(condition) => {
             for test in &mut condition.0 {
-                if let Test::Elapsed(time) = test {
+                if let Test::Elapsed(time) | Test::Unobserved(time) = test {
                     *time = divide(*time, speed);
                 }
             }

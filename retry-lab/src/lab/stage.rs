@@ -1,20 +1,21 @@
 //! The processes of one run: the mock service, the producer and the group's members.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use audit::Interruption;
+use mock_service::api::now_ms;
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 use tokio::process::Command;
 
 use super::journal::Journal;
-use super::membership::Excuse;
 use super::{Plan, Program};
-use crate::broker::is_login;
+use crate::broker::{Broker, is_login};
 use crate::process::{Process, describe_exit, service_command};
 use crate::scenario::{BURST, Target};
 use crate::services::{
@@ -22,49 +23,49 @@ use crate::services::{
 };
 
 /// How far the sight of a departure can be from its cause: samples take time, and so does an exit.
-const SLACK: Duration = Duration::from_secs(3);
+const SLACK_MS: i64 = 3000;
 /// A killed member is gone when its session runs out. This is Kafka's default, which also holds
 /// for a program that ignores ours, and under `group.protocol=consumer`.
 const USUAL_SESSION: Duration = Duration::from_secs(45);
 
 struct Actor {
     process: Process,
-    /// When the timeline asked it to end.
-    stopped_at: Option<Instant>,
-    frozen_at: Option<Instant>,
+    /// When the timeline asked it to end, in milliseconds as the next.
+    stopped_at: Option<i64>,
+    frozen_at: Option<i64>,
 }
 
 pub(super) struct Stage<'a> {
     pub(super) journal: Journal,
     pub(super) crashes: u64,
+    pub(super) member_logs: BTreeMap<Target, PathBuf>,
+    pub(super) all_members_crashed: bool,
     plan: &'a Plan,
-    broker_address: String,
+    broker: &'a Broker<'a>,
     mock_address: String,
     logs: PathBuf,
     /// The mock's ledger, and a folder for each member: its own disk.
     scratch: TempDir,
     actors: BTreeMap<Target, Actor>,
-    members_started: BTreeSet<Target>,
-    last_member_crashed: bool,
-    past_excuses: Vec<Excuse>,
+    past_interruptions: Vec<Interruption>,
 }
 
 impl<'a> Stage<'a> {
-    pub(super) fn new(plan: &'a Plan, broker_address: String, logs: &Path) -> Result<Self> {
+    pub(super) fn new(plan: &'a Plan, broker: &'a Broker<'a>, logs: &Path) -> Result<Self> {
         fs::create_dir_all(logs)
             .with_context(|| format!("cannot make the folder {}", logs.display()))?;
         Ok(Self {
             journal: Journal::new(&plan.topic),
             crashes: 0,
             plan,
-            broker_address,
+            broker,
             mock_address: "127.0.0.1:0".to_owned(),
             logs: logs.to_owned(),
             scratch: tempfile::tempdir().context("cannot make a scratch folder")?,
             actors: BTreeMap::new(),
-            members_started: BTreeSet::new(),
-            last_member_crashed: false,
-            past_excuses: Vec::new(),
+            member_logs: BTreeMap::new(),
+            all_members_crashed: false,
+            past_interruptions: Vec::new(),
         })
     }
 
@@ -106,30 +107,26 @@ impl<'a> Stage<'a> {
             (_, Program::Service(service)) => {
                 self.own_service(target, service, &self.plan.member)?
             }
-            (_, Program::Command(program, arguments)) => {
-                let mut command = Command::new(program);
-                command
-                    .args(arguments)
-                    .envs(&self.plan.member)
-                    .envs(self.whereabouts());
+            (_, Program::Command(words)) => {
+                let mut command = Command::new(&words[0]);
+                command.args(&words[1..]);
+                command.envs(&self.plan.member).envs(self.whereabouts());
                 command
             }
         };
         if target.is_member() {
-            command.env(
-                "KAFKA_EXTERNAL_SERVICE_URL",
-                format!("http://{}/service", self.mock_address),
-            );
-            self.members_started.insert(target.clone());
-            self.last_member_crashed = false;
+            let url = format!("http://{}/service", self.mock_address);
+            command.env("KAFKA_EXTERNAL_SERVICE_URL", url);
+            self.member_logs.insert(target.clone(), self.log_of(target));
+            self.all_members_crashed = false;
         }
         self.spawn(target, command)
     }
 
     fn whereabouts(&self) -> [(&str, &str); 3] {
         [
-            ("KAFKA_BOOTSTRAP_SERVER", &self.broker_address),
-            ("KAFKA_BOOTSTRAP_SERVERS", &self.broker_address),
+            ("KAFKA_BOOTSTRAP_SERVER", self.broker.address()),
+            ("KAFKA_BOOTSTRAP_SERVERS", self.broker.address()),
             ("KAFKA_TOPIC", &self.plan.topic),
         ]
     }
@@ -145,30 +142,24 @@ impl<'a> Stage<'a> {
         for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
             let is_setting = name.starts_with("KAFKA_")
                 || SERVICES.iter().any(|service| service.declares(&name));
-            if is_setting && !(self.plan.is_on_cluster && is_login(&name)) {
+            if is_setting && (self.broker.is_embedded() || !is_login(&name)) {
                 command.env_remove(name);
             }
         }
         let folder = self.scratch.path().join(&target.0);
         fs::create_dir_all(&folder)?;
-        let disks = ["KAFKA_OFFSET_STORE_PATH", "LEDGER_DIR"]
-            .into_iter()
-            .filter(|name| service.declares(name));
-        command.envs(disks.map(|name| (name, &folder)));
-        command
-            .envs(variables)
-            .envs(self.whereabouts())
-            .env("LOG_FORMAT", "json");
+        for disk in ["KAFKA_OFFSET_STORE_PATH", "LEDGER_DIR"] {
+            command.envs(service.declares(disk).then_some((disk, &folder)));
+        }
+        command.envs(variables).envs(self.whereabouts());
+        command.env("LOG_FORMAT", "json");
         Ok(command)
     }
 
     fn spawn(&mut self, target: &Target, command: Command) -> Result<()> {
         let path = self.log_of(target);
-        let mut log = File::options()
-            .create(true)
-            .append(true)
-            .open(&path)
-            .with_context(|| format!("cannot write {}", path.display()))?;
+        let log = File::options().create(true).append(true).open(&path);
+        let mut log = log.with_context(|| format!("cannot write {}", path.display()))?;
         let is_own = self.is_own(target);
         let (journal, name) = (self.journal.clone(), target.clone());
         let mut process = Process::start(command, move |line| {
@@ -181,14 +172,12 @@ impl<'a> Stage<'a> {
         if !is_own {
             process.guard()?;
         }
-        self.actors.insert(
-            target.clone(),
-            Actor {
-                process,
-                stopped_at: None,
-                frozen_at: None,
-            },
-        );
+        let actor = Actor {
+            process,
+            stopped_at: None,
+            frozen_at: None,
+        };
+        self.actors.insert(target.clone(), actor);
         Ok(())
     }
 
@@ -201,17 +190,13 @@ impl<'a> Stage<'a> {
         let Some(actor) = self.actors.get_mut(target) else {
             return;
         };
-        let now = Instant::now();
         match signal {
-            Signal::SIGSTOP => actor.frozen_at = actor.frozen_at.or(Some(now)),
-            Signal::SIGCONT => self.past_excuses.extend(
-                actor
-                    .frozen_at
-                    .take()
-                    .filter(|_| target.is_member())
-                    .map(freeze_excuse),
-            ),
-            _ => actor.stopped_at = actor.stopped_at.or(Some(now)),
+            Signal::SIGSTOP => _ = actor.frozen_at.get_or_insert(now_ms()),
+            Signal::SIGCONT => {
+                let frozen_at = actor.frozen_at.take().filter(|_| target.is_member());
+                self.past_interruptions.extend(frozen_at.map(freeze));
+            }
+            _ => _ = actor.stopped_at.get_or_insert(now_ms()),
         }
         actor.process.signal(signal);
     }
@@ -248,14 +233,10 @@ impl<'a> Stage<'a> {
             if target.is_member() && !is_bad_setting {
                 self.journal.exited(&target, &describe_exit(status));
                 self.crashes += 1;
-                self.last_member_crashed = !self.actors.keys().any(Target::is_member);
+                self.all_members_crashed = !self.actors.keys().any(Target::is_member);
             } else if !status.success() {
-                bail!(
-                    "{}",
-                    self.journal
-                        .last_error()
-                        .unwrap_or_else(|| format!("{target} {}", describe_exit(status)))
-                );
+                let exit = format!("{target} {}", describe_exit(status));
+                bail!(self.journal.last_error().unwrap_or(exit));
             }
         }
         Ok(())
@@ -266,39 +247,30 @@ impl<'a> Stage<'a> {
             return;
         };
         if target.is_member() {
-            self.past_excuses.extend(actor.frozen_at.map(freeze_excuse));
-            self.past_excuses.push(self.exit_excuse(actor.stopped_at));
+            self.past_interruptions.extend(actor.frozen_at.map(freeze));
+            // An exit that nobody asked for is noticed a little late.
+            let since_ms = actor.stopped_at.unwrap_or(now_ms() - SLACK_MS);
+            self.past_interruptions.push(self.exit(since_ms));
         }
         actor.process.finish().await;
     }
 
     /// A member that ends leaves the group as it closes, or else when its session runs out.
-    fn exit_excuse(&self, stopped_at: Option<Instant>) -> Excuse {
-        let now = Instant::now();
-        Excuse {
-            during: stopped_at.unwrap_or(now - SLACK)
-                ..=now + self.plan.session.max(USUAL_SESSION) + SLACK,
+    fn exit(&self, since_ms: i64) -> Interruption {
+        let session_ms = self.plan.session.max(USUAL_SESSION).as_millis() as i64;
+        Interruption {
+            during_ms: since_ms..=now_ms() + session_ms + SLACK_MS,
             departures: 1,
         }
     }
 
-    pub(super) fn excuses(&self) -> Vec<Excuse> {
-        let members = || {
-            self.actors
-                .iter()
-                .filter(|(target, _)| target.is_member())
-                .map(|(_, actor)| actor)
-        };
-        let stopping = members()
-            .filter(|actor| actor.stopped_at.is_some())
-            .map(|actor| self.exit_excuse(actor.stopped_at));
-        let frozen = members().filter_map(|actor| actor.frozen_at.map(freeze_excuse));
-        self.past_excuses
-            .iter()
-            .cloned()
-            .chain(stopping)
-            .chain(frozen)
-            .collect()
+    pub(super) fn interruptions(&self) -> Vec<Interruption> {
+        let mut all = self.past_interruptions.clone();
+        for (_, member) in self.actors.iter().filter(|(target, _)| target.is_member()) {
+            all.extend(member.stopped_at.map(|since_ms| self.exit(since_ms)));
+            all.extend(member.frozen_at.map(freeze));
+        }
+        all
     }
 
     pub(super) fn running(&self) -> Vec<Target> {
@@ -309,26 +281,15 @@ impl<'a> Stage<'a> {
         self.actors.contains_key(target)
     }
 
-    pub(super) fn all_members_crashed(&self) -> bool {
-        self.last_member_crashed
-    }
-
-    pub(super) fn member_logs(&self) -> Vec<PathBuf> {
-        self.members_started
-            .iter()
-            .map(|member| self.log_of(member))
-            .collect()
-    }
-
     fn log_of(&self, target: &Target) -> PathBuf {
         self.logs.join(format!("{target}.log"))
     }
 }
 
 /// The session runs out during the freeze, and on waking the client may leave again for its missed poll.
-fn freeze_excuse(frozen_at: Instant) -> Excuse {
-    Excuse {
-        during: frozen_at..=Instant::now() + SLACK,
+fn freeze(since_ms: i64) -> Interruption {
+    Interruption {
+        during_ms: since_ms..=now_ms() + SLACK_MS,
         departures: 2,
     }
 }

@@ -2,7 +2,8 @@
 
 mod report;
 
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -10,11 +11,11 @@ use common::Shutdown;
 use futures_util::{StreamExt, stream};
 use report::Report;
 
-use crate::broker::{self, Cluster};
+use crate::broker;
 use crate::lab::{self, Plan};
 use crate::output::{self, INTERRUPTED, Progress, note, say};
 use crate::overrides::{self, Override};
-use crate::scenario::{self, Scenario, check_not_managed};
+use crate::scenario::{self, check_not_managed};
 use crate::services::{MOCK_SERVICE, PRODUCER_SERVICE};
 
 const EXAMPLES: &str = "\
@@ -66,172 +67,107 @@ pub(crate) struct Args {
 }
 
 fn parse_speed(text: &str) -> Result<f64, &'static str> {
-    let speed = common::settings::clean(text)
-        .trim_end_matches(['x', 'X', '×'])
-        .parse()
-        .ok();
-    speed
-        .filter(|speed| (0.01..=10_000.0).contains(speed))
-        .ok_or("expected a number from 0.01 to 10000")
+    let number = common::settings::clean(text).trim_end_matches(['x', 'X', '×']);
+    let speed = (number.parse().ok()).filter(|speed| (0.01..=10_000.0).contains(speed));
+    speed.ok_or("expected a number from 0.01 to 10000")
 }
 
 pub(crate) fn list(args: &ListArgs) -> Result<ExitCode> {
-    let scenarios = scenario::built_in()?;
-    if args.json {
-        for Scenario {
-            name,
-            question,
-            services,
-            needs_real_kafka,
-            ..
-        } in &scenarios
-        {
-            let lesson = services.consumer.lesson();
-            say(&serde_json::json!({ "scenario": name, "lesson": lesson, "question": question, "needs_real_kafka": needs_real_kafka }).to_string());
+    let mut scenarios = scenario::built_in()?;
+    for scenario in &mut scenarios {
+        if args.json {
+            let json = serde_json::json!({
+                "scenario": scenario.name,
+                "lesson": scenario.services.consumer.lesson(),
+                "question": scenario.question,
+                "needs_real_kafka": scenario.needs_real_kafka,
+            });
+            say(&json.to_string());
+        } else if scenario.needs_real_kafka.is_some() {
+            scenario.question += " (needs real Kafka)";
         }
-    } else {
-        let rows = scenarios.into_iter().map(|scenario| {
-            let mark = if scenario.needs_real_kafka.is_some() {
-                " (needs real Kafka)"
-            } else {
-                ""
-            };
-            vec![scenario.name, scenario.question + mark]
-        });
-        say(&output::table(&["scenario", "question"], rows.collect(), 2));
+    }
+    if !args.json {
+        let rows = (scenarios.iter()).map(|it| (vec![&*it.name, &it.question], None));
+        say(&output::table(&["scenario", "question"], &[], rows));
     }
     Ok(ExitCode::SUCCESS)
 }
 
 pub(crate) async fn run(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
-    let scenarios = if args.all {
-        scenario::built_in()?
-    } else {
-        args.scenarios
-            .iter()
-            .map(|name| scenario::load(name))
-            .collect::<Result<_>>()?
+    let scenarios = match args.all {
+        true => scenario::built_in()?,
+        false => Result::from_iter(args.scenarios.iter().map(|name| scenario::load(name)))?,
     };
-    let consumers = scenarios.iter().map(|scenario| scenario.services.consumer);
-    overrides::check_all_apply(
-        &args.overrides,
-        &consumers
-            .chain([&PRODUCER_SERVICE, &MOCK_SERVICE])
-            .collect::<Vec<_>>(),
-    )?;
-    args.overrides
-        .iter()
-        .try_for_each(|set| match set.variable.as_str() {
-            // A file may hold one, since it comes with lines pasted from Compose.
-            "KAFKA_GROUP_ID" => Err("each run has a new group of its own".to_owned()),
-            variable => check_not_managed(variable),
-        })
-        .map_err(|reason| anyhow!("--set: {reason}"))?;
-    let Some(cluster) = shutdown
-        .run_until_cancelled(args.broker.connect())
-        .await
-        .transpose()?
-    else {
+    let mut running = vec![&PRODUCER_SERVICE, &MOCK_SERVICE];
+    running.extend(scenarios.iter().map(|scenario| scenario.services.consumer));
+    overrides::check_all_apply(&args.overrides, &running)?;
+    for set in &args.overrides {
+        // A file may hold one, since it comes with lines pasted from Compose.
+        if set.variable == "KAFKA_GROUP_ID" {
+            bail!("--set: each run has a new group of its own");
+        }
+        check_not_managed(&set.variable).map_err(|reason| anyhow!("--set: {reason}"))?;
+    }
+    let Some(cluster) = shutdown.run_until_cancelled(args.broker.connect()).await else {
         return Ok(INTERRUPTED.into());
     };
+    let cluster = cluster?;
     let cluster = cluster.as_ref();
-    let plans = scenarios.iter().map(|scenario| {
-        Plan::of_scenario(scenario, &args.overrides, args.speed, cluster)
-            .with_context(|| scenario.name.clone())
-    });
-    let plans = plans.collect::<Result<Vec<_>>>()?;
+    let mut plans = Vec::new();
+    for scenario in &scenarios {
+        let plan = Plan::of_scenario(scenario, &args.overrides, args.speed, cluster);
+        plans.push(plan.with_context(|| scenario.name.clone())?);
+    }
 
     let mut logs = output::log_folder(args.logs.as_deref())?;
-    let progress = Progress::default();
-    // An error ends the other runs too, but they still clean up after themselves.
-    let abort = shutdown.child_token();
-    let runs = scenarios
-        .iter()
-        .zip(&plans)
-        .enumerate()
-        .map(|(index, (scenario, plan))| {
-            let is_repeat = scenarios[..index]
-                .iter()
-                .any(|earlier| earlier.name == scenario.name);
-            let folder = logs.path().join(if is_repeat {
-                format!("{}-{}", scenario.name, index + 1)
-            } else {
-                scenario.name.clone()
-            });
-            let (progress, abort) = (&progress, &abort);
-            async move {
-                (
-                    index,
-                    run_one(scenario, plan, cluster, &folder, progress, abort).await,
-                )
-            }
-        });
-    let mut runs = stream::iter(runs).buffer_unordered(args.jobs.into());
-    let (mut reports, mut first_error) = (Vec::new(), None);
-    while let Some((index, result)) = runs.next().await {
-        match result {
-            Ok(Some(report)) => {
-                if !progress.say(&if args.json {
-                    report.json()
-                } else {
-                    report.text()
-                }) {
-                    abort.cancel();
-                }
-                reports.push((index, report));
-            }
-            Ok(None) => {}
-            Err(error) => {
-                abort.cancel();
-                first_error.get_or_insert(error);
-            }
+    let (progress, abort) = (Progress::default(), shutdown.child_token());
+    let run_one = async |index: usize| -> Result<Option<(usize, Report<'_>)>> {
+        let (scenario, plan) = (&scenarios[index], &plans[index]);
+        let mut folder = scenario.name.clone();
+        if scenarios[..index].iter().any(|it| it.name == folder) {
+            folder += &format!("-{}", index + 1);
         }
-    }
-    drop(runs);
-    reports.sort_by_key(|(index, _)| *index);
-    let reports: Vec<Report<'_>> = reports.into_iter().map(|(_, report)| report).collect();
-    let surprised = reports
+        let mut run = None;
+        if cluster.is_some() || scenario.needs_real_kafka.is_none() {
+            let ended = lab::run(plan, cluster, &logs.path().join(folder), &progress, &abort).await;
+            run = ended.with_context(|| scenario.name.clone())?;
+        }
+        if run.is_none() && abort.is_cancelled() {
+            return Ok(None);
+        }
+        let report = Report::new(scenario, plan, run);
+        let text = if args.json {
+            report.json()
+        } else {
+            report.text()
+        };
+        if !progress.say(&text) {
+            abort.cancel();
+        }
+        Ok(Some((index, report)))
+    };
+    let runs = stream::iter(0..plans.len()).map(&run_one);
+    let results: Vec<_> = runs.buffer_unordered(args.jobs.into()).collect().await;
+    let reports: BTreeMap<_, _> = results
         .iter()
-        .any(|report| report.as_expected() == Some(false));
+        .flatten()
+        .flatten()
+        .map(|(index, it)| (index, it))
+        .collect();
+    let reports = Vec::from_iter(reports.into_values());
+    let surprised = reports.iter().any(|it| it.as_expected() == Some(false));
+    let none_ran = reports.iter().all(|it| it.as_expected().is_none());
+    let summary = (reports.len() > 1 && !args.json).then(|| report::summary(&reports));
     if surprised || args.logs.is_some() {
         logs.disable_cleanup(true);
         note(&format!("The logs are in {}", logs.path().display()));
     }
-    match first_error {
+    match results.into_iter().find_map(Result::err) {
         Some(error) => return Err(error),
         None if abort.is_cancelled() => return Ok(INTERRUPTED.into()),
-        None if reports.iter().all(|report| report.as_expected().is_none()) => {
-            bail!("nothing ran: name a real Kafka with --bootstrap-server")
-        }
-        None if reports.len() > 1 && !args.json => _ = say(&report::summary(&reports)),
-        None => {}
+        None if none_ran => bail!("nothing ran: name a real Kafka with --bootstrap-server"),
+        None => _ = summary.as_deref().map(say),
     }
     Ok(ExitCode::from(u8::from(surprised)))
-}
-
-async fn run_one<'a>(
-    scenario: &'a Scenario,
-    plan: &'a Plan,
-    cluster: Option<&Cluster>,
-    logs: &Path,
-    progress: &Progress,
-    shutdown: &Shutdown,
-) -> Result<Option<Report<'a>>> {
-    if shutdown.is_cancelled() {
-        return Ok(None);
-    }
-    if cluster.is_none() && scenario.needs_real_kafka.is_some() {
-        return Ok(Some(Report::skipped(scenario, plan)));
-    }
-    let outcome = lab::run(
-        plan,
-        cluster,
-        logs,
-        &progress.start(&scenario.name),
-        shutdown,
-    )
-    .await;
-    Ok(outcome
-        .with_context(|| scenario.name.clone())?
-        .map(|outcome| Report::judge(scenario, plan, outcome)))
 }

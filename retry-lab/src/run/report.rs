@@ -7,30 +7,15 @@ use std::io::{BufRead, BufReader};
 use common::logging::printable;
 use serde::Serialize;
 
-use crate::lab::{Outcome, Plan};
+use crate::lab::{Plan, RunResult};
 use crate::output::{BOLD, GREEN, RED, YELLOW, paint, paragraph, some_records, table};
 use crate::scenario::{Counts, Measure, Scenario};
-
-const COLUMNS: [Measure; 12] = [
-    Measure::Records,
-    Measure::Delivered,
-    Measure::Lost,
-    Measure::Duplicated,
-    Measure::Reordered,
-    Measure::DeadLettered,
-    Measure::Pending,
-    Measure::Unknown,
-    Measure::Calls,
-    Measure::Evictions,
-    Measure::Crashes,
-    Measure::Rewinds,
-];
 
 pub(super) struct Report<'a> {
     scenario: &'a Scenario,
     plan: &'a Plan,
     /// `None` if it was skipped.
-    outcome: Option<Outcome>,
+    run: Option<RunResult>,
     surprises: Vec<String>,
 }
 
@@ -47,70 +32,29 @@ struct Json<'a> {
 }
 
 impl<'a> Report<'a> {
-    pub(super) fn skipped(scenario: &'a Scenario, plan: &'a Plan) -> Self {
+    pub(super) fn new(scenario: &'a Scenario, plan: &'a Plan, run: Option<RunResult>) -> Self {
         Self {
             scenario,
             plan,
-            outcome: None,
-            surprises: Vec::new(),
-        }
-    }
-
-    pub(super) fn judge(scenario: &'a Scenario, plan: &'a Plan, outcome: Outcome) -> Self {
-        let mut surprises = Vec::from_iter(
-            outcome
-                .stalled
-                .iter()
-                .map(|(step, reason)| format!("{step}: {reason}")),
-        );
-        for (measure, bound) in scenario.bounds() {
-            if !bound.admits(measure.of(&outcome.counts)) {
-                surprises.push(format!(
-                    "{measure} is {}, expected {bound}",
-                    measure.show(&outcome.counts)
-                ));
-            }
-        }
-        for text in &scenario.expect_logs {
-            let logs = outcome
-                .member_logs
-                .iter()
-                .filter_map(|path| File::open(path).ok());
-            if !logs
-                .flat_map(|log| BufReader::new(log).lines().map_while(Result::ok))
-                .any(|line| line.contains(text))
-            {
-                surprises.push(format!("no member logged {text:?}"));
-            }
-        }
-        if outcome.ignored_sigterm {
-            surprises.push("a process outlived SIGTERM, and was killed".to_owned());
-        }
-        Self {
-            scenario,
-            plan,
-            outcome: Some(outcome),
-            surprises,
+            surprises: (run.as_ref()).map_or(Vec::new(), |run| surprises(scenario, run)),
+            run,
         }
     }
 
     /// `None` if it was skipped: that is no pass.
     pub(super) fn as_expected(&self) -> Option<bool> {
-        self.outcome.as_ref().map(|_| self.surprises.is_empty())
+        self.run.as_ref().map(|_| self.surprises.is_empty())
+    }
+
+    fn counts(&self) -> Option<&Counts> {
+        self.run.as_ref().map(|run| &run.counts)
     }
 
     fn why_skipped(&self) -> Option<String> {
-        let Scenario {
-            name,
-            needs_real_kafka,
-            ..
-        } = self.scenario;
-        let reason = needs_real_kafka
-            .as_ref()
-            .filter(|_| self.outcome.is_none())?;
-        Some(format!(
-            "{} Run it with --bootstrap-server HOST:PORT, or: docker compose run --rm lab run {name}",
-            reason.trim()
+        let reason = self.scenario.needs_real_kafka.as_ref()?.trim();
+        self.run.is_none().then_some(format!(
+            "{reason} Run it with --bootstrap-server HOST:PORT, or: docker compose run --rm lab run {}",
+            self.scenario.name
         ))
     }
 
@@ -119,8 +63,8 @@ impl<'a> Report<'a> {
             scenario: &self.scenario.name,
             as_expected: self.as_expected(),
             skipped: self.why_skipped(),
-            counts: self.outcome.as_ref().map(|outcome| &outcome.counts),
-            seconds: self.outcome.as_ref().map(|outcome| outcome.seconds),
+            counts: self.counts(),
+            seconds: self.run.as_ref().map(|run| run.seconds),
             surprises: &self.surprises,
             remarks: &self.plan.remarks,
         };
@@ -136,46 +80,19 @@ impl<'a> Report<'a> {
     }
 
     pub(super) fn text(&self) -> String {
-        let scenario = self.scenario;
-        let (result, colour) = self.result();
-        let mut text = format!(
-            "{}: {}\n\n",
-            paint(&scenario.name, BOLD),
-            printable(&scenario.question)
-        );
-        let Some(outcome) = &self.outcome else {
-            return format!(
-                "{text}{}\n{}\n",
-                paint(result, colour),
-                paragraph(&self.why_skipped().unwrap_or_default())
-            );
+        let (scenario, (result, colour)) = (self.scenario, self.result());
+        let (name, result) = (paint(&scenario.name, BOLD), paint(result, colour));
+        let mut text = format!("{name}: {}\n\n", printable(&scenario.question));
+        let Some(run) = &self.run else {
+            let why = paragraph(&self.why_skipped().unwrap_or_default());
+            return format!("{text}{result}\n{why}\n");
         };
-        for entry in &outcome.timeline {
-            let member = entry
-                .member
-                .as_ref()
-                .map_or_else(String::new, |member| format!("  {member}: "));
-            let times = if entry.times > 1 {
-                format!(" (×{})", entry.times)
-            } else {
-                String::new()
-            };
-            _ = writeln!(
-                text,
-                "{:7.1}s  {member}{}{times}",
-                entry.at.as_secs_f64(),
-                entry.text
-            );
+        for entry in &run.timeline {
+            _ = writeln!(text, "{entry}");
         }
-        let row = COLUMNS
-            .map(|measure| measure.show(&outcome.counts))
-            .to_vec();
-        _ = writeln!(
-            text,
-            "\n{}",
-            table(&COLUMNS.map(Measure::name), vec![row], 0)
-        );
-        let verdict = &outcome.audit.verdict;
+        let counts = table(&[], &Measure::columns(&[]), [(Vec::new(), self.counts())]);
+        _ = writeln!(text, "\n{counts}");
+        let verdict = &run.audit.verdict;
         for (word, records) in [
             ("lost", &verdict.lost),
             ("duplicated", &verdict.duplicated),
@@ -189,70 +106,59 @@ impl<'a> Report<'a> {
                 );
             }
         }
-        _ = writeln!(text, "\n{}, in {}s", paint(result, colour), outcome.seconds);
+        _ = writeln!(text, "\n{result}, in {}s", run.seconds);
         for line in self.surprises.iter().chain(&self.plan.remarks) {
             _ = writeln!(text, "  {line}");
         }
         if !scenario.explanation.is_empty() {
-            let heading = if self.surprises.is_empty() {
-                "Why"
-            } else {
-                "What the scenario expects, and why"
+            let heading = match self.surprises.is_empty() {
+                true => paint("Why", BOLD),
+                false => paint("What the scenario expects, and why", BOLD),
             };
-            _ = writeln!(
-                text,
-                "\n{}\n{}",
-                paint(heading, BOLD),
-                paragraph(&scenario.explanation)
-            );
+            _ = writeln!(text, "\n{heading}\n{}", paragraph(&scenario.explanation));
         }
         if !scenario.compose.is_empty() {
             _ = writeln!(text, "\n{}", paint("The same under Compose", BOLD));
-            scenario
-                .compose
-                .trim()
-                .lines()
-                .for_each(|line| _ = writeln!(text, "  {}", printable(line)));
         }
-        _ = writeln!(
-            text,
-            "\nThe lesson: docs/lessons.md#{}",
-            scenario.services.consumer.lesson()
-        );
-        text
+        for line in scenario.compose.trim().lines() {
+            _ = writeln!(text, "  {}", printable(line));
+        }
+        let lesson = scenario.services.consumer.lesson();
+        format!("{text}\nThe lesson: docs/lessons.md#{lesson}\n")
     }
 }
 
+fn surprises(scenario: &Scenario, run: &RunResult) -> Vec<String> {
+    let mut all = Vec::from_iter((run.stalled.iter()).map(|(step, why)| format!("{step}: {why}")));
+    for (measure, bound) in scenario.bounds() {
+        if !bound.admits(run.counts.get(measure)) {
+            let count = run.counts.show(measure);
+            all.push(format!("{measure} is {count}, expected {bound}"));
+        }
+    }
+    for text in &scenario.expect_logs {
+        let logs = run.member_logs.values().flat_map(File::open);
+        let mut lines = logs.flat_map(|log| BufReader::new(log).lines().map_while(Result::ok));
+        if !lines.any(|line| line.contains(text)) {
+            all.push(format!("no member logged {text:?}"));
+        }
+    }
+    if run.ignored_sigterm {
+        all.push("a process outlived SIGTERM, and was killed".to_owned());
+    }
+    all
+}
+
 /// One row for each scenario, and the totals.
-pub(super) fn summary(reports: &[Report<'_>]) -> String {
-    let columns = COLUMNS
-        .into_iter()
-        .filter(|measure| ![Measure::Unknown, Measure::Rewinds].contains(measure));
-    let header: Vec<&str> = ["scenario", "result"]
-        .into_iter()
-        .chain(columns.clone().map(Measure::name))
-        .collect();
-    let rows = reports.iter().map(|report| {
-        let counts = report
-            .outcome
-            .iter()
-            .flat_map(|outcome| columns.clone().map(|measure| measure.show(&outcome.counts)));
-        [report.scenario.name.clone(), report.result().0.to_owned()]
-            .into_iter()
-            .chain(counts)
-            .collect()
-    });
-    let count = |result: Option<bool>| {
+pub(super) fn summary(reports: &[&Report<'_>]) -> String {
+    let columns = Measure::columns(&[Measure::Unknown, Measure::Rewinds]);
+    let rows = (reports.iter()).map(|it| (vec![&*it.scenario.name, it.result().0], it.counts()));
+    let table = table(&["scenario", "result"], &columns, rows);
+    let [expected, not, skipped] = [Some(true), Some(false), None].map(|result| {
         reports
             .iter()
-            .filter(|report| report.as_expected() == result)
+            .filter(|it| it.as_expected() == result)
             .count()
-    };
-    format!(
-        "{}\n\n{} as expected, {} not, {} skipped",
-        table(&header, rows.collect(), 2),
-        count(Some(true)),
-        count(Some(false)),
-        count(None)
-    )
+    });
+    format!("{table}\n\n{expected} as expected, {not} not, {skipped} skipped")
 }

@@ -12,16 +12,11 @@ const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/scenarios.rs"
 
 /// In the order of the lessons.
 pub(crate) fn built_in() -> Result<Vec<Scenario>> {
-    let mut scenarios = FILES
-        .iter()
-        .map(|(name, text)| file::parse(name, name, text))
-        .collect::<Result<Vec<_>>>()?;
-    let lesson = |scenario: &Scenario| {
-        SERVICES
-            .iter()
-            .position(|service| service.name == scenario.services.consumer.name)
-    };
-    scenarios.sort_by_key(|scenario| (lesson(scenario), scenario.name.clone()));
+    let parsed = (FILES.iter()).map(|(name, text)| file::parse(name, name, text));
+    let mut scenarios = parsed.collect::<Result<Vec<_>>>()?;
+    let lesson =
+        |of: &Scenario| (SERVICES.iter()).position(|it| it.name == of.services.consumer.name);
+    scenarios.sort_by_key(lesson);
     Ok(scenarios)
 }
 

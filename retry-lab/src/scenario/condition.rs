@@ -18,22 +18,11 @@ pub(crate) struct Bound {
 
 impl Bound {
     pub(crate) const ZERO: Self = Self { least: 0, most: 0 };
-    const ANY: Self = Self::at_least(0);
-
-    pub(crate) const fn at_least(least: u64) -> Self {
-        Self {
-            least,
-            most: u64::MAX,
-        }
-    }
-
-    pub(crate) const fn at_most(most: u64) -> Self {
-        Self { least: 0, most }
-    }
 
     /// A count that was not observed meets no bound but `any`.
     pub(crate) fn admits(self, count: Option<u64>) -> bool {
-        self == Self::ANY || count.is_some_and(|count| (self.least..=self.most).contains(&count))
+        let range = self.least..=self.most;
+        count.map_or(range == (0..=u64::MAX), |count| range.contains(&count))
     }
 }
 
@@ -43,10 +32,8 @@ impl FromStr for Bound {
     fn from_str(text: &str) -> Result<Self, String> {
         let text = clean(text).to_lowercase();
         let number = |text: &str| text.parse::<Count>().ok().map(|count| count.0);
-        let (operator, rest) = text.split_at(
-            text.find(|character| !"<>=".contains(character))
-                .unwrap_or(0),
-        );
+        let rest = text.trim_start_matches(['<', '>', '=']);
+        let operator = &text[..text.len() - rest.len()];
         let range = || match (operator, rest.split_once(" to ")) {
             ("", None) if rest == "any" => Some((0, u64::MAX)),
             ("", Some((least, most))) => Some((number(least)?, number(most)?)),
@@ -57,12 +44,12 @@ impl FromStr for Bound {
             ("<", None) => Some((0, number(rest)?.checked_sub(1)?)),
             _ => None,
         };
-        (range()
-            .filter(|(least, most)| least <= most)
-            .map(|(least, most)| Self { least, most }))
-        .ok_or_else(|| {
-            format!("{text:?} is no count: expected one like 0, \">= 1\", \"1 to 5\" or \"any\"")
-        })
+        match range() {
+            Some((least, most)) if least <= most => Ok(Self { least, most }),
+            _ => Err(format!(
+                "{text:?} is no count: expected one like 0, \">= 1\", \"1 to 5\" or \"any\""
+            )),
+        }
     }
 }
 
@@ -107,11 +94,13 @@ pub(crate) enum Test {
     /// The producer has ended, and the group has committed every record.
     Done,
     Count(Measure, Bound),
+    /// The count is higher than at the step's first sample.
+    Rises(Measure),
     /// The process has logged this event since the last step that was no wait.
     Logs(Target, String),
     Exits(Target),
     /// The step has waited this long, and the broker does not show the group's members.
-    Blind(Duration),
+    Unobserved(Duration),
 }
 
 impl Condition {
@@ -124,16 +113,11 @@ impl Condition {
 
     /// The time after which it holds whatever happens.
     pub(crate) fn time_limit(&self) -> Option<Duration> {
-        self.0
-            .iter()
-            .filter_map(|test| {
-                if let Test::Elapsed(time) = test {
-                    Some(*time)
-                } else {
-                    None
-                }
-            })
-            .min()
+        let times = self.0.iter().filter_map(|test| match test {
+            Test::Elapsed(time) => Some(*time),
+            _ => None,
+        });
+        times.min()
     }
 }
 
@@ -141,15 +125,10 @@ impl FromStr for Condition {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let text = clean(text)
-            .to_lowercase()
-            .split_whitespace()
-            .collect::<Vec<_>>()
-            .join(" ");
-        text.split(" or ")
-            .map(str::parse)
-            .collect::<Result<_, _>>()
-            .map(Self)
+        let text = clean(text).to_lowercase();
+        let text = Vec::from_iter(text.split_whitespace()).join(" ");
+        let tests: Result<_, _> = text.split(" or ").map(str::parse).collect();
+        tests.map(Self)
     }
 }
 
@@ -157,13 +136,13 @@ impl FromStr for Test {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match (
-            text.split(' ').collect::<Vec<_>>().as_slice(),
-            text.find(['<', '>', '=']),
-        ) {
+        let words: Vec<&str> = text.split(' ').collect();
+        match (words.as_slice(), text.find(['<', '>', '='])) {
             (["done"], _) => Ok(Self::Done),
             ([target, "exits"], _) => Ok(Self::Exits(target.parse()?)),
             ([target, "logs", event], _) => Ok(Self::Logs(target.parse()?, (*event).to_owned())),
+            ([measure, "rises"], _) => Ok(Self::Rises(measure.parse()?)),
+            ([time, "unobserved"], _) => Ok(Self::Unobserved(time.parse::<Time>()?.0)),
             (_, Some(at)) => Ok(Self::Count(text[..at].parse()?, text[at..].parse()?)),
             _ if text.starts_with(|first: char| first.is_ascii_digit()) => {
                 Ok(Self::Elapsed(text.parse::<Time>()?.0))
@@ -180,11 +159,12 @@ impl fmt::Display for Condition {
         let tests = self.0.iter().map(|test| match test {
             Test::Elapsed(time) => Short(*time).to_string(),
             Test::Done => "done".to_owned(),
-            Test::Blind(time) => format!("{} unobserved", Short(*time)),
+            Test::Unobserved(time) => format!("{} unobserved", Short(*time)),
             Test::Count(measure, bound) if bound.least == bound.most => {
                 format!("{measure} = {bound}")
             }
             Test::Count(measure, bound) => format!("{measure} {bound}"),
+            Test::Rises(measure) => format!("{measure} rises"),
             Test::Logs(target, event) => format!("{target} logs {event}"),
             Test::Exits(target) => format!("{target} exits"),
         });
@@ -222,12 +202,13 @@ mod tests {
 
     #[test]
     fn conditions_are_read_in_any_case_and_spacing() {
-        let condition: Condition = "Dead-Lettered>=2  OR done or 1 min or B logs assigned"
-            .parse()
-            .unwrap();
+        let condition: Condition =
+            "Dead-Lettered>=2  OR done or 1 min or B logs assigned or Calls Rises or 2s unobserved"
+                .parse()
+                .unwrap();
         assert_eq!(
             condition.to_string(),
-            "\"dead_lettered >= 2 or done or 60s or b logs assigned\""
+            "\"dead_lettered >= 2 or done or 60s or b logs assigned or calls rises or 2s unobserved\""
         );
         assert_eq!(
             "5".parse::<Condition>(),

@@ -1,35 +1,15 @@
 //! The numbers that a run is measured in.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
+use clap::ValueEnum;
 use common::settings::{clean, nearest};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
-/// `None` is what the broker did not let us observe.
-#[derive(Debug, Clone, Default, PartialEq, Serialize)]
-pub(crate) struct Counts {
-    pub(crate) records: u64,
-    pub(crate) delivered: u64,
-    pub(crate) lost: u64,
-    pub(crate) duplicated: u64,
-    pub(crate) reordered: u64,
-    pub(crate) dead_lettered: u64,
-    pub(crate) pending: u64,
-    pub(crate) unknown: u64,
-    pub(crate) calls: u64,
-    pub(crate) lag: u64,
-    pub(crate) evictions: Option<u64>,
-    pub(crate) crashes: u64,
-    /// How often a partition's commit was seen to move backwards.
-    pub(crate) rewinds: u64,
-    #[serde(skip)]
-    pub(crate) held: u64,
-    #[serde(skip)]
-    pub(crate) members: Option<u64>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+#[value(rename_all = "snake_case")]
 pub(crate) enum Measure {
     Records,
     Delivered,
@@ -43,28 +23,12 @@ pub(crate) enum Measure {
     Lag,
     Evictions,
     Crashes,
+    /// How often a partition's commit was seen to move backwards.
     Rewinds,
+    // These are for a step to wait for, and no report shows them.
     Held,
     Members,
 }
-
-const NAMES: [(Measure, &str); 15] = [
-    (Measure::Records, "records"),
-    (Measure::Delivered, "delivered"),
-    (Measure::Lost, "lost"),
-    (Measure::Duplicated, "duplicated"),
-    (Measure::Reordered, "reordered"),
-    (Measure::DeadLettered, "dead_lettered"),
-    (Measure::Pending, "pending"),
-    (Measure::Unknown, "unknown"),
-    (Measure::Calls, "calls"),
-    (Measure::Lag, "lag"),
-    (Measure::Evictions, "evictions"),
-    (Measure::Crashes, "crashes"),
-    (Measure::Rewinds, "rewinds"),
-    (Measure::Held, "held"),
-    (Measure::Members, "members"),
-];
 
 impl Measure {
     pub(crate) const HARMS: [Self; 7] = [
@@ -77,36 +41,13 @@ impl Measure {
         Self::Rewinds,
     ];
 
-    pub(crate) fn name(self) -> &'static str {
-        NAMES
-            .iter()
-            .find(|(measure, _)| *measure == self)
-            .map_or("", |(_, name)| name)
+    fn reported() -> impl Iterator<Item = Self> {
+        (Self::value_variants().iter().copied()).take_while(|&measure| measure != Self::Held)
     }
 
-    pub(crate) fn of(self, counts: &Counts) -> Option<u64> {
-        Some(match self {
-            Self::Records => counts.records,
-            Self::Delivered => counts.delivered,
-            Self::Lost => counts.lost,
-            Self::Duplicated => counts.duplicated,
-            Self::Reordered => counts.reordered,
-            Self::DeadLettered => counts.dead_lettered,
-            Self::Pending => counts.pending,
-            Self::Unknown => counts.unknown,
-            Self::Calls => counts.calls,
-            Self::Lag => counts.lag,
-            Self::Evictions => counts.evictions?,
-            Self::Crashes => counts.crashes,
-            Self::Rewinds => counts.rewinds,
-            Self::Held => counts.held,
-            Self::Members => counts.members?,
-        })
-    }
-
-    pub(crate) fn show(self, counts: &Counts) -> String {
-        self.of(counts)
-            .map_or_else(|| "not observed".to_owned(), |count| count.to_string())
+    /// Those of a table, in which `pending` says enough of the lag.
+    pub(crate) fn columns(without: &[Self]) -> Vec<Self> {
+        Vec::from_iter(Self::reported().filter(|it| *it != Self::Lag && !without.contains(it)))
     }
 }
 
@@ -115,21 +56,44 @@ impl FromStr for Measure {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let wanted = clean(text).to_lowercase().replace('-', "_");
-        NAMES
-            .iter()
-            .find(|(_, name)| *name == wanted)
-            .map(|(measure, _)| *measure)
-            .ok_or_else(|| {
-                format!(
-                    "there is no count {text:?}; the nearest is {}",
-                    nearest(&wanted, NAMES.map(|(_, name)| name)).unwrap_or_default()
-                )
-            })
+        ValueEnum::from_str(&wanted, false).map_err(|_| {
+            let names = Vec::from_iter(Self::value_variants().iter().map(Self::to_string));
+            let nearest = nearest(&wanted, names.iter().map(String::as_str)).unwrap_or_default();
+            format!("there is no count {text:?}; the nearest is {nearest}")
+        })
     }
 }
 
 impl fmt::Display for Measure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
+        f.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+/// What the broker did not let us observe is left out, and indexes as 0.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Counts(pub(crate) BTreeMap<Measure, u64>);
+
+impl Counts {
+    pub(crate) fn get(&self, measure: Measure) -> Option<u64> {
+        self.0.get(&measure).copied()
+    }
+
+    pub(crate) fn show(&self, measure: Measure) -> String {
+        (self.get(measure)).map_or("not observed".to_owned(), |count| count.to_string())
+    }
+}
+
+impl std::ops::Index<Measure> for Counts {
+    type Output = u64;
+
+    fn index(&self, measure: Measure) -> &u64 {
+        self.0.get(&measure).unwrap_or(&0)
+    }
+}
+
+impl Serialize for Counts {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        output.collect_map(Measure::reported().map(|it| (it.to_string(), self.get(it))))
     }
 }

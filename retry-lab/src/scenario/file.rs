@@ -1,119 +1,86 @@
 //! Reading a scenario's text, in any letter case, with errors that name the file and the line.
 
 use std::io::Read;
-use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use common::settings::nearest;
 use serde::Deserialize;
 use toml::Spanned;
-use toml::de::{DeTable, DeValue, Deserializer};
+use toml::de::{DeTable, DeValue, Deserializer, Error};
 
-use super::{Bound, Measure, Scenario};
+use super::{Scenario, variables};
 
-const MOST_BYTES: u64 = 256 * 1024;
+const MOST_KIB: u64 = 256;
 
 pub(super) fn read(path: &Path) -> Result<Scenario> {
-    let source = path.display().to_string();
-    let mut bytes = Vec::new();
+    let (source, mut bytes) = (path.display().to_string(), Vec::new());
     std::fs::File::open(path)
-        .and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut bytes))
+        .and_then(|file| file.take(MOST_KIB * 1024 + 1).read_to_end(&mut bytes))
         .with_context(|| format!("cannot read {source}"))?;
     ensure!(
-        bytes.len() as u64 <= MOST_BYTES,
-        "{source} is too big: the limit for a scenario is {} KiB",
-        MOST_BYTES / 1024
+        bytes.len() as u64 <= MOST_KIB * 1024,
+        "{source} is too big: the limit for a scenario is {MOST_KIB} KiB"
     );
-    let text = match std::str::from_utf8(&bytes) {
-        Ok(text) if !text.contains('\0') => text,
-        Ok(_) => bail!("{source} is not UTF-8 text: save it as UTF-8"),
-        Err(error) => bail!(
-            "{source}:{}: this is not UTF-8 text: save it as UTF-8",
-            line_at(&bytes, error.valid_up_to())
-        ),
-    };
-    parse(
-        &path.file_stem().unwrap_or_default().to_string_lossy(),
-        &source,
-        text,
-    )
+    // UTF-16 without a byte order mark is valid UTF-8, full of NULs.
+    let text = str::from_utf8(&bytes).ok().filter(|it| !it.contains('\0'));
+    let text = text.context(format!("{source} is not UTF-8 text: save it as UTF-8"))?;
+    let name = path.file_stem().unwrap_or_default().to_string_lossy();
+    parse(&name, &source, text)
 }
 
 pub(super) fn parse(name: &str, source: &str, text: &str) -> Result<Scenario> {
-    let text = text
-        .trim_start_matches('\u{feff}')
-        .replace("\r\n", "\n")
-        .replace('\r', "\n");
-    let at = |span: Option<Range<usize>>, message: &str| match span.filter(|span| span.end > 0) {
-        Some(span) => {
-            let number = line_at(text.as_bytes(), span.start);
-            let line: String = text
-                .lines()
-                .nth(number - 1)
-                .unwrap_or_default()
-                .trim()
-                .chars()
-                .take(120)
-                .collect();
-            anyhow!(
-                "{source}:{number}: {}{}\n  {line}",
-                with_nearest(message),
-                hint_for(&line)
-            )
+    let text = text.trim_start_matches('\u{feff}');
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let mut scenario = deserialize(&text).map_err(|mistake| {
+        let (span, message) = (mistake.span(), with_nearest(mistake.get_ref()));
+        if span.end == 0 {
+            return anyhow!("{source}: {message}");
         }
-        None => anyhow!("{source}: {}", with_nearest(message)),
-    };
-    // The parser refuses more than 80 levels of nesting, which bounds the recursion below too.
-    let mut table = DeTable::parse(&text).map_err(|error| at(error.span(), error.message()))?;
-    lower_keys(table.get_mut())
-        .map_err(|key| at(Some(key.span()), &format!("{} stands twice", key.get_ref())))?;
-    let mut scenario = Scenario::deserialize(Deserializer::from(table))
-        .map_err(|error| at(error.span(), error.message()))?;
-    scenario
-        .check_timeline()
-        .map_err(|message| at(None, &message))?;
-    if scenario
-        .expect
-        .get(&Measure::Unknown)
-        .is_some_and(|bound| *bound != Bound::ZERO)
-    {
-        return Err(at(None, "unknown must be 0, or \"0 lost\" could not fail"));
-    }
+        let index = text
+            .bytes()
+            .take(span.start)
+            .filter(|&byte| byte == b'\n')
+            .count();
+        let line = text.lines().nth(index).unwrap_or_default().trim();
+        let (number, hint) = (index + 1, hint_for(line));
+        anyhow!("{source}:{number}: {message}{hint}\n  {line:.120}")
+    })?;
+    scenario.check().map_err(|why| anyhow!("{source}: {why}"))?;
     scenario.name = common::logging::printable(name);
     Ok(scenario)
 }
 
-fn line_at(bytes: &[u8], position: usize) -> usize {
-    bytes
-        .iter()
-        .take(position)
-        .filter(|&&byte| byte == b'\n')
-        .count()
-        + 1
+fn deserialize(text: &str) -> Result<Scenario, Spanned<String>> {
+    let placed =
+        |error: Error| Spanned::new(error.span().unwrap_or_default(), error.message().to_owned());
+    // The parser refuses more than 80 levels of nesting, which bounds the recursion below too.
+    let mut table = DeTable::parse(text).map_err(placed)?;
+    lower_keys(table.get_mut())?;
+    if let Some(DeValue::Table(tables)) = table.get_mut().get_mut("services").map(Spanned::get_mut)
+    {
+        variables::normalise(tables)?;
+    }
+    Scenario::deserialize(Deserializer::from(table)).map_err(placed)
 }
 
-/// Gives every key one spelling. The error is a key that then stands twice.
+/// Gives every key one spelling.
 fn lower_keys(table: &mut DeTable<'_>) -> Result<(), Spanned<String>> {
     for (key, mut value) in std::mem::take(table) {
-        lower_keys_in(value.get_mut())?;
+        lower_keys_in(&mut value)?;
         let lowered = key.get_ref().trim().to_lowercase().replace('-', "_");
-        if table
-            .insert(Spanned::new(key.span(), lowered.into()), value)
-            .is_some()
-        {
-            return Err(Spanned::new(key.span(), key.get_ref().to_string()));
+        let lowered = Spanned::new(key.span(), lowered.into());
+        if table.insert(lowered, value).is_some() {
+            return Err(Spanned::new(key.span(), format!("{key} stands twice")));
         }
     }
     Ok(())
 }
 
-fn lower_keys_in(value: &mut DeValue<'_>) -> Result<(), Spanned<String>> {
-    match value {
+fn lower_keys_in(value: &mut Spanned<DeValue<'_>>) -> Result<(), Spanned<String>> {
+    match value.get_mut() {
         DeValue::Table(table) => lower_keys(table),
-        DeValue::Array(array) => array
-            .iter_mut()
-            .try_for_each(|value| lower_keys_in(value.get_mut())),
+        DeValue::Array(array) => array.iter_mut().try_for_each(lower_keys_in),
         _ => Ok(()),
     }
 }
@@ -121,40 +88,28 @@ fn lower_keys_in(value: &mut DeValue<'_>) -> Result<(), Spanned<String>> {
 /// Turns serde's "unknown field `a`, expected one of `b`, `c`" into advice.
 fn with_nearest(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
-    match (message.starts_with("unknown "), quoted.next()) {
-        (true, Some(key)) => nearest(key, quoted).map_or_else(
-            || message.to_owned(),
-            |nearest| format!("there is no key {key}; the nearest is {nearest}"),
-        ),
-        _ if message.starts_with("wanted exactly 1 element") => {
-            "a step has exactly one key, as in { start = \"a\" }".to_owned()
-        }
-        _ => message.to_owned(),
+    if let Some(key) = quoted.next().filter(|_| message.starts_with("unknown "))
+        && let Some(nearest) = nearest(key, quoted)
+    {
+        format!("there is no key {key}; the nearest is {nearest}")
+    } else if message.starts_with("wanted exactly 1 element") {
+        "a step has exactly one key, as in { start = \"a\" }".to_owned()
+    } else {
+        message.to_owned()
     }
 }
 
 /// For the two things that are not TOML and that people write most.
 fn hint_for(line: &str) -> &'static str {
-    let is_variable = |name: &str| {
-        !name.is_empty()
-            && name
-                .chars()
-                .all(|character| character.is_ascii_uppercase() || character == '_')
-    };
+    let after_name = line.trim_start_matches(|it: char| it.is_ascii_uppercase() || it == '_');
+    let mut values = line.split(['=', ',', '}', '#']).skip(1).map(str::trim);
     let is_number_with_unit = |value: &str| {
         value.starts_with(|first: char| first.is_ascii_digit())
             && value.ends_with(|last: char| last == '%' || last.is_ascii_alphabetic())
     };
-    if line
-        .split_once(':')
-        .is_some_and(|(name, _)| is_variable(name))
-    {
+    if after_name != line && after_name.starts_with(':') {
         ". Write NAME = value, or paste the lines from Compose between quotes: services.SERVICE = '''…'''"
-    } else if line
-        .split(['=', ',', '}', '#'])
-        .skip(1)
-        .any(|value| is_number_with_unit(value.trim()))
-    {
+    } else if values.any(is_number_with_unit) {
         ". A number with a unit needs quotes, as in \"60s\" or \"75%\""
     } else {
         ""
@@ -206,6 +161,13 @@ dead_lettered = 1
                 "{other:?}"
             );
         }
+    }
+
+    #[test]
+    fn the_step_timeout_is_read_under_both_its_names() {
+        let with = |key| read(&format!("{key} = '5m'\n{CLEAN}")).unwrap();
+        assert_eq!(with("patience"), with("step_timeout"));
+        assert!(with("patience").contains("step_timeout: Some(Time(300s))"));
     }
 
     #[test]

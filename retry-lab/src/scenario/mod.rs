@@ -1,4 +1,5 @@
-//! A scenario: services, a timeline, and the verdict that it must end with. `docs/scenarios.md` is the reference.
+//! A scenario: services, a timeline, and the counts that it must end with.
+//! `docs/scenarios.md` is the reference.
 
 mod catalog;
 mod condition;
@@ -40,7 +41,8 @@ pub(crate) struct Scenario {
     /// Why the embedded broker cannot show it.
     pub(crate) needs_real_kafka: Option<String>,
     /// How long one step may wait.
-    pub(crate) patience: Option<Time>,
+    #[serde(alias = "patience")]
+    pub(crate) step_timeout: Option<Time>,
     pub(crate) services: Services,
     pub(crate) timeline: Vec<Step>,
     #[serde(default)]
@@ -89,17 +91,12 @@ impl FromStr for Target {
     fn from_str(text: &str) -> Result<Self, String> {
         let name = clean(text).to_lowercase();
         // It names a log file and a folder.
-        if !(1..=40).contains(&name.len())
-            || !name
-                .chars()
-                .all(|character| character.is_ascii_alphanumeric() || character == '-')
-        {
+        let is_plain = |it: char| it.is_ascii_alphanumeric() || it == '-';
+        if !(1..=40).contains(&name.len()) || !name.chars().all(is_plain) {
             return Err("expected producer, mock-service, or a member's name of up to 40 letters, digits and dashes".to_owned());
         }
-        match [PRODUCER, MOCK]
-            .into_iter()
-            .find(|service| (1..=2).contains(&strsim::damerau_levenshtein(service, &name)))
-        {
+        let is_near = |it: &&str| (1..=2).contains(&strsim::damerau_levenshtein(it, &name));
+        match [PRODUCER, MOCK].into_iter().find(is_near) {
             Some(service) => Err(format!(
                 "{name} would be a member of the group; the nearest service is {service}"
             )),
@@ -116,19 +113,18 @@ impl fmt::Display for Target {
 
 common::deserialize_from_str!([] Target, [] Condition, [] Bound, [] Measure, [] Time);
 
+/// ` name=value` for each field that is set.
+fn fields(value: impl serde::Serialize) -> String {
+    let json = serde_json::json!(value);
+    let shown = json.as_object().into_iter().flatten();
+    let shown = shown.map(|(name, value)| format!(" {name}={value}").replace('"', ""));
+    shown
+        .filter(|it| ![" partitions=[]", " records=[]"].contains(&it.as_str()))
+        .collect()
+}
+
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let fields = |value: serde_json::Result<serde_json::Value>| {
-            let fields = value
-                .ok()
-                .and_then(|value| value.as_object().cloned())
-                .unwrap_or_default();
-            let set = fields.iter().filter(|(name, value)| {
-                *name == "poison" || value.as_array().is_none_or(|list| !list.is_empty())
-            });
-            set.map(|(name, value)| format!(" {name}={value}").replace('"', ""))
-                .collect::<String>()
-        };
         match self {
             Self::Produce(count) => write!(f, "produce {} records", count.0),
             Self::Start(target) => write!(f, "start {target}"),
@@ -138,12 +134,8 @@ impl fmt::Display for Step {
             Self::Thaw(target) => write!(f, "thaw {target} (SIGCONT)"),
             Self::Restart(target) => write!(f, "restart {target}"),
             Self::Outage(length) => write!(f, "outage for {}", common::time::Short(length.0)),
-            Self::Faults(faults) => write!(f, "set faults{}", fields(serde_json::to_value(faults))),
-            Self::Hold(hold) => write!(
-                f,
-                "the service holds calls{}",
-                fields(serde_json::to_value(hold))
-            ),
+            Self::Faults(faults) => write!(f, "set faults{}", fields(faults)),
+            Self::Hold(hold) => write!(f, "the service holds calls{}", fields(hold)),
             Self::Release(_) => write!(f, "the service releases the calls"),
             Self::Wait(condition) => write!(f, "wait for {condition}"),
         }
@@ -152,12 +144,15 @@ impl fmt::Display for Step {
 
 impl Scenario {
     /// What the file's shape cannot say: that each step is possible when its turn comes.
-    fn check_timeline(&self) -> Result<(), String> {
-        if self.timeline.len() > MOST_STEPS {
+    fn check(&self) -> Result<(), String> {
+        let (steps, unknown) = (self.timeline.len(), self.expect.get(&Measure::Unknown));
+        if steps > MOST_STEPS {
             return Err(format!(
-                "the timeline has {} steps; the limit is {MOST_STEPS}",
-                self.timeline.len()
+                "the timeline has {steps} steps; the limit is {MOST_STEPS}"
             ));
+        }
+        if unknown.is_some_and(|bound| *bound != Bound::ZERO) {
+            return Err("unknown must be 0, or \"0 lost\" could not fail".to_owned());
         }
         let mut started: Vec<&Target> = Vec::new();
         for (number, step) in (1..).zip(&self.timeline) {
@@ -179,10 +174,8 @@ impl Scenario {
                 }
                 _ => continue,
             };
-            if let Some(target) = named
-                .into_iter()
-                .find(|target| target.0 != MOCK && !started.contains(target))
-            {
+            let is_unknown = |target: &&Target| target.0 != MOCK && !started.contains(target);
+            if let Some(target) = named.into_iter().find(is_unknown) {
                 return Err(format!(
                     "step {number} ({step}): no earlier step starts {target}"
                 ));
@@ -199,12 +192,9 @@ impl Scenario {
 
     /// What must hold at the end. Harm that the file does not expect must be 0.
     pub(crate) fn bounds(&self) -> BTreeMap<Measure, Bound> {
-        let harmless = Measure::HARMS
-            .into_iter()
-            .map(|measure| (measure, Bound::ZERO));
-        harmless
-            .chain(self.expect.clone())
-            .chain([(Measure::Unknown, Bound::ZERO)])
-            .collect()
+        let mut bounds = BTreeMap::from(Measure::HARMS.map(|harm| (harm, Bound::ZERO)));
+        bounds.extend(self.expect.clone());
+        bounds.insert(Measure::Unknown, Bound::ZERO);
+        bounds
     }
 }

@@ -1,10 +1,11 @@
 //! The `[services.NAME]` tables of a scenario file.
 
-use std::fmt;
+use std::collections::BTreeMap;
 
-use common::settings::Scalar;
+use common::settings::{Scalar, clean};
 use serde::Deserialize;
-use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, Visitor};
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
 
 use crate::services::{self, MOCK, PRODUCER, Service, Variables};
 
@@ -22,17 +23,17 @@ const MANAGED: [&str; 9] = [
 ];
 
 pub(crate) fn check_not_managed(variable: &str) -> Result<(), String> {
-    if MANAGED.contains(&variable) {
-        Err(format!(
+    match MANAGED.contains(&variable) {
+        true => Err(format!(
             "{variable} cannot be set: each run sets it for itself"
-        ))
-    } else {
-        Ok(())
+        )),
+        false => Ok(()),
     }
 }
 
 /// The one consumer that all members run, and each service's variables.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Deserialize)]
+#[serde(try_from = "Tables")]
 pub(crate) struct Services {
     pub(crate) consumer: &'static Service,
     pub(crate) consumer_variables: Variables,
@@ -40,42 +41,30 @@ pub(crate) struct Services {
     pub(crate) mock: Variables,
 }
 
-impl<'de> Deserialize<'de> for Services {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(ServicesVisitor)
-    }
-}
+type Tables = BTreeMap<String, BTreeMap<String, Scalar>>;
 
-struct ServicesVisitor;
+impl TryFrom<Tables> for Services {
+    type Error = String;
 
-impl<'de> Visitor<'de> for ServicesVisitor {
-    type Value = Services;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a table for each service, such as [services.no-retry-consumer]")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Services, A::Error> {
+    fn try_from(tables: Tables) -> Result<Self, String> {
         let (mut consumer, mut producer, mut mock) = (None, Variables::new(), Variables::new());
-        while let Some(service) = map.next_key_seed(Key(services::find))? {
-            let variables = map.next_value_seed(VariablesOf(service))?;
+        for (name, table) in tables {
+            let service = services::find(&name)?;
+            let variables = table.into_iter().map(|(name, it)| (name, it.0)).collect();
             match service.name {
                 PRODUCER => producer = variables,
                 MOCK => mock = variables,
                 _ if service.is_consumer() && consumer.is_none() => {
                     consumer = Some((service, variables))
                 }
-                name => {
-                    return Err(de::Error::custom(format!(
-                        "{name} has no place here: a scenario runs the producer, mock-service and one consumer"
-                    )));
-                }
+                name => Err(format!(
+                    "{name} has no place here: a scenario runs the producer, mock-service and one consumer"
+                ))?,
             }
         }
-        let (consumer, consumer_variables) = consumer.ok_or_else(|| {
-            de::Error::custom("no consumer: add one, such as [services.no-retry-consumer]")
-        })?;
-        Ok(Services {
+        let (consumer, consumer_variables) =
+            consumer.ok_or("no consumer: add one, such as [services.no-retry-consumer]")?;
+        Ok(Self {
             consumer,
             consumer_variables,
             producer,
@@ -84,72 +73,43 @@ impl<'de> Visitor<'de> for ServicesVisitor {
     }
 }
 
-/// Checks a key as it is read, so that an error points at its line.
-struct Key<F>(F);
-
-impl<'de, T, F: FnOnce(&str) -> Result<T, String>> DeserializeSeed<'de> for Key<F> {
-    type Value = T;
-
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<T, D::Error> {
-        self.0(&String::deserialize(deserializer)?).map_err(de::Error::custom)
-    }
-}
-
-/// A table of variables, or a text of `NAME: value` or `NAME=value` lines pasted from Compose.
-#[derive(Clone, Copy)]
-struct VariablesOf(&'static Service);
-
-impl VariablesOf {
-    fn name(self, key: &str) -> Result<String, String> {
-        let variable = key.trim().to_uppercase();
-        self.0.check_takes(&variable)?;
-        check_not_managed(&variable)?;
-        Ok(variable)
-    }
-}
-
-impl<'de> DeserializeSeed<'de> for VariablesOf {
-    type Value = Variables;
-
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Variables, D::Error> {
-        deserializer.deserialize_any(self)
-    }
-}
-
-impl<'de> Visitor<'de> for VariablesOf {
-    type Value = Variables;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a table of variables")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Variables, A::Error> {
-        let mut variables = Variables::new();
-        while let Some(name) = map.next_key_seed(Key(|key: &str| self.name(key)))? {
-            variables.insert(name, map.next_value::<Scalar>()?.0);
+/// Checks each name while its line is still known, and turns `NAME: value` or `NAME=value` lines
+/// pasted from Compose into a table.
+pub(super) fn normalise(tables: &mut DeTable<'_>) -> Result<(), Spanned<String>> {
+    for (name, table) in tables.iter_mut() {
+        let service =
+            services::find(name.get_ref()).map_err(|why| Spanned::new(name.span(), why))?;
+        let (span, mut pairs) = (table.span(), Vec::new());
+        match table.get_mut() {
+            DeValue::Table(table) => pairs.extend(std::mem::take(table)),
+            DeValue::String(text) => {
+                let lines = text.lines().map(str::trim);
+                for line in lines.filter(|line| !line.is_empty() && !line.starts_with('#')) {
+                    let wrong =
+                        || Spanned::new(span.clone(), format!("{line:?} is not NAME: value"));
+                    let pair = line.trim_start_matches("- ").split_once([':', '=']);
+                    let (name, value) = pair.ok_or_else(wrong)?;
+                    let name = Spanned::new(span.clone(), name.to_owned().into());
+                    let value = DeValue::String(clean(value).to_owned().into());
+                    pairs.push((name, Spanned::new(span.clone(), value)));
+                }
+            }
+            _ => continue,
         }
-        Ok(variables)
-    }
-
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Variables, E> {
-        let mut variables = Variables::new();
-        for line in text
-            .lines()
-            .map(str::trim)
-            .filter(|line| !line.is_empty() && !line.starts_with('#'))
-        {
-            let (name, value) = line
-                .trim_start_matches("- ")
-                .split_once([':', '='])
-                .ok_or_else(|| E::custom(format!("{line:?} is not NAME: value")))?;
-            let name = self.name(name).map_err(E::custom)?;
-            if variables
-                .insert(name.clone(), common::settings::clean(value).to_owned())
+        let mut checked = DeTable::new();
+        for (key, value) in pairs {
+            let name = key.get_ref().trim().to_uppercase();
+            let wrong = |why| Spanned::new(key.span(), why);
+            service.check_takes(&name).map_err(wrong)?;
+            check_not_managed(&name).map_err(wrong)?;
+            if checked
+                .insert(Spanned::new(key.span(), name.clone().into()), value)
                 .is_some()
             {
-                return Err(E::custom(format!("{name} stands twice")));
+                return Err(wrong(format!("{name} stands twice")));
             }
         }
-        Ok(variables)
+        *table.get_mut() = DeValue::Table(checked);
     }
+    Ok(())
 }

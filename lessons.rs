@@ -1,0 +1,14 @@
+// The lessons, in the order that they are taught. `retry-lab` and `lag-ui` both include this list.
+//
+// crate: its Compose service, its title on the page, how its groups' names begin.
+// The crate's name, less `consumer_`, is its section of docs/lessons.md. A lesson under a Compose
+// profile ends with its function that names each mode's group.
+lessons! {
+    consumer_no_retry: "no-retry-consumer", "No retry", "no-retriable-consumer-group";
+    consumer_limited: "limited-retries-consumer", "Limited retries", "limited-retriable-consumer-group";
+    consumer_infinite: "infinite-retries-consumer", "Infinite retries", "infinite-retriable-consumer-group";
+    consumer_poll_violation: "max-poll-internal-raising-consumer", "Poll violation", "max-poll-internal-raising-consumer-group";
+    consumer_rebalance: "rebalance-consumer", "Rebalance", "rebalance-", default_group;
+    consumer_offsets: "offsets-consumer", "Offsets", "offsets-", default_group;
+    consumer_resilient: "resilient-consumer", "Resilient", "resilient-consumer-group";
+}

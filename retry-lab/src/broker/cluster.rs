@@ -1,0 +1,102 @@
+//! The user's cluster, and what a run creates on it and removes again.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use common::kafka::ClientLog;
+use rdkafka::ClientConfig;
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::error::RDKafkaErrorCode as Code;
+use rdkafka::producer::{BaseProducer, Producer};
+
+use crate::output::note;
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const KAFKAS_MIN_SESSION: Duration = Duration::from_secs(6);
+
+pub(crate) struct Cluster {
+    pub(super) config: ClientConfig,
+    /// The shortest session timeout that the broker accepts.
+    pub(super) min_session: Duration,
+    admin: AdminClient<ClientLog>,
+    brokers: Vec<i32>,
+}
+
+impl Cluster {
+    pub(super) async fn connect(config: ClientConfig) -> Result<Self> {
+        let probe: BaseProducer<ClientLog> = config.create_with_context(ClientLog::silent())?;
+        let answer = tokio::task::spawn_blocking(move || {
+            let metadata = probe.client().fetch_metadata(None, REQUEST_TIMEOUT);
+            let ids = metadata.map(|all| Vec::from_iter(all.brokers().iter().map(|it| it.id())));
+            ids.map_err(|error| {
+                probe.poll(Duration::from_millis(100));
+                probe.context().last_error().unwrap_or(error.to_string())
+            })
+        });
+        let servers = config.get("bootstrap.servers").unwrap_or_default();
+        let advice = "Start it, or leave out --bootstrap-server to use the embedded one.";
+        let brokers = (answer.await?)
+            .map_err(|why| anyhow!("no broker answers at {servers}: {why}\n{advice}"))?;
+        let admin: AdminClient<ClientLog> = config.create_with_context(ClientLog::silent())?;
+        let quick = AdminOptions::new().request_timeout(Some(Duration::from_secs(3)));
+        let first = ResourceSpecifier::Broker(brokers.first().copied().unwrap_or_default());
+        let described = admin.describe_configs([&first], &quick).await;
+        let minimum = described.into_iter().flatten().flatten().find_map(|it| {
+            let entry = it.get("group.min.session.timeout.ms")?;
+            entry.value.as_ref()?.parse().ok()
+        });
+        Ok(Self {
+            config,
+            min_session: minimum.map_or(KAFKAS_MIN_SESSION, Duration::from_millis),
+            admin,
+            brokers,
+        })
+    }
+
+    /// Fails if one exists already, so what is removed later was made here.
+    pub(super) async fn create_topic(&self, name: &str, partitions: i32) -> Result<()> {
+        let topic = NewTopic::new(name, partitions, TopicReplication::Fixed(-1));
+        let results = self.admin.create_topics([&topic], &options()).await?;
+        let refusal = results.into_iter().find_map(Result::err);
+        refusal.map_or(Ok(()), |(_, code)| Err(code.into()))
+    }
+
+    /// Asks broker by broker: librdkafka 2.16 aborts the process if a request times out while it
+    /// is looking for the coordinator itself.
+    async fn remove_group(&self, group: &str) -> Result<(), Code> {
+        for &broker in &self.brokers {
+            let options = options().broker_id(Some(broker));
+            let results = self.admin.delete_groups(&[group], &options).await;
+            match results.ok().and_then(|mut results| results.pop()) {
+                Some(Ok(_) | Err((_, Code::GroupIdNotFound))) => return Ok(()),
+                Some(Err((_, code))) if code != Code::NotCoordinator => return Err(code),
+                _ => {}
+            }
+        }
+        Err(Code::CoordinatorNotAvailable)
+    }
+
+    pub(super) async fn remove(&self, topics: &[String], group: &str) {
+        // A killed member keeps its group alive until its session ends.
+        let deadline = Instant::now() + self.min_session.max(KAFKAS_MIN_SESSION) * 2;
+        while let Err(code) = self.remove_group(group).await {
+            if code != Code::NonEmptyGroup || Instant::now() >= deadline {
+                note(&format!("could not remove the group {group}: {code}"));
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+        for topic in topics {
+            let results = self.admin.delete_topics(&[topic], &options()).await;
+            if !results.is_ok_and(|results| results.iter().all(Result::is_ok)) {
+                note(&format!("could not remove the topic {topic}"));
+            }
+        }
+    }
+}
+
+fn options() -> AdminOptions {
+    AdminOptions::new()
+        .request_timeout(Some(2 * REQUEST_TIMEOUT))
+        .operation_timeout(Some(REQUEST_TIMEOUT))
+}
