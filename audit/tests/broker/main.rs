@@ -1,21 +1,40 @@
 //! The audit against a broker and a running mock service. The tests play the consumer themselves.
 #![allow(clippy::unwrap_used)]
 
-mod stack;
+mod rig;
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use audit::{Audit, GroupState, Reader, Verdict};
+use audit::{Audit, Auditor, GroupState, Reader, Verdict};
 use mock_service::api::{RecordId, now_ms};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::mocking::{MockCluster, MockCoordinator};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
-use tokio::task::JoinSet;
 
-use crate::stack::{Stack, WAIT};
+use crate::rig::{Rig, WAIT, real_broker, test_broker};
+
+/// The group has its topic's name.
+impl Rig {
+    async fn deliver(&self, offsets: impl IntoIterator<Item = i64>) {
+        for offset in offsets {
+            self.call(&self.topic, 0, offset).await;
+        }
+    }
+
+    /// A new topic's leaders take a moment to be known.
+    async fn audit(&self, auditor: &Auditor) -> Audit {
+        let deadline = Instant::now() + WAIT;
+        loop {
+            match auditor.audit(&self.topic).await {
+                Ok(audit) => return audit,
+                Err(error) => assert!(Instant::now() < deadline, "{error}"),
+            }
+        }
+    }
+}
 
 /// A broker that is slow to answer is an error that passes, and no part of these tests.
 fn answered<T>(mut ask: impl FnMut() -> Result<T, audit::Error>) -> Result<T, audit::Error> {
@@ -36,11 +55,11 @@ fn ids(offsets: impl IntoIterator<Item = i64>) -> BTreeSet<RecordId> {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_kept_auditor_follows_commits_records_dead_letters_and_calls() {
-    let stack = Stack::start(&[]).await;
-    let auditor = stack.auditor(true);
-    stack.produce(0, 3, now_ms());
-    let first = stack.audit(&auditor).await;
+async fn either_broker_a_kept_auditor_follows_commits_records_dead_letters_and_calls() {
+    let rig = Rig::start(test_broker(), 4, &[]).await;
+    let auditor = rig.auditor(true);
+    rig.produce(1, 3, "value", now_ms());
+    let first = rig.audit(&auditor).await;
     assert_eq!(
         (
             first.lag(),
@@ -50,35 +69,32 @@ async fn a_kept_auditor_follows_commits_records_dead_letters_and_calls() {
         (3, None, ids(0..3))
     );
 
-    stack.produce(0, 5, now_ms());
-    stack.call([1, 0, 2, 2]).await;
-    stack.create(&stack.dead_letters).await;
-    let letter = |group: &str, offset: i64| {
+    rig.produce(1, 5, "value", now_ms());
+    rig.deliver([1, 0, 2, 2]).await;
+    rig.create(&rig.dead_letter_topic).await;
+    let dead_lettered = |group: &str, offset: i64| {
         let header = |key, value| Header {
             key,
             value: Some(value),
         };
         let headers = OwnedHeaders::new()
-            .insert(header("kafka_dlt-original-topic", stack.name.as_bytes()))
+            .insert(header("kafka_dlt-original-topic", rig.topic.as_bytes()))
             .insert(header(
                 "kafka_dlt-original-consumer-group",
                 group.as_bytes(),
             ))
             .insert(header("kafka_dlt-original-partition", &[0; 4]))
             .insert(header("kafka_dlt-original-offset", &offset.to_be_bytes()));
-        BaseRecord::to(&stack.dead_letters).headers(headers)
+        BaseRecord::to(&rig.dead_letter_topic).headers(headers)
     };
-    stack.send(
-        [
-            letter(&stack.name, 3),
-            letter("another", 4),
-            BaseRecord::to(&stack.dead_letters),
-        ]
-        .into_iter(),
-    );
-    stack.commit(0, 5);
+    rig.send([
+        dead_lettered(&rig.topic, 3),
+        dead_lettered("another", 4),
+        BaseRecord::to(&rig.dead_letter_topic),
+    ]);
+    rig.commit(&rig.topic, 1, 5);
 
-    let audit = stack.audit(&auditor).await;
+    let audit = rig.audit(&auditor).await;
     let expected = Verdict {
         records: 8,
         delivered: ids(0..3),
@@ -93,82 +109,78 @@ async fn a_kept_auditor_follows_commits_records_dead_letters_and_calls() {
         (&audit.verdict, audit.calls, audit.lag()),
         (&expected, 4, 3)
     );
-    let bare_copy = BaseRecord::to(&stack.dead_letters)
-        .key("key")
+    let bare_copy = BaseRecord::to(&rig.dead_letter_topic)
+        .key("value")
         .payload("value");
-    stack.send([bare_copy].into_iter());
-    assert_eq!(
-        stack.audit(&auditor).await.verdict.dead_lettered,
-        ids([3, 4])
-    );
-    let shared = stack.audit(&stack.auditor(false)).await.verdict;
+    rig.send([bare_copy]);
+    assert_eq!(rig.audit(&auditor).await.verdict.dead_lettered, ids([3, 4]));
+    let shared = rig.audit(&rig.auditor(false)).await.verdict;
     assert_eq!((shared.dead_lettered, shared.unknown), (ids([3]), ids([4])));
     assert_eq!(
         auditor
-            .describe(&stack.name)
+            .describe(&rig.topic)
             .await
             .unwrap()
             .map(|group| group.state),
-        stack.embedded.is_none().then_some(GroupState::Empty)
+        rig.embedded.is_none().then_some(GroupState::Empty)
     );
-    stack.delete_topics().await;
+    rig.delete_topics().await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn history_survives_a_restart_of_the_mock_and_a_cleared_one_accuses_nobody() {
-    let mut stack = Stack::start(&[]).await;
-    let auditor = stack.auditor(true);
-    stack.produce(0, 6, now_ms());
-    stack.call(0..3).await;
-    assert_eq!(stack.audit(&auditor).await.verdict.delivered, ids(0..3));
-    stack.stop_mock().await;
+    let mut rig = Rig::start(test_broker(), 4, &[]).await;
+    let auditor = rig.auditor(true);
+    rig.produce(1, 6, "value", now_ms());
+    rig.deliver(0..3).await;
+    assert_eq!(rig.audit(&auditor).await.verdict.delivered, ids(0..3));
+    rig.stop_mock().await;
     assert!(matches!(
-        auditor.audit(&stack.name).await,
+        auditor.audit(&rig.topic).await,
         Err(audit::Error::Mock(_))
     ));
-    stack.start_mock(&[]).await;
-    stack.call([5]).await;
-    stack.commit(0, 6);
-    let verdict = stack.audit(&auditor).await.verdict;
+    rig.start_mock(&[]).await;
+    rig.deliver([5]).await;
+    rig.commit(&rig.topic, 1, 6);
+    let verdict = rig.audit(&auditor).await.verdict;
     assert_eq!(
         (verdict.delivered, verdict.lost),
         (ids([0, 1, 2, 5]), ids([3, 4]))
     );
 
-    stack
-        .http
-        .delete(format!("{}/ledger", stack.mock_url))
+    rig.http
+        .delete(format!("{}/ledger", rig.mock_url))
         .send()
         .await
         .unwrap();
-    stack.call([0, 5]).await;
-    let verdict = stack.audit(&stack.auditor(false)).await.verdict;
+    rig.deliver([0, 5]).await;
+    let verdict = rig.audit(&rig.auditor(false)).await.verdict;
     assert_eq!((verdict.lost, verdict.unknown), (ids([]), ids(1..5)));
-    assert_eq!(stack.audit(&auditor).await.verdict.delivered, ids([0, 5]));
-    stack.delete_topics().await;
+    assert_eq!(rig.audit(&auditor).await.verdict.delivered, ids([0, 5]));
+    rig.delete_topics().await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn what_the_ledger_dropped_is_unknown() {
-    let stack = Stack::start(&[("LEDGER_MAX_RECORDS", "4")]).await;
-    let auditor = stack.auditor(true);
-    stack.produce(0, 9, now_ms());
-    stack.call(0..3).await;
-    stack.audit(&auditor).await;
-    stack.call([3, 4, 5, 6, 8]).await;
-    stack.commit(0, 9);
-    let verdict = stack.audit(&auditor).await.verdict;
+    let rig = Rig::start(test_broker(), 4, &[("LEDGER_MAX_RECORDS", "4")]).await;
+    let auditor = rig.auditor(true);
+    rig.produce(1, 9, "value", now_ms());
+    rig.deliver(0..3).await;
+    rig.audit(&auditor).await;
+    rig.deliver([3, 4, 5, 6, 8]).await;
+    rig.commit(&rig.topic, 1, 9);
+    let verdict = rig.audit(&auditor).await.verdict;
     assert_eq!((verdict.unknown, verdict.lost), (ids(0..4), ids([7])));
-    stack.delete_topics().await;
+    rig.delete_topics().await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_bounded_reader_keeps_the_latest_records_and_still_dates_older_ones() {
-    let stack = Stack::start(&[]).await;
+async fn either_broker_a_bounded_reader_keeps_the_latest_records_and_still_dates_older_ones() {
+    let rig = Rig::start(test_broker(), 4, &[]).await;
     let start_ms = now_ms();
-    (0..3).for_each(|batch| stack.produce(0, 100, start_ms + batch));
-    stack.audit(&stack.auditor(true)).await;
-    let mut reader = Reader::new(&stack.config, &stack.name, None, 400);
+    (0..3).for_each(|batch| rig.produce(1, 100, "value", start_ms + batch));
+    rig.audit(&rig.auditor(true)).await;
+    let mut reader = Reader::new(&rig.config, &rig.topic, None, 400);
     let (deadline, places) = (Instant::now() + WAIT, ids([5, 150, 250, 300]));
     let written = loop {
         let written = answered(|| {
@@ -189,7 +201,7 @@ async fn a_bounded_reader_keeps_the_latest_records_and_still_dates_older_ones() 
             .eq(200..300)
     );
     assert!(written.eq([Some(start_ms), Some(start_ms + 1), Some(start_ms + 2), None]));
-    stack.delete_topics().await;
+    rig.delete_topics().await;
 }
 
 #[test]
@@ -225,26 +237,26 @@ fn each_groups_coordinator_is_found_among_several_brokers_and_followed() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_missing_topic_is_named_and_not_created() {
-    let stack = Stack::start(&[]).await;
-    let mut reader = Reader::new(&stack.config, &stack.dead_letters, None, 100);
+async fn either_broker_a_missing_topic_is_named_and_not_created() {
+    let rig = Rig::start(test_broker(), 4, &[]).await;
+    let mut reader = Reader::new(&rig.config, &rig.dead_letter_topic, None, 100);
     for _ in 0..2 {
         assert!(matches!(
             answered(|| reader.sample(&[], WAIT)),
             Err(audit::Error::NoTopic(_))
         ));
     }
-    stack.delete_topics().await;
+    rig.delete_topics().await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs a real broker: make test-kafka"]
 async fn real_kafka_describes_members_under_both_protocols() {
-    let stack = Stack::start_real().await;
-    let auditor = stack.auditor(true);
+    let rig = Rig::start(Some(real_broker()), 4, &[]).await;
+    let auditor = rig.auditor(true);
     for protocol in ["classic", "consumer"] {
-        let group = format!("{}-{protocol}", stack.name);
-        let consumer: BaseConsumer = stack
+        let group = format!("{}-{protocol}", rig.topic);
+        let consumer: BaseConsumer = rig
             .config
             .clone()
             .set("group.id", &group)
@@ -252,7 +264,7 @@ async fn real_kafka_describes_members_under_both_protocols() {
             .set("client.id", protocol)
             .create()
             .unwrap();
-        consumer.subscribe(&[&stack.name]).unwrap();
+        consumer.subscribe(&[&rig.topic]).unwrap();
         let deadline = Instant::now() + WAIT;
         let member = loop {
             consumer.poll(Duration::from_millis(50));
@@ -267,7 +279,7 @@ async fn real_kafka_describes_members_under_both_protocols() {
             }
         };
         assert!(member.client_id == protocol && !member.id.is_empty());
-        let listed = Reader::new(&stack.config, &stack.name, None, 100)
+        let listed = Reader::new(&rig.config, &rig.topic, None, 100)
             .list_groups()
             .unwrap()
             .unwrap();
@@ -276,40 +288,40 @@ async fn real_kafka_describes_members_under_both_protocols() {
                 && !listed.iter().any(|name| name == "retriable-consumer-audit")
         );
     }
-    stack.delete_topics().await;
+    rig.delete_topics().await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs a real broker: make test-kafka"]
 async fn real_kafka_recreated_topic_is_judged_afresh() {
-    let stack = Stack::start_real().await;
-    let auditor = stack.auditor(false);
-    stack.produce(0, 3, now_ms());
-    stack.call(0..3).await;
-    stack.commit(0, 3);
-    assert_eq!(stack.audit(&auditor).await.verdict.delivered, ids(0..3));
+    let rig = Rig::start(Some(real_broker()), 4, &[]).await;
+    let auditor = rig.auditor(false);
+    rig.produce(1, 3, "value", now_ms());
+    rig.deliver(0..3).await;
+    rig.commit(&rig.topic, 1, 3);
+    assert_eq!(rig.audit(&auditor).await.verdict.delivered, ids(0..3));
 
-    stack.delete_topics().await;
-    stack.create(&stack.name).await;
+    rig.delete_topics().await;
+    rig.create(&rig.topic).await;
     // Later than the old calls by more than two clocks may differ, and longer than the old log.
-    stack.produce(0, 5, now_ms() + 60_000);
+    rig.produce(1, 5, "value", now_ms() + 60_000);
     let expected = Verdict {
         records: 5,
         pending: ids(0..5),
         ..Verdict::default()
     };
-    assert_eq!(stack.audit(&auditor).await.verdict, expected);
-    stack.delete_topics().await;
+    assert_eq!(rig.audit(&auditor).await.verdict, expected);
+    rig.delete_topics().await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs a real broker: make test-kafka"]
 async fn real_kafka_aborted_records_and_markers_are_not_lost() {
-    let stack = Stack::start_real().await;
-    let producer: BaseProducer = stack
+    let rig = Rig::start(Some(real_broker()), 4, &[]).await;
+    let producer: BaseProducer = rig
         .config
         .clone()
-        .set("transactional.id", &stack.name)
+        .set("transactional.id", &rig.topic)
         .create()
         .unwrap();
     producer.init_transactions(WAIT).unwrap();
@@ -320,7 +332,7 @@ async fn real_kafka_aborted_records_and_markers_are_not_lost() {
         producer.begin_transaction().unwrap();
         producer
             .send(
-                BaseRecord::<str, str>::to(&stack.name)
+                BaseRecord::<str, str>::to(&rig.topic)
                     .partition(0)
                     .payload("value"),
             )
@@ -328,43 +340,36 @@ async fn real_kafka_aborted_records_and_markers_are_not_lost() {
         producer.flush(WAIT).unwrap();
         end(&producer, WAIT).unwrap();
     }
-    stack.call([0]).await;
-    stack.commit(0, 4);
+    rig.deliver([0]).await;
+    rig.commit(&rig.topic, 1, 4);
     let expected = Verdict {
         records: 1,
         delivered: ids([0]),
         ..Verdict::default()
     };
-    assert_eq!(stack.audit(&stack.auditor(true)).await.verdict, expected);
-    stack.delete_topics().await;
+    assert_eq!(rig.audit(&rig.auditor(true)).await.verdict, expected);
+    rig.delete_topics().await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "takes a minute: make test-long"]
 async fn long_hundred_thousand_records_leave_nothing_unknown() {
     const EACH: i64 = 25_000;
-    let stack = Stack::start(&[("LEDGER_MAX_RECORDS", "100000")]).await;
-    let auditor = stack.auditor(true);
-    (0..4).for_each(|partition| stack.produce(partition, EACH as usize, now_ms()));
-    let mut callers = JoinSet::new();
-    for partition in 0..4 {
-        let offsets =
-            (0..EACH).flat_map(|offset| std::iter::repeat_n(offset, 1 + offset as usize % 2));
-        let requests: Vec<_> = offsets
-            .filter(|&offset| offset != 10)
-            .map(|offset| stack.request(partition, offset))
-            .collect();
-        callers.spawn(async move {
-            for request in requests {
-                request.send().await.unwrap().bytes().await.unwrap();
+    let rig = Rig::start(test_broker(), 4, &[("LEDGER_MAX_RECORDS", "100000")]).await;
+    let auditor = rig.auditor(true);
+    rig.produce(4, EACH as i32, "value", now_ms());
+    let call_all = async |partition| {
+        for offset in (0..EACH).filter(|&offset| offset != 10) {
+            for _ in 0..=offset % 2 {
+                rig.call(&rig.topic, partition, offset).await;
             }
-        });
-    }
-    callers.join_all().await;
-    (0..4).for_each(|partition| stack.commit(partition, EACH));
+        }
+    };
+    tokio::join!(call_all(0), call_all(1), call_all(2), call_all(3));
+    rig.commit(&rig.topic, 4, EACH);
     for round in ["first", "repeated"] {
         let start = Instant::now();
-        let Audit { verdict, calls, .. } = stack.audit(&auditor).await;
+        let Audit { verdict, calls, .. } = rig.audit(&auditor).await;
         println!("the {round} audit took {:?}", start.elapsed());
         assert_eq!(
             verdict.lost,
@@ -382,5 +387,5 @@ async fn long_hundred_thousand_records_leave_nothing_unknown() {
             (149_996, 99_996, 50_000, 0)
         );
     }
-    stack.delete_topics().await;
+    rig.delete_topics().await;
 }

@@ -1,30 +1,30 @@
 //! The page's routes, against a broker and a running mock service.
 #![allow(clippy::unwrap_used)]
 
-mod stack;
+#[path = "../../../audit/tests/broker/rig.rs"]
+mod rig;
+mod server;
 
 use std::time::{Duration, Instant};
 
 use common::Shutdown;
+use mock_service::api::now_ms;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 use serde_json::{Value, json};
 
-use crate::stack::Stack;
-
-fn test_broker() -> Option<String> {
-    std::env::var("TEST_BOOTSTRAP_SERVER").ok()
-}
+use crate::rig::{Rig, real_broker, test_broker};
+use crate::server::Page;
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_loss_shows_everywhere_names_stay_text_and_a_stopped_mock_accuses_nobody() {
-    let stack = Stack::start(test_broker(), 1, true).await;
-    let group = &format!(r#"<b>"a\b"&{}"#, stack.topic);
-    stack.produce(6, "<script>value</script>", 0);
+async fn either_broker_a_loss_shows_everywhere_names_stay_text_and_a_stopped_mock_accuses_nobody() {
+    let mut rig = Rig::start(test_broker(), 1, &[]).await;
+    let page = Page::start(&rig, true).await;
+    let group = &format!(r#"<b>"a\b"&{}"#, rig.topic);
+    rig.produce(rig.partitions, 6, "<script>value</script>", now_ms());
     let poison = json!({"poison": [{"partition": 0, "offset": 1}]});
     assert_eq!(
-        stack
-            .change(poison.clone())
+        page.change(poison.clone())
             .header("origin", "http://other.test")
             .send()
             .await
@@ -32,10 +32,9 @@ async fn a_loss_shows_everywhere_names_stay_text_and_a_stopped_mock_accuses_nobo
             .status(),
         403
     );
-    assert_eq!(stack.call("other", 9, 1).await, 200);
+    assert_eq!(rig.call("other", 9, 1).await, 200);
     assert_eq!(
-        stack
-            .change(poison)
+        page.change(poison)
             .query(&[("group", group)])
             .send()
             .await
@@ -44,11 +43,11 @@ async fn a_loss_shows_everywhere_names_stay_text_and_a_stopped_mock_accuses_nobo
         200
     );
     for (offset, status) in [(0, 200), (1, 422), (2, 200)] {
-        assert_eq!(stack.call(group, 0, offset).await, status);
+        assert_eq!(rig.call(group, 0, offset).await, status);
     }
-    stack.commit(group, 3);
+    rig.commit(group, rig.partitions, 3);
 
-    let ours = &stack
+    let ours = &page
         .groups_when(|groups| groups[0]["verdict"]["lost"] == 1)
         .await[0];
     assert_eq!(
@@ -56,14 +55,14 @@ async fn a_loss_shows_everywhere_names_stay_text_and_a_stopped_mock_accuses_nobo
         (&json!(group), &json!(3), &json!(2))
     );
     assert!(ours["lag_seconds"].as_f64().unwrap() > 0.0);
-    assert_eq!(ours["members"].is_null(), stack.embedded.is_some());
-    let page = stack.get("/", &[]).await;
+    assert_eq!(ours["members"].is_null(), rig.embedded.is_some());
+    let html = page.get("/", &[]).await;
     assert!(
-        page.contains("Offset 1: lost, 1 call")
-            && page.contains("&lt;b&gt;&quot;a")
-            && !page.contains(group)
+        html.contains("Offset 1: lost, 1 call")
+            && html.contains("&lt;b&gt;&quot;a")
+            && !html.contains(group)
     );
-    let record = stack
+    let record = page
         .get(
             "/parts/record",
             &[("group", group), ("partition", "0"), ("offset", "1")],
@@ -76,42 +75,40 @@ async fn a_loss_shows_everywhere_names_stay_text_and_a_stopped_mock_accuses_nobo
     );
     let line = format!(
         r#"kafka_consumergroup_lag_sum{{consumergroup="<b>\"a\\b\"&{0}",topic="{0}"}} 3"#,
-        stack.topic
+        rig.topic
     );
     assert!(
-        stack
-            .get("/metrics", &[])
+        page.get("/metrics", &[])
             .await
             .lines()
             .any(|found| found == line)
     );
 
-    stack.call(group, 0, 5).await;
-    stack.stop_mock.cancel();
-    stack
-        .groups_when(|groups| groups[0]["verdict"]["stale"] == true)
+    rig.call(group, 0, 5).await;
+    rig.stop_mock().await;
+    page.groups_when(|groups| groups[0]["verdict"]["stale"] == true)
         .await;
-    stack.commit(group, 6);
+    rig.commit(group, rig.partitions, 6);
     assert_eq!(
-        stack.groups_when(|groups| groups[0]["lag"] == 0).await[0]["verdict"]["lost"],
+        page.groups_when(|groups| groups[0]["lag"] == 0).await[0]["verdict"]["lost"],
         1
     );
     assert!(
-        stack
-            .get("/", &[])
+        page.get("/", &[])
             .await
             .contains("The mock service is away")
     );
-    assert_eq!(stack.change(json!({})).send().await.unwrap().status(), 502);
-    stack.stop().await;
+    assert_eq!(page.change(json!({})).send().await.unwrap().status(), 502);
+    rig.delete_topics().await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn without_a_mock_it_is_a_lag_page_that_outlasts_the_broker() {
     // Always the embedded broker: it can be taken down.
-    let stack = Stack::start(None, 2, false).await;
-    stack.produce(100, "value", 60_000);
-    let group = &stack
+    let rig = Rig::start(None, 2, &[]).await;
+    let page = Page::start(&rig, false).await;
+    rig.produce(rig.partitions, 100, "value", now_ms() - 60_000);
+    let group = &page
         .groups_when(|groups| {
             groups[0]["lag"] == 200 && groups[0]["lag_seconds"].as_f64() >= Some(60.0)
         })
@@ -120,35 +117,35 @@ async fn without_a_mock_it_is_a_lag_page_that_outlasts_the_broker() {
         (&group["status"], &group["verdict"]),
         (&json!("never-committed"), &Value::Null)
     );
-    let page = stack.get("/", &[]).await;
-    assert!(page.contains("members and evictions unknown") && !page.contains("Break the service"));
-    assert_eq!(stack.change(json!({})).send().await.unwrap().status(), 404);
+    let html = page.get("/", &[]).await;
+    assert!(html.contains("members and evictions unknown") && !html.contains("Break the service"));
+    assert_eq!(page.change(json!({})).send().await.unwrap().status(), 404);
 
-    stack.embedded.as_ref().unwrap().broker_down(1).unwrap();
+    rig.embedded.as_ref().unwrap().broker_down(1).unwrap();
     assert_eq!(
-        stack.groups_when(|groups| groups[0]["stale"] == true).await[0]["lag"],
+        page.groups_when(|groups| groups[0]["stale"] == true).await[0]["lag"],
         200
     );
-    assert!(stack.get("/", &[]).await.contains("The broker is away"));
+    assert!(page.get("/", &[]).await.contains("The broker is away"));
     assert!(
-        !stack
+        !page
             .get("/metrics", &[])
             .await
             .contains("kafka_consumergroup_lag")
     );
-    stack.embedded.as_ref().unwrap().broker_up(1).unwrap();
-    stack.commit(&stack.topic, 100);
-    stack
-        .groups_when(|groups| groups[0]["stale"] == false && groups[0]["status"] == "caught-up")
+    rig.embedded.as_ref().unwrap().broker_up(1).unwrap();
+    rig.commit(&rig.topic, rig.partitions, 100);
+    page.groups_when(|groups| groups[0]["stale"] == false && groups[0]["status"] == "caught-up")
         .await;
-    stack.stop().await;
+    rig.delete_topics().await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_group_or_topic_that_may_not_be_read_is_named() {
     // Always the embedded broker: it refuses on request.
-    let stack = Stack::start(None, 1, false).await;
-    let broker = stack.embedded.as_ref().unwrap();
+    let rig = Rig::start(None, 1, &[]).await;
+    let page = Page::start(&rig, false).await;
+    let broker = rig.embedded.as_ref().unwrap();
     let refuse = |request, error| broker.request_errors(request, &[error; 1000]);
     refuse(
         RDKafkaApiKey::OffsetFetch,
@@ -158,31 +155,25 @@ async fn a_group_or_topic_that_may_not_be_read_is_named() {
         RDKafkaApiKey::Fetch,
         RDKafkaRespErr::RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED,
     );
-    stack.produce(1, "value", 0);
-    stack
-        .get_when("/", |page| {
-            page.contains("Group authorization failed")
-                && page.contains("Topic authorization failed")
-        })
-        .await;
-    stack.stop().await;
+    rig.produce(rig.partitions, 1, "value", now_ms());
+    page.get_when("/", |html| {
+        html.contains("Group authorization failed") && html.contains("Topic authorization failed")
+    })
+    .await;
+    rig.delete_topics().await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs a real broker: make test-kafka"]
 async fn real_kafka_groups_are_found_and_their_eviction_loops_recognised_under_both_protocols() {
-    let stack = Stack::start(
-        Some(test_broker().expect("needs TEST_BOOTSTRAP_SERVER")),
-        2,
-        false,
-    )
-    .await;
-    stack.produce(3, "value", 60_000);
+    let rig = Rig::start(Some(real_broker()), 2, &[]).await;
+    let page = Page::start(&rig, false).await;
+    rig.produce(rig.partitions, 3, "value", now_ms() - 60_000);
     let done = Shutdown::new();
     let loops = ["classic", "consumer"].map(|protocol| {
-        let mut config = stack.config.clone();
+        let mut config = rig.config.clone();
         config
-            .set("group.id", format!("{}-{protocol}", stack.topic))
+            .set("group.id", format!("{}-{protocol}", rig.topic))
             .set("group.protocol", protocol)
             .set("max.poll.interval.ms", "6000");
         config
@@ -193,7 +184,7 @@ async fn real_kafka_groups_are_found_and_their_eviction_loops_recognised_under_b
                 .set("session.timeout.ms", "6000")
                 .set("heartbeat.interval.ms", "1000");
         }
-        let (topic, done) = (stack.topic.clone(), done.clone());
+        let (topic, done) = (rig.topic.clone(), done.clone());
         std::thread::spawn(move || {
             while !done.is_cancelled() {
                 let consumer: BaseConsumer = config.create().unwrap();
@@ -208,7 +199,7 @@ async fn real_kafka_groups_are_found_and_their_eviction_loops_recognised_under_b
             }
         })
     });
-    let groups = stack
+    let groups = page
         .groups_when(|groups| {
             groups[0]["eviction_loop"] == true && groups[1]["eviction_loop"] == true
         })
@@ -221,39 +212,40 @@ async fn real_kafka_groups_are_found_and_their_eviction_loops_recognised_under_b
         ),
         (2, &json!("never-committed"), &json!(6))
     );
-    assert!(stack.get("/", &[]).await.contains("/docs/eviction-loop.md"));
+    assert!(page.get("/", &[]).await.contains("/docs/eviction-loop.md"));
     done.cancel();
     loops.into_iter().for_each(|thread| thread.join().unwrap());
-    stack.stop().await;
+    rig.delete_topics().await;
 }
 
 /// Prints the answer times that `docs/http.md` quotes.
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "takes a minute: make test-long"]
 async fn long_fifty_groups_of_a_hundred_partitions_are_all_shown() {
-    let stack = Stack::start(test_broker(), 100, true).await;
-    stack.produce(400, "value", 0);
+    let rig = Rig::start(test_broker(), 100, &[]).await;
+    let page = Page::start(&rig, true).await;
+    rig.produce(rig.partitions, 400, "value", now_ms());
     for index in 0..50 {
-        let group = format!("{}-{index:02}", stack.topic);
+        let group = format!("{}-{index:02}", rig.topic);
         for partition in 0..100 {
-            stack.call(&group, partition, 350 + index).await;
+            rig.call(&group, partition, 350 + index).await;
         }
-        stack.commit(&group, 351 + index);
+        rig.commit(&group, rig.partitions, 351 + index);
     }
-    let groups = stack
+    let groups = page
         .groups_when(|groups| groups[49]["lag"] == 0 && groups[49]["verdict"]["delivered"] == 100)
         .await;
     assert!((0..50).all(|index| groups[index]["lag"] == 100 * (49 - index)));
     for path in [
         "/",
-        &format!("/?group={}-07", stack.topic),
+        &format!("/?group={}-07", rig.topic),
         "/api/groups",
         "/metrics",
     ] {
         let mut times = Vec::new();
         for _ in 0..41 {
             let start = Instant::now();
-            stack.get(path, &[]).await;
+            page.get(path, &[]).await;
             times.push(start.elapsed());
             tokio::time::sleep(Duration::from_millis(70)).await;
         }
@@ -263,5 +255,5 @@ async fn long_fifty_groups_of_a_hundred_partitions_are_all_shown() {
             times[20], times[40]
         );
     }
-    stack.stop().await;
+    rig.delete_topics().await;
 }

@@ -1,10 +1,14 @@
 //! `kafka-retry` on real Kafka with 20% failures, while members and the broker come and go.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
-use crate::support::{PrivateKafka, json_lines, lab, real_broker, scenario_file, wait_until};
+use serde_json::{Value, json};
+
+use crate::rig::real_broker;
+use crate::support::{PrivateKafka, json_lines, lab, scenario_file, wait_until};
 
 const PROTOCOLS: [&str; 3] = [
     "KAFKA_PARTITION_ASSIGNMENT_STRATEGY=range",
@@ -25,7 +29,7 @@ fn scenario(records: u32, steps: [&str; 8], tolerated: &str) -> String {
     });
     format!(
         "question = '?'
-        patience = '5m'
+        step_timeout = '5m'
         timeline = [{{ produce = {first} }}, {{ start = 'a' }}, {timeline} {{ wait = 'done' }}]
         services.producer = {{ KAFKA_PARTITION = 6, KEY_COUNT = 500 }}
         services.mock-service = {{ PERCENT_OF_ERROR = 20, LATENCY_MS = 50, LEDGER_MAX_RECORDS = {records} }}
@@ -52,7 +56,7 @@ fn member_logs(folder: &Path) -> Vec<std::path::PathBuf> {
         .collect()
 }
 
-fn run(scenario: &str, protocol: &str, broker: &str, logs: &Path) -> serde_json::Value {
+fn run(scenario: &str, protocol: &str, broker: &str, logs: &Path) -> Value {
     let folder = tempfile::tempdir().unwrap();
     let file = scenario_file(&folder, "chaos", scenario);
     let mut command = lab([
@@ -92,14 +96,89 @@ fn with_clean_stops(records: u32, protocol: &str) {
         &real_broker(),
         logs.path(),
     );
-    let was_refused = member_logs(logs.path()).iter().any(|log| {
-        std::fs::read_to_string(log)
-            .unwrap()
-            .contains(r#""event":"commit_refused""#)
-    });
-    assert!(
-        report["duplicated"] == 0 || was_refused,
-        "duplicates, and no log tells of a refused commit: {report}"
+    let read = |path| {
+        let log = std::fs::read_to_string(path).unwrap();
+        Vec::from_iter(log.lines().map(|line| serde_json::from_str(line).unwrap()))
+    };
+    let logs = Vec::from_iter(member_logs(logs.path()).into_iter().map(read));
+    let (duplicated, unexplained) = duplicates(&logs);
+    assert_eq!(
+        report["duplicated"],
+        duplicated.len(),
+        "the logs and the audit differ"
+    );
+    assert_eq!(unexplained, BTreeSet::new(), "{protocol}");
+}
+
+/// A partition and an offset.
+type Place = (i64, i64);
+
+/// The records that the members delivered more than once, and those of them that no refused commit
+/// explains. One explains a single repeat of what its member had delivered, from its partitions,
+/// since they were last assigned.
+fn duplicates(logs: &[Vec<Value>]) -> (BTreeSet<Place>, BTreeSet<Place>) {
+    let (mut deliveries, mut allowed) = (BTreeMap::<Place, u32>::new(), BTreeMap::new());
+    for log in logs {
+        let mut since_assigned: Vec<Place> = Vec::new();
+        for line in log {
+            let names = line["partitions"].as_str().unwrap_or_default().split(',');
+            let named = Vec::from_iter(
+                names.filter_map(|name| name.rsplit('-').next()?.parse::<i64>().ok()),
+            );
+            match line["event"].as_str() {
+                Some("delivered") => {
+                    let place = ["partition", "offset"]
+                        .map(|field| line[field].as_i64().unwrap())
+                        .into();
+                    *deliveries.entry(place).or_default() += 1;
+                    since_assigned.push(place);
+                }
+                Some("assigned") => since_assigned.retain(|place| !named.contains(&place.0)),
+                Some("commit_refused") => {
+                    for place in since_assigned.extract_if(.., |place| named.contains(&place.0)) {
+                        *allowed.entry(place).or_insert(1) += 1;
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+    deliveries.retain(|_, count| *count > 1);
+    let unexplained = deliveries
+        .iter()
+        .filter(|&(place, count)| Some(count) > allowed.get(place));
+    let unexplained = unexplained.map(|(place, _)| *place).collect();
+    (deliveries.into_keys().collect(), unexplained)
+}
+
+#[test]
+fn a_refused_commit_explains_only_what_it_would_have_covered() {
+    let delivered = |(partition, offset): Place| json!({"event": "delivered", "partition": partition, "offset": offset});
+    let about = |event, partitions| json!({"event": event, "partitions": partitions});
+    let [earlier, covered, thrice, other_partition, other_member] =
+        [(0, 1), (0, 2), (0, 3), (1, 1), (0, 4)];
+    let first = vec![
+        delivered(earlier),
+        about("assigned", "t-0,t-1"),
+        delivered(covered),
+        delivered(thrice),
+        delivered(other_partition),
+        about("commit_refused", "t-0,t-2"),
+    ];
+    let second = [
+        earlier,
+        covered,
+        thrice,
+        thrice,
+        other_partition,
+        other_member,
+        other_member,
+    ];
+    let (duplicated, unexplained) = duplicates(&[first, second.map(delivered).into()]);
+    assert_eq!(duplicated, second.into());
+    assert_eq!(
+        unexplained,
+        [earlier, thrice, other_partition, other_member].into()
     );
 }
 

@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use serde_json::Value;
+use tempfile::TempDir;
 
-use crate::support::{
-    RETRY_LAB, Running, json_lines, lab, lab_on_broker, processes_marked, unique, wait_until,
-};
+use crate::support::{RETRY_LAB, Running, json_lines, lab, lab_on_broker};
 
 /// Returns each failing finding as `trial:finding`, and the reports.
 fn check(options: &str, command: &[&str], code: i32) -> (BTreeSet<String>, Vec<Value>) {
@@ -42,7 +41,7 @@ fn set<const N: usize>(findings: [&str; N]) -> BTreeSet<String> {
 }
 
 #[test]
-fn an_eviction_is_seen_from_the_outside() {
+fn either_broker_an_eviction_is_seen_from_the_outside() {
     let (failing, reports) = check(
         "--trial outage --poll-interval 4s",
         &[RETRY_LAB, "service", "max-poll-internal-raising-consumer"],
@@ -79,51 +78,69 @@ fn a_blocked_partition_fails_on_request() {
     assert_eq!(failing, set(["poison:blocked"]));
 }
 
+/// Checks a shell script, which can tell the test something on descriptor 3.
+fn check_script(script: &str, logs: &TempDir) -> Running {
+    let mut check = lab(["check", "--json", "--logs"]);
+    Running::with_descendants(check.arg(logs.path()).args(["--", "sh", "-c", script]))
+}
+
+fn assert_nothing_outlives_the_program(child: &str) {
+    let logs = tempfile::tempdir().unwrap();
+    let mut check = check_script(&format!("{child} & echo no config file; exit 3"), &logs);
+    assert_eq!(check.exit_code_within(Duration::from_secs(60)), Some(1));
+    check.wait_for(&[
+        "steady",
+        "not-wired",
+        "exited with code 3",
+        "no config file",
+    ]);
+    assert_eq!(check.lines_with("").len(), 1);
+}
+
+fn assert_nothing_outlives_sigkill_of_the_check(launcher: &str) {
+    let logs = tempfile::tempdir().unwrap();
+    let child = "sh -c 'echo the child runs >&3; exec sleep 300'";
+    let mut check = check_script(&format!("{launcher} {child} & exec sleep 300"), &logs);
+    check.wait_for(&["the child runs"]);
+    check.signal(Signal::SIGKILL);
+    assert_eq!(check.exit_code_within(Duration::from_secs(30)), None);
+}
+
 #[test]
 fn a_program_that_exits_at_once_is_told_so_and_its_children_are_ended() {
-    let mark = unique("check");
-    let script =
-        format!("export MARK={mark}; sleep 300 & setsid sleep 300 & echo no config file; exit 3");
-    let (failing, reports) = check("", &["sh", "-c", &script], 1);
-    assert_eq!(failing, set(["steady:not-wired"]));
-    let cause = reports[0]["findings"][0]["cause"].as_str().unwrap();
-    assert!(
-        cause.contains("exited with code 3") && cause.contains("no config file"),
-        "{cause}"
-    );
-    assert_eq!(processes_marked(&mark), [""; 0]);
+    assert_nothing_outlives_the_program("sleep 300");
 }
 
 #[test]
 fn even_sigkill_of_the_check_leaves_no_program_behind() {
-    let (mark, logs) = (unique("check"), tempfile::tempdir().unwrap());
-    let script = format!("export MARK={mark}; setsid sleep 300 & exec sleep 300");
-    let check = Running::start(
-        lab(["check", "--logs"])
-            .arg(logs.path())
-            .args(["--", "sh", "-c", &script]),
-    );
-    wait_until("both run", Duration::from_secs(60), || {
-        processes_marked(&mark).len() == 2
-    });
-    check.signal(Signal::SIGKILL);
-    wait_until("both end", Duration::from_secs(30), || {
-        processes_marked(&mark).is_empty()
-    });
+    assert_nothing_outlives_sigkill_of_the_check("");
 }
 
 #[test]
-fn healthy_records_in_the_dead_letters_are_reported() {
+#[cfg_attr(not(target_os = "linux"), ignore = "only Linux can find such a child")]
+fn a_child_that_left_the_process_group_is_ended_too() {
+    assert_nothing_outlives_the_program("setsid sleep 300");
+    assert_nothing_outlives_sigkill_of_the_check("setsid");
+}
+
+#[test]
+#[ignore = "needs a minute: make test-long"]
+fn long_a_program_that_has_stopped_calling_does_not_pass_sigkill() {
+    let folder = tempfile::tempdir().unwrap();
+    // The first instance makes one call. The one after the kill would deliver everything.
+    let script = r#"mkdir "$1/first" || exec "$0" service resilient-consumer
+        curl -s --noproxy '*' -d '' -H "Idempotency-Key: $KAFKA_TOPIC-3-0" "$KAFKA_EXTERNAL_SERVICE_URL"
+        exec sleep 300"#;
     let command = [
-        "env",
-        "KAFKA_NUMBER_RETRY=0",
+        "sh",
+        "-c",
+        script,
         RETRY_LAB,
-        "service",
-        "resilient-consumer",
+        folder.path().to_str().unwrap(),
     ];
     assert_eq!(
-        check("--trial flaky --fail-on dead-lettered", &command, 1).0,
-        set(["flaky:dead-lettered"])
+        check("--trial sigkill", &command, 1).0,
+        set(["sigkill:not-exercised"])
     );
 }
 

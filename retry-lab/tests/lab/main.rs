@@ -1,10 +1,14 @@
 //! End-to-end tests: real processes, judged by the audit.
 //!
-//! They use the broker in `TEST_BOOTSTRAP_SERVER`, or else the embedded one.
+//! They use the broker in `TEST_BOOTSTRAP_SERVER`, or else the embedded one. Those with
+//! `either_broker` in their names depend on the broker's behaviour, and are worth running on both.
 #![allow(clippy::unwrap_used)]
 
+mod browser;
 mod chaos;
 mod check;
+#[path = "../../../audit/tests/broker/rig.rs"]
+mod rig;
 mod scenarios;
 mod services;
 mod support;

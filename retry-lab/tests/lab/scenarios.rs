@@ -7,10 +7,8 @@ use rdkafka::ClientConfig;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use serde_json::{Value, json};
 
-use crate::support::{
-    json_lines, lab, lab_on_broker, real_broker, scenario_file, test_broker, text, unique,
-    wait_until,
-};
+use crate::rig::{real_broker, test_broker, unique};
+use crate::support::{json_lines, lab, lab_on_broker, scenario_file, text, wait_until};
 
 fn assert_one_pass(broker: Option<&str>) {
     let mut command = lab(["run", "--all", "--json", "--jobs", "6"]);
@@ -46,7 +44,7 @@ fn assert_one_pass(broker: Option<&str>) {
 }
 
 #[test]
-fn every_scenario_ends_as_it_says() {
+fn either_broker_every_scenario_ends_as_it_says() {
     assert_one_pass(test_broker().as_deref());
 }
 
@@ -187,7 +185,7 @@ fn infinite_keeps_a_failed_first_record_across_a_restart() {
     let scenario = r#"
 question = "?"
 timeline = [
-  { start = "producer" }, { start = "a" }, { wait = "a logs call_failed" },
+  { start = "producer" }, { start = "a" }, { wait = "a logs call_failed" }, { wait = "calls rises" },
   { stop = "producer" }, { stop = "a" }, { wait = "lag >= 1" },
   { faults = { percent_of_error = 0 } }, { start = "a" }, { wait = "done" },
 ]

@@ -4,69 +4,47 @@ use std::collections::BTreeSet;
 use std::process::Command;
 use std::time::Duration;
 
-use audit::{Auditor, Target};
-use mock_service::api::RecordId;
+use mock_service::api::{MockClient, RecordId, now_ms};
 use nix::sys::signal::Signal;
-use rdkafka::ClientConfig;
 use rdkafka::message::{Header, OwnedHeaders};
-use rdkafka::mocking::MockCluster;
-use rdkafka::producer::{DefaultProducerContext, FutureProducer, FutureRecord};
+use rdkafka::producer::{FutureProducer, FutureRecord};
 use tokio::runtime::Runtime;
 
-use crate::support::{PrivateKafka, Running, lab, test_broker, text, unique, wait_until};
+use crate::rig::{Rig, WAIT, test_broker};
+use crate::support::{PrivateKafka, Running, lab, text, wait_until};
 
-const CONSUMERS: [&str; 7] = [
-    "no-retry-consumer",
-    "limited-retries-consumer",
-    "infinite-retries-consumer",
-    "max-poll-internal-raising-consumer",
-    "rebalance-consumer",
-    "offsets-consumer",
-    "resilient-consumer",
-];
+macro_rules! lessons {
+    ($($library:ident: $name:literal, $title:literal, $prefix:literal $(, $profile:ident)?;)+) => {
+        &[$($name),+]
+    };
+}
+
+const CONSUMERS: &[&str] = include!("../../../lessons.rs");
 const STOP_DEADLINE: Duration = Duration::from_secs(8);
 
-/// A topic of one partition, and a mock service.
+/// A rig with one partition, for tests that block.
 struct Stack {
-    broker: String,
-    topic: String,
-    mock_url: String,
+    rig: Rig,
     runtime: Runtime,
-    embedded: Option<MockCluster<'static, DefaultProducerContext>>,
-    _mock: Running,
+}
+
+impl std::ops::Deref for Stack {
+    type Target = Rig;
+
+    fn deref(&self) -> &Rig {
+        &self.rig
+    }
 }
 
 impl Stack {
-    /// On an embedded broker unless given one.
     fn new(broker: Option<String>, percent_of_error: &str) -> Self {
-        let topic = unique("services");
-        let embedded = broker.is_none().then(|| MockCluster::new(1).unwrap());
-        for (cluster, name) in embedded
-            .iter()
-            .flat_map(|cluster| [(cluster, topic.clone()), (cluster, format!("{topic}-dlt"))])
-        {
-            cluster.create_topic(&name, 1, 1).unwrap();
-        }
-        let mock = Running::start(lab(["service", "mock-service"]).envs([
-            ("LISTEN_ADDR", "127.0.0.1:0"),
-            ("PERCENT_OF_ERROR", percent_of_error),
-        ]));
-        let stack = Self {
-            broker: broker.unwrap_or_else(|| embedded.as_ref().unwrap().bootstrap_servers()),
-            topic,
-            mock_url: format!(
-                "http://{}/service",
-                mock.wait_for(&["address="])
-                    .split_once("address=")
-                    .unwrap()
-                    .1
-            ),
-            runtime: Runtime::new().unwrap(),
-            embedded,
-            _mock: mock,
-        };
-        stack.produce(0);
-        stack
+        let (runtime, faults) = (
+            Runtime::new().unwrap(),
+            [("PERCENT_OF_ERROR", percent_of_error)],
+        );
+        let rig = runtime.block_on(Rig::start(broker, 1, &faults));
+        runtime.block_on(rig.create(&rig.dead_letter_topic));
+        Self { rig, runtime }
     }
 
     fn service(&self, name: &str) -> Command {
@@ -79,22 +57,19 @@ impl Stack {
         command
     }
 
-    fn produce(&self, count: u32) {
-        let output = self
-            .service("producer")
-            .env("RECORD_COUNT", count.to_string())
-            .env("RECORDS_PER_SECOND", "1000")
-            .output()
-            .unwrap();
-        assert!(output.status.success(), "{}", text(&output));
+    fn produce(&self, count: i32) {
+        self.rig.produce(1, count, "value", now_ms());
     }
 
-    fn start_consumers(&self, variables: &[(&str, &str)]) -> [Running; 7] {
-        CONSUMERS.map(|name| {
+    fn start_consumers(&self, variables: &[(&str, &str)]) -> Vec<Running> {
+        let started = CONSUMERS.iter().map(|name| {
             let mut command = self.service(name);
             command
                 .env("KAFKA_GROUP_ID", format!("{}-{name}", self.topic))
-                .env("KAFKA_EXTERNAL_SERVICE_URL", &self.mock_url);
+                .env(
+                    "KAFKA_EXTERNAL_SERVICE_URL",
+                    format!("{}/service", self.mock_url),
+                );
             command.envs([
                 ("KAFKA_SIMULATE_EXTERNAL", "false"),
                 ("DURATION_SLEEP_SERVICE_FAIL", "0"),
@@ -103,31 +78,20 @@ impl Stack {
             // The two lessons that ship broken on purpose.
             command.envs([("REBALANCE_GUARD", "epoch"), ("OFFSET_MODE", "store-after")]);
             Running::start(command.envs(variables.iter().copied()))
-        })
-    }
-
-    fn config(&self) -> ClientConfig {
-        ClientConfig::new()
-            .set("bootstrap.servers", &self.broker)
-            .clone()
+        });
+        started.collect()
     }
 
     /// Waits until each group has delivered the first `delivered` records, and committed `committed`.
     fn wait_for_every_group(&self, delivered: i64, committed: Option<i64>) {
-        let target = Target {
-            topic: &self.topic,
-            dead_letter_topic: None,
-            mock_url: &self.mock_url,
-            whole_history: true,
-        };
-        let auditor = Auditor::new(&self.config(), target).unwrap();
+        let auditor = self.auditor(true);
         let expected: BTreeSet<RecordId> = (0..delivered)
             .map(|offset| RecordId::new(0, offset))
             .collect();
         for name in CONSUMERS {
             wait_until(
                 &format!("{name} delivers {delivered} and commits {committed:?}"),
-                Duration::from_secs(90),
+                WAIT,
                 || {
                     let audit = self
                         .runtime
@@ -156,12 +120,13 @@ fn stop_all(consumers: &mut [Running]) {
 }
 
 #[test]
-fn every_consumer_takes_any_record_and_commits_on_shutdown() {
+fn either_broker_every_consumer_takes_any_record_and_commits_on_shutdown() {
     let stack = Stack::new(test_broker(), "0");
     let (binary, big) = (&b"\xff\x00\xfe\n\x1b"[..], vec![b'x'; 900_000]);
     for codec in ["none", "gzip", "snappy", "lz4", "zstd"] {
         let producer: FutureProducer = stack
-            .config()
+            .config
+            .clone()
             .set("compression.type", codec)
             .create()
             .unwrap();
@@ -201,18 +166,12 @@ fn sigterm_in_a_long_wait_stops_every_consumer_in_time_and_commits_no_failed_rec
         ("RETRY_BACKOFF_MS", "1m"),
         ("RETRY_BACKOFF_MAX_MS", "1m"),
     ]);
-    let mock = mock_service::api::MockClient::new(&stack.mock_url).unwrap();
-    wait_until("a call of each", Duration::from_secs(90), || {
+    let mock = MockClient::new(&stack.mock_url).unwrap();
+    wait_until("a call of each", WAIT, || {
         stack.runtime.block_on(mock.ledger()).unwrap().groups.len() == CONSUMERS.len()
     });
     stop_all(&mut consumers);
-    let target = Target {
-        topic: &stack.topic,
-        dead_letter_topic: None,
-        mock_url: &stack.mock_url,
-        whole_history: true,
-    };
-    let auditor = Auditor::new(&stack.config(), target).unwrap();
+    let auditor = stack.auditor(true);
     for name in CONSUMERS {
         let audit = stack
             .runtime
@@ -264,7 +223,7 @@ fn real_kafka_services_survive_a_broker_restart_and_stop_in_time_without_it() {
         .iter()
         .for_each(|consumer| _ = consumer.wait_for(&["delivered"]));
     kafka.run("restart");
-    assert_eq!(producer.exit_code_within(Duration::from_secs(90)), Some(0));
+    assert_eq!(producer.exit_code_within(WAIT), Some(0));
     stack.produce(5);
     stack.wait_for_every_group(45, Some(45));
     kafka.run("stop");
@@ -358,26 +317,14 @@ fn the_resilient_consumer_serves_its_metrics() {
         ("KAFKA_SIMULATE_EXTERNAL", "true"),
         ("KAFKA_GROUP_ID", &stack.topic),
     ]));
-    let url = format!(
-        "http://{}/metrics",
-        consumer
-            .wait_for(&["address="])
-            .split_once("address=")
-            .unwrap()
-            .1
-    );
-    let http = reqwest::Client::builder().no_proxy().build().unwrap();
-    wait_until(
-        "three successes in the metrics",
-        Duration::from_secs(90),
-        || {
-            let page = stack
-                .runtime
-                .block_on(async { http.get(&url).send().await?.text().await })
-                .unwrap();
-            page.lines().any(|line| {
-                line.starts_with("kafka_retry_") && line.contains("success") && line.ends_with(" 3")
-            })
-        },
-    );
+    let url = consumer.url_after("address=127.0.0.1:") + "/metrics";
+    wait_until("three successes in the metrics", WAIT, || {
+        let page = stack
+            .runtime
+            .block_on(async { stack.http.get(&url).send().await?.text().await })
+            .unwrap();
+        page.lines().any(|line| {
+            line.starts_with("kafka_retry_") && line.contains("success") && line.ends_with(" 3")
+        })
+    });
 }

@@ -2,16 +2,19 @@
 
 use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Output, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use serde_json::Value;
 use tempfile::TempDir;
+
+use crate::rig::{WAIT, test_broker};
 
 pub(crate) const RETRY_LAB: &str = env!("CARGO_BIN_EXE_retry-lab");
 
@@ -30,14 +33,6 @@ pub(crate) fn lab_on_broker<'a>(arguments: impl IntoIterator<Item = &'a str>) ->
     let mut command = lab(arguments);
     command.envs(test_broker().map(|address| ("KAFKA_BOOTSTRAP_SERVER", address)));
     command
-}
-
-pub(crate) fn test_broker() -> Option<String> {
-    std::env::var("TEST_BOOTSTRAP_SERVER").ok()
-}
-
-pub(crate) fn real_broker() -> String {
-    test_broker().expect("this test needs a real Kafka in TEST_BOOTSTRAP_SERVER")
 }
 
 pub(crate) fn text(output: &Output) -> String {
@@ -62,43 +57,25 @@ pub(crate) fn scenario_file(folder: &TempDir, name: &str, text: &str) -> String 
     path.to_str().unwrap().to_owned()
 }
 
-pub(crate) fn unique(name: &str) -> String {
-    format!("test-{name}-{:08x}", rand::random::<u32>())
-}
-
-pub(crate) fn wait_until(what: &str, patience: Duration, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + patience;
+pub(crate) fn wait_until(what: &str, timeout: Duration, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + timeout;
     while !holds() {
-        assert!(Instant::now() < deadline, "not within {patience:?}: {what}");
+        assert!(Instant::now() < deadline, "not within {timeout:?}: {what}");
         thread::sleep(Duration::from_millis(50));
     }
 }
 
-/// The running processes that have `mark` in their environment.
-pub(crate) fn processes_marked(mark: &str) -> Vec<String> {
-    let listing = |entry: std::fs::DirEntry| {
-        let environment = std::fs::read(entry.path().join("environ")).ok()?;
-        String::from_utf8_lossy(&environment)
-            .contains(mark)
-            .then(|| std::fs::read_to_string(entry.path().join("cmdline")).ok())?
-    };
-    std::fs::read_dir("/proc")
-        .expect("this test needs /proc")
-        .flatten()
-        .filter_map(listing)
-        .collect()
-}
-
-/// A process in the background, killed when this is dropped.
+/// A process in the background, killed with its process group when this is dropped.
 pub(crate) struct Running {
     child: Child,
     lines: Arc<Mutex<Vec<String>>>,
-    reader: Option<thread::JoinHandle<()>>,
+    reader: thread::JoinHandle<()>,
 }
 
 impl Running {
     pub(crate) fn start(command: &mut Command) -> Self {
-        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+        let spawned = command.process_group(0).stdout(Stdio::piped()).spawn();
+        let mut child = spawned.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
         let (output, lines) = (
             child.stdout.take().unwrap(),
             Arc::new(Mutex::new(Vec::new())),
@@ -112,8 +89,35 @@ impl Running {
         Self {
             child,
             lines,
-            reader: Some(reader),
+            reader,
         }
+    }
+
+    /// Gives it its output as descriptor 3 too, which every descendant inherits. The output then
+    /// closes only when the last of them has ended, and [`Self::exit_code_within`] waits for that.
+    pub(crate) fn with_descendants(command: &Command) -> Self {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", r#"exec "$0" "$@" 3>&1"#]).env_clear();
+        shell.arg(command.get_program()).args(command.get_args());
+        Self::start(
+            shell.envs(
+                command
+                    .get_envs()
+                    .filter_map(|(name, it)| Some((name, it?))),
+            ),
+        )
+    }
+
+    /// The port that follows `marker` in a line, as a URL.
+    pub(crate) fn url_after(&self, marker: &str) -> String {
+        let line = self.wait_for(&[marker]);
+        let port = line
+            .split_once(marker)
+            .unwrap()
+            .1
+            .chars()
+            .take_while(char::is_ascii_digit);
+        format!("http://127.0.0.1:{}", port.collect::<String>())
     }
 
     pub(crate) fn lines_with(&self, text: &str) -> Vec<String> {
@@ -133,11 +137,7 @@ impl Running {
                 .into_iter()
                 .find(|line| texts.iter().all(|text| line.contains(text)))
         };
-        wait_until(
-            &format!("a line with {texts:?}"),
-            Duration::from_secs(90),
-            || find().is_some(),
-        );
+        wait_until(&format!("a line with {texts:?}"), WAIT, || find().is_some());
         find().unwrap()
     }
 
@@ -145,18 +145,19 @@ impl Running {
         kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
     }
 
-    pub(crate) fn exit_code_within(&mut self, patience: Duration) -> Option<i32> {
-        wait_until("the exit", patience, || {
-            self.child.try_wait().unwrap().is_some()
+    pub(crate) fn exit_code_within(&mut self, timeout: Duration) -> Option<i32> {
+        wait_until("it exits, and its output closes", timeout, || {
+            self.child.try_wait().unwrap().is_some() && self.reader.is_finished()
         });
-        self.reader.take().unwrap().join().unwrap();
         self.child.wait().unwrap().code()
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        _ = self.child.kill();
+        if self.child.try_wait().is_ok_and(|exit| exit.is_none()) {
+            _ = killpg(Pid::from_raw(self.child.id() as i32), Signal::SIGKILL);
+        }
         _ = self.child.wait();
         if thread::panicking() {
             let lines = self.lines_with("");

@@ -5,56 +5,48 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
-use crate::support::{Running, lab, lab_on_broker, processes_marked, text, unique, wait_until};
+use crate::rig::unique;
+use crate::support::{Running, lab, lab_on_broker, text};
 
-fn up(mark: &str, arguments: &[&str]) -> Running {
+fn up(arguments: &[&str]) -> Running {
     let mut command = lab_on_broker([
         "up",
         "--set",
         "LISTEN_ADDR=127.0.0.1:0",
         "--set",
-        &format!("KAFKA_TOPIC={mark}"),
+        &format!("KAFKA_TOPIC={}", unique("up")),
     ]);
-    Running::start(command.args(arguments))
+    Running::with_descendants(command.args(arguments))
 }
 
 #[test]
 fn the_stack_shows_the_lessons_under_their_names_and_ctrl_c_leaves_nothing() {
-    let mark = unique("up");
-    let mut stack = up(
-        &mark,
-        &[
-            "--set",
-            "RECORDS_PER_SECOND=5",
-            "--set",
-            "max-poll-internal-raising-consumer.KAFKA_MAX_POLL_INTERVAL_MS=3s",
-            "--set",
-            "max-poll-internal-raising-consumer.DURATION_SLEEP_SERVICE_FAIL=200",
-        ],
-    );
+    let mut stack = up(&[
+        "--set",
+        "RECORDS_PER_SECOND=5",
+        "--set",
+        "max-poll-internal-raising-consumer.KAFKA_MAX_POLL_INTERVAL_MS=3s",
+        "--set",
+        "max-poll-internal-raising-consumer.DURATION_SLEEP_SERVICE_FAIL=200",
+    ]);
     stack.wait_for(&["no-retry-consumer  ", "| ", "LOST"]);
     stack.wait_for(&["limited-retries-consumer", "attempt=2/11"]);
     stack.wait_for(&["infinite-retries-consumer", "pausing"]);
     stack.wait_for(&["max-poll-internal-raising-consumer |", "same record"]);
     stack.wait_for(&["resilient-consumer", "delivered"]);
-    assert!(processes_marked(&mark).len() >= 7);
     stack.signal(Signal::SIGINT);
     assert_eq!(stack.exit_code_within(Duration::from_secs(30)), Some(0));
-    assert_eq!(processes_marked(&mark), [""; 0]);
     assert_eq!(stack.lines_with("exited with code 0").len(), 8);
     assert_eq!(stack.lines_with("\x1b"), [""; 0], "a pipe gets no colours");
 }
 
 #[test]
 fn one_consumer_brings_only_what_it_needs_and_even_sigkill_leaves_nothing() {
-    let mark = unique("up");
-    let stack = up(&mark, &["no-retry-consumer"]);
+    let mut stack = up(&["no-retry-consumer"]);
     stack.wait_for(&["no-retry-consumer", "attempt=1/1"]);
     assert_eq!(stack.lines_with("starts with").len(), 3);
     stack.signal(Signal::SIGKILL);
-    wait_until("its services end", Duration::from_secs(30), || {
-        processes_marked(&mark).is_empty()
-    });
+    assert_eq!(stack.exit_code_within(Duration::from_secs(30)), None);
 }
 
 #[test]

@@ -1,9 +1,6 @@
 //! The page in headless Chromium, against the running stack.
-#![allow(clippy::unwrap_used)]
 
-use std::io::{BufRead, BufReader};
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use fantoccini::actions::{
@@ -13,64 +10,25 @@ use fantoccini::elements::Element;
 use fantoccini::key::Key;
 use fantoccini::{Client, ClientBuilder, Locator};
 use hyper_util::client::legacy::connect::HttpConnector;
-use nix::sys::signal::{Signal, killpg};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
+
+use crate::support::{Running, lab};
 
 const NO_RETRY: &str = "[data-group=no-retriable-consumer-group]";
 const INFINITE: &str = "[data-group=infinite-retriable-consumer-group]";
 const SIMULATED: &str = "max-poll-internal-raising-consumer-group";
 
-/// A server in a process group of its own, which ends with the test, however that ends.
-struct Server {
-    process: Child,
-    url: String,
-}
-
-impl Server {
-    /// Waits for the line in which the server's port follows `marker`.
-    fn start(command: &mut Command, marker: &str) -> Self {
-        let spawned = command.process_group(0).stdout(Stdio::piped()).spawn();
-        let process = spawned.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
-        let mut server = Self {
-            process,
-            url: String::new(),
-        };
-        let mut lines = BufReader::new(server.process.stdout.take().unwrap())
-            .lines()
-            .map_while(Result::ok);
-        let rest = lines
-            .find_map(|line| Some(line.split_once(marker)?.1.to_owned()))
-            .expect("it ended without a port");
-        server.url = format!(
-            "http://127.0.0.1:{}",
-            rest.chars()
-                .take_while(char::is_ascii_digit)
-                .collect::<String>()
-        );
-        std::thread::spawn(move || lines.for_each(|line| println!("{line}")));
-        server
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let _ = killpg(Pid::from_raw(self.process.id() as i32), Signal::SIGTERM);
-        let _ = self.process.wait();
-    }
-}
-
 struct Page {
     browser: Client,
-    _driver: Server,
-    stack: Option<Server>,
+    _driver: Running,
+    stack: Running,
     _profile: tempfile::TempDir,
 }
 
 impl Page {
     async fn open(records_per_second: u32) -> Self {
-        let mut up = Command::new(env!("CARGO_BIN_EXE_retry-lab"));
-        up.args([
+        let mut up = lab([
             "up",
             "lag-ui",
             "no-retry-consumer",
@@ -86,13 +44,13 @@ impl Page {
         ] {
             up.args(["--set", setting]);
         }
-        let stack = Server::start(&mut up, "lag-ui on http://127.0.0.1:");
+        let stack = Running::start(&mut up);
+        let url = stack.url_after("lag-ui on http://127.0.0.1:");
         let profile = tempfile::tempdir().unwrap();
-        let driver = Server::start(
+        let driver = Running::start(
             Command::new("chromedriver")
                 .arg("--port=0")
                 .env("TMPDIR", profile.path()),
-            "successfully on port ",
         );
 
         // Chromium's sandbox does not start as root, which is what CI containers run as.
@@ -108,21 +66,17 @@ impl Page {
             .collect();
         let browser = ClientBuilder::new(HttpConnector::new())
             .capabilities(options)
-            .connect(&driver.url)
+            .connect(&driver.url_after("successfully on port "))
             .await
             .unwrap();
         let page = Self {
             browser,
             _driver: driver,
-            stack: Some(stack),
+            stack,
             _profile: profile,
         };
         page.until("the page loads", async || {
-            page.browser
-                .goto(&page.stack.as_ref().unwrap().url)
-                .await
-                .is_ok()
-                && page.text("#controls").await.contains("20")
+            page.browser.goto(&url).await.is_ok() && page.text("#controls").await.contains("20")
         })
         .await;
         page
@@ -262,7 +216,7 @@ async fn browser_outage_makes_no_retry_lose_records_while_infinite_catches_up() 
 #[tokio::test]
 #[ignore = "needs chromedriver: make test-browser"]
 async fn browser_controls_work_by_keyboard_and_updates_disturb_nothing() {
-    let mut page = Page::open(2).await;
+    let page = Page::open(2).await;
     let focused = "return document.activeElement.id || document.activeElement.ariaLabel";
 
     // A slider stays where it is held, and is sent when it is let go.
@@ -372,7 +326,7 @@ async fn browser_controls_work_by_keyboard_and_updates_disturb_nothing() {
     let foreign = "return performance.getEntriesByType('resource').filter(entry => !entry.name.startsWith(location.origin)).length";
     assert_eq!(page.run(foreign).await, 0);
 
-    page.stack = None;
+    page.stack.signal(Signal::SIGTERM);
     page.until("the page says that it is stale", async || {
         page.find("#offline").await.is_displayed().await.unwrap()
     })
