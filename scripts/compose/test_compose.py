@@ -49,14 +49,15 @@ class StackTest(unittest.TestCase):
             row = self.stack.wait_for_group(GROUPS[service], "a loss", lambda row: row["lost"])
             self.assertLessEqual(row["lost"], len(self.stack.events(service, "lost")))
 
-    def test_consumers_that_never_give_up_lose_nothing_and_catch_up(self):
+    def test_consumers_that_never_give_up_keep_up_and_lose_nothing(self):
+        """At 75% failures. The backoffs set the pace, and leave twice the producer's rate."""
         self.stack.wait_for_events(INFINITE, "call_failed")
         for service in (INFINITE, RESILIENT):
-            group = GROUPS[service]
-            self.stack.wait_for_group(group, "deliveries", lambda row: (row["delivered"] or 0) > 15)
-            # Whether it keeps up at 75% failures would depend on the machine's speed.
-            self.stack.set_faults(group, percent_of_error=0)
-            row = self.stack.wait_for_group(group, "little lag", lambda row: row["lag"] <= 5)
+            row = self.stack.wait_for_group(
+                GROUPS[service],
+                "30 deliveries and little lag",
+                lambda row: (row["delivered"] or 0) >= 30 and row["lag"] <= 5,
+            )
             self.assertEqual((row["lost"], row["unknown"]), (0, 0))
 
     def test_the_eviction_loop_goes_round_while_its_lag_grows(self):
