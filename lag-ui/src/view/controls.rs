@@ -84,40 +84,51 @@ pub(super) fn own_faults(scene: &Scene<'_>, group: &Group) -> Option<String> {
 }
 
 pub(super) fn describe(faults: &Faults) -> String {
+    let failing = |count: u64, noun| format!("{} failing", counted(count, noun));
     let parts = [
-        faults
-            .percent_of_error
-            .map(|percent| format!("{percent}% of calls fail")),
-        faults
-            .latency_ms
-            .map(|millis| format!("latency {millis} ms")),
-        faults
-            .failure_latency_ms
-            .map(|millis| format!("failures take {millis} ms")),
+        (faults.percent_of_error).map(|percent| format!("{percent}% of calls fail")),
+        faults.latency_ms.map(|ms| format!("latency {ms} ms")),
+        (faults.failure_latency_ms).map(|ms| format!("failures take {ms} ms")),
         faults.outage_ms.map(|millis| match millis {
             0 => "outage ended".to_owned(),
             _ => format!("outage of {}", duration(millis as i64)),
         }),
-        faults
-            .poison
-            .as_ref()
-            .map(|records| counted(records.len(), "poison record")),
-        faults
-            .poison_next
-            .filter(|&count| count > 0)
-            .map(|_| "the next record is poison".to_owned()),
-        faults
-            .fail_first_attempts
+        (faults.outage_status).map(|status| format!("an outage answers {status}")),
+        (faults.poison.as_ref()).map(|records| counted(records.len(), "poison record")),
+        (faults.poison_next > Some(0)).then(|| "the next record is poison".to_owned()),
+        faults.failing.as_ref().map(|ranges| {
+            let counts = ranges.iter().map(|range| range.count.map_or(1, u64::from));
+            failing(counts.sum(), "record")
+        }),
+        (faults.failing_keys.as_ref()).map(|keys| failing(keys.len() as u64, "key")),
+        (faults.failing_status).map(|status| format!("failing ones get {status}")),
+        (faults.fail_first_attempts)
             .map(|count| format!("each record fails {}", counted(count, "time"))),
-        faults
-            .percent_throttled
-            .map(|percent| format!("{percent}% get 429")),
-        faults
-            .retry_after_seconds
-            .map(|seconds| format!("Retry-After {seconds} s")),
-        faults
-            .percent_unanswered
-            .map(|percent| format!("{percent}% get no answer")),
+        faults.calls_per_second.map(|limit| match limit {
+            0 => "no rate limit".to_owned(),
+            _ => format!("at most {} a second", counted(limit, "call")),
+        }),
+        (faults.percent_throttled).map(|percent| format!("{percent}% get 429")),
+        (faults.retry_after_seconds).map(|seconds| format!("Retry-After {seconds} s")),
+        (faults.percent_unanswered).map(|percent| format!("{percent}% get no answer")),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn throttling_and_failing_records_are_described() {
+        let faults = serde_json::json!({
+            "failing": [{"partition": 0, "offset": 0, "count": 999}, {"partition": 1, "offset": 0}],
+            "failing_keys": ["a"],
+            "calls_per_second": 100,
+        });
+        assert_eq!(
+            describe(&serde_json::from_value(faults).unwrap()),
+            "1,000 records failing, 1 key failing, at most 100 calls a second"
+        );
+    }
 }

@@ -27,7 +27,7 @@ use crate::broker::{Broker, Cluster};
 use crate::output::Progress;
 use crate::process::STOP_GRACE;
 use crate::scenario::{Condition, Counts, Measure, Step, Target, Test};
-use crate::services::{MOCK, PRODUCER, PRODUCER_SERVICE};
+use crate::services::{MOCK, PRODUCER, PRODUCER_SERVICE, variables};
 
 /// What a run ended with.
 #[derive(Default)]
@@ -148,6 +148,10 @@ impl Lab<'_> {
                 let producer = self.stage.start_burst(count.0)?;
                 let has_ended = |lab: &Lab<'_>| !lab.stage.is_running(&producer);
                 return self.wait_until(self.plan.step_timeout, has_ended).await;
+            }
+            Step::KeyPrefix(prefix) => {
+                let variable = variables([("KEY_PREFIX", &prefix.0)]);
+                self.stage.producer.extend(variable);
             }
             Step::Start(target) if self.stage.is_running(target) => {
                 return Ok(Err(format!("{target} runs already")));

@@ -206,6 +206,11 @@ fn divide(time: Duration, speed: f64) -> Duration {
     Duration::from_millis(millis.max(u64::from(!time.is_zero()))).min(DAY)
 }
 
+/// To a whole rate, and a limit stays a limit.
+fn multiply(per_second: u32, speed: f64) -> u32 {
+    (f64::from(per_second) * speed).ceil() as u32
+}
+
 fn speed_up_step(step: &mut Step, speed: f64) {
     match step {
         Step::Outage(length) => length.0 = divide(length.0, speed),
@@ -214,6 +219,7 @@ fn speed_up_step(step: &mut Step, speed: f64) {
             faults.latency_ms = faults.latency_ms.map(faster);
             faults.failure_latency_ms = faults.failure_latency_ms.map(faster);
             faults.outage_ms = faults.outage_ms.map(faster);
+            faults.calls_per_second = faults.calls_per_second.map(|it| multiply(it, speed));
         }
         Step::Wait(condition) => {
             for test in &mut condition.0 {
@@ -233,6 +239,11 @@ fn speed_up_variables(service: &Service, variables: &mut Variables, speed: f64) 
         let scaled = match (name, value.parse::<Millis>(), value.parse::<Rate>()) {
             ("RECORDS_PER_SECOND", _, Ok(rate)) => {
                 format!("{:.4}", (rate.0 * speed).clamp(0.0002, 1e6))
+            }
+            ("CALLS_PER_SECOND", ..)
+                if let Ok(Count::<0, { u32::MAX as u64 }>(limit)) = value.parse() =>
+            {
+                multiply(limit as u32, speed).to_string()
             }
             // A real call takes its time at any speed, and must not time out by accident.
             ("SERVICE_TIMEOUT_MS", Ok(time), _) if !env.is_given(name) => {
@@ -280,6 +291,18 @@ mod tests {
             (["5000", "500", "3000"], 0)
         );
         assert_eq!(plan.producer["RECORDS_PER_SECOND"], "60.0000");
+    }
+
+    #[test]
+    fn speed_multiplies_the_services_limit() {
+        assert_eq!(
+            plan(&["CALLS_PER_SECOND=10"], 2.0).mock["CALLS_PER_SECOND"],
+            "20"
+        );
+        let mut step = toml::from_str("faults.calls_per_second = 1").unwrap();
+        speed_up_step(&mut step, 0.5);
+        speed_up_step(&mut step, 3.0);
+        assert_eq!(step.to_string(), "set faults calls_per_second=3");
     }
 
     #[test]

@@ -38,6 +38,8 @@ struct Actor {
 pub(super) struct Stage<'a> {
     pub(super) journal: Journal,
     pub(super) crashes: u64,
+    /// The plan's, with what the timeline has changed.
+    pub(super) producer: Variables,
     pub(super) member_logs: BTreeMap<Target, PathBuf>,
     pub(super) all_members_crashed: bool,
     plan: &'a Plan,
@@ -57,6 +59,7 @@ impl<'a> Stage<'a> {
         Ok(Self {
             journal: Journal::new(&plan.topic),
             crashes: 0,
+            producer: plan.producer.clone(),
             plan,
             broker,
             mock_address: "127.0.0.1:0".to_owned(),
@@ -92,7 +95,7 @@ impl<'a> Stage<'a> {
     /// A second producer, which writes `count` records as fast as it can and exits.
     pub(super) fn start_burst(&mut self, count: u64) -> Result<Target> {
         let target = Target(BURST.to_owned());
-        let mut command = self.own_service(&target, &PRODUCER_SERVICE, &self.plan.producer)?;
+        let mut command = self.own_service(&target, &PRODUCER_SERVICE, &self.producer)?;
         command
             .env("RECORD_COUNT", count.to_string())
             .env("RECORDS_PER_SECOND", "1000000");
@@ -103,7 +106,7 @@ impl<'a> Stage<'a> {
     pub(super) async fn start(&mut self, target: &Target) -> Result<()> {
         let mut command = match (target.0.as_str(), &self.plan.program) {
             (MOCK, _) => return self.start_mock().await.map(drop),
-            (PRODUCER, _) => self.own_service(target, &PRODUCER_SERVICE, &self.plan.producer)?,
+            (PRODUCER, _) => self.own_service(target, &PRODUCER_SERVICE, &self.producer)?,
             (_, Program::Service(service)) => {
                 self.own_service(target, service, &self.plan.member)?
             }

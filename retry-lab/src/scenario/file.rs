@@ -22,9 +22,12 @@ pub(super) fn read(path: &Path) -> Result<Scenario> {
         bytes.len() as u64 <= MOST_KIB * 1024,
         "{source} is too big: the limit for a scenario is {MOST_KIB} KiB"
     );
+    let line = |end| bytes[..end].split(|&byte| byte == b'\n').count();
+    let advice = "is not UTF-8 text: save it as UTF-8";
+    let text = str::from_utf8(&bytes)
+        .map_err(|error| anyhow!("{source}:{}: this {advice}", line(error.valid_up_to())))?;
     // UTF-16 without a byte order mark is valid UTF-8, full of NULs.
-    let text = str::from_utf8(&bytes).ok().filter(|it| !it.contains('\0'));
-    let text = text.context(format!("{source} is not UTF-8 text: save it as UTF-8"))?;
+    ensure!(!text.contains('\0'), "{source} {advice}");
     let name = path.file_stem().unwrap_or_default().to_string_lossy();
     parse(&name, &source, text)
 }

@@ -12,7 +12,7 @@ use std::fmt;
 use std::str::FromStr;
 
 pub(crate) use catalog::{built_in, load};
-use common::settings::{Count, Flag, clean};
+use common::settings::{Count, Flag, Name, clean};
 pub(crate) use condition::{Bound, Condition, Test, Time};
 pub(crate) use counts::{Counts, Measure};
 use mock_service::api::{Faults, Hold};
@@ -57,6 +57,8 @@ pub(crate) struct Scenario {
 pub(crate) enum Step {
     /// Writes so many records at once.
     Produce(Count<1, 1_000_000>),
+    /// For the producers that start from here on.
+    KeyPrefix(Name),
     Start(Target),
     /// SIGTERM, and waits for the exit.
     Stop(Target),
@@ -127,6 +129,7 @@ impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Produce(count) => write!(f, "produce {} records", count.0),
+            Self::KeyPrefix(Name(prefix)) => write!(f, "keys now begin with {prefix}"),
             Self::Start(target) => write!(f, "start {target}"),
             Self::Stop(target) => write!(f, "stop {target} (SIGTERM)"),
             Self::Kill(target) => write!(f, "kill {target} (SIGKILL)"),
