@@ -47,14 +47,10 @@ impl Book {
         let mut entry = self.take(record, call.version, call.at_ms);
         entry.attempts = entry.attempts.max(call.attempt);
         entry.in_flight = entry.in_flight.saturating_sub(1);
-        entry.accepted = entry
-            .accepted
-            .saturating_add(call.outcome.is_accepted().into());
+        let is_accepted = |call: &Call| call.outcome.is_accepted();
+        entry.accepted = entry.accepted.saturating_add(is_accepted(&call).into());
         if entry.calls.len() >= CALLS_KEPT {
-            let oldest_failure = entry
-                .calls
-                .iter()
-                .position(|call| !call.outcome.is_accepted());
+            let oldest_failure = entry.calls.iter().position(|call| !is_accepted(call));
             entry.calls.remove(oldest_failure.unwrap_or(1));
         }
         entry.calls.reserve_exact(1);
@@ -83,35 +79,20 @@ impl Book {
             self.versions.remove(&entry.record);
             self.dropped.version = self.dropped.version.max(entry.version);
             self.dropped.at_ms = self.dropped.at_ms.max(entry.changed_at_ms);
-            let highest = self
-                .dropped
-                .offsets
-                .entry(entry.record.partition)
-                .or_default();
-            *highest = entry.record.offset.max(*highest);
+            let RecordId { partition, offset } = entry.record;
+            let highest = self.dropped.offsets.entry(partition).or_default();
+            *highest = offset.max(*highest);
         }
     }
 
     fn take(&mut self, record: RecordId, version: u64, changed_at_ms: i64) -> RecordCalls {
-        match self
-            .versions
-            .get(&record)
-            .and_then(|old| self.by_version.remove(old))
-        {
-            Some(entry) => RecordCalls {
-                version,
-                changed_at_ms,
-                ..entry
-            },
-            None => RecordCalls {
-                record,
-                version,
-                changed_at_ms,
-                attempts: 0,
-                accepted: 0,
-                in_flight: 0,
-                calls: Vec::new(),
-            },
+        let old_version = self.versions.get(&record);
+        let old = old_version.and_then(|version| self.by_version.remove(version));
+        RecordCalls {
+            record,
+            version,
+            changed_at_ms,
+            ..old.unwrap_or_default()
         }
     }
 

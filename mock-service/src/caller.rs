@@ -3,7 +3,7 @@
 use axum::http::HeaderMap;
 
 use crate::api::RecordId;
-use crate::limits::{MAX_GROUP_BYTES, MAX_PARTITIONS, MAX_TOPIC_BYTES, OverLimit};
+use crate::limits::{MAX_PARTITIONS, MAX_TOPIC_BYTES, OverLimit, check_group};
 
 const BAD_KEY_CHARS_KEPT: usize = 300;
 
@@ -25,18 +25,11 @@ impl Caller {
         default_group: &str,
     ) -> Result<Self, OverLimit> {
         let text = |name| {
-            headers
-                .get(name)
-                .filter(|value| !value.is_empty())
-                .map(|value| String::from_utf8_lossy(value.as_bytes()))
+            let value = headers.get(name).filter(|value| !value.is_empty())?;
+            Some(String::from_utf8_lossy(value.as_bytes()))
         };
         let (group, key) = (text("x-consumer-group"), text("idempotency-key"));
-        if group
-            .as_ref()
-            .is_some_and(|name| name.len() > MAX_GROUP_BYTES)
-        {
-            return Err(OverLimit::GroupName);
-        }
+        check_group(group.as_deref())?;
         let parsed = key.as_deref().and_then(parse_key);
         Ok(Self {
             group: group.as_deref().unwrap_or(default_group).to_owned(),

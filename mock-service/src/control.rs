@@ -13,7 +13,7 @@ use crate::Mock;
 use crate::api::{
     FaultChange, FaultState, Faults, Hold, LedgerPage, LedgerQuery, LedgerSummary, now_ms,
 };
-use crate::limits::{MAX_GROUP_BYTES, OverLimit};
+use crate::limits::{OverLimit, check_group};
 use crate::web::Refusal;
 
 type Answer<T> = Result<Json<T>, Refusal>;
@@ -41,23 +41,14 @@ impl<S: Sync> FromRequestParts<S> for Scope {
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Refusal> {
         let Query(scope) = Query::<Scope>::try_from_uri(&parts.uri)?;
-        if scope
-            .group
-            .as_ref()
-            .is_some_and(|name| name.len() > MAX_GROUP_BYTES)
-        {
-            return Err(OverLimit::GroupName.into());
-        }
+        check_group(scope.group.as_deref())?;
         Ok(scope)
     }
 }
 
 async fn faults(State(mock): State<Mock>) -> Json<FaultState> {
     let state = mock.lock();
-    Json(FaultState {
-        held: state.holds.held(),
-        ..state.faults.state(Instant::now())
-    })
+    Json(state.faults.state(state.holds.held(), Instant::now()))
 }
 
 async fn set_faults(
@@ -67,25 +58,31 @@ async fn set_faults(
 ) -> Answer<FaultState> {
     let Json(change) = body?;
     let text = serde_json::to_string(&change).unwrap_or_default();
-    let change = FaultChange {
-        at_ms: now_ms(),
-        group: group.clone(),
-        faults: Some(change),
-    };
-    mock.lock().faults.change(change, Instant::now())?;
+    change_faults(&mock, group.clone(), Some(change))?;
     tracing::info!(event = "faults_changed", group, faults = %text, "faults changed");
     Ok(faults(mock).await)
 }
 
 async fn reset_faults(mock: State<Mock>, scope: Scope) -> Answer<FaultState> {
-    let change = FaultChange {
-        at_ms: now_ms(),
-        group: scope.group.clone(),
-        faults: None,
-    };
-    mock.lock().faults.change(change, Instant::now())?;
+    change_faults(&mock, scope.group.clone(), None)?;
     tracing::info!(event = "faults_reset", group = scope.group, "faults reset");
     Ok(release(mock, scope).await)
+}
+
+fn change_faults(
+    mock: &Mock,
+    group: Option<String>,
+    faults: Option<Faults>,
+) -> Result<(), OverLimit> {
+    let at_ms = now_ms();
+    mock.lock().faults.change(
+        FaultChange {
+            at_ms,
+            group,
+            faults,
+        },
+        Instant::now(),
+    )
 }
 
 async fn hold(

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use crate::api::{FaultChange, FaultState, Faults, RecordId};
+use crate::api::{FaultChange, FaultState, Faults, HeldCall, RecordId};
 use crate::limits::{MAX_GROUPS, MAX_LISTED_RECORDS, OverLimit, check_list};
 
 const CHANGES_KEPT: usize = 100;
@@ -65,23 +65,14 @@ impl FaultBoard {
     }
 
     fn reset(&mut self, group: Option<&str>) {
-        let scope = |faults| Scope {
-            faults,
-            outage_ends: None,
-        };
         let is_reset = |name: &String| group.is_none_or(|group| group == name);
         self.groups.retain(|name, _| !is_reset(name));
         for name in self.failing_groups.iter().filter(|name| is_reset(name)) {
-            self.groups.insert(
-                name.clone(),
-                scope(Faults {
-                    percent_of_error: Some(100.0),
-                    ..Faults::default()
-                }),
-            );
+            let scope = self.groups.entry(name.clone()).or_default();
+            scope.faults.percent_of_error = Some(100.0);
         }
         if group.is_none() {
-            self.all = scope(self.initial.clone());
+            (self.all.faults, self.all.outage_ends) = (self.initial.clone(), None);
         }
     }
 
@@ -135,29 +126,21 @@ impl FaultBoard {
     }
 
     pub(crate) fn of(&self, group: &str, now: Instant) -> Faults {
-        self.view(self.groups.get_key_value(group), now)
-            .of(Some(group))
-    }
-
-    pub(crate) fn state(&self, now: Instant) -> FaultState {
-        FaultState {
-            changes: self.changes.iter().cloned().collect(),
-            ..self.view(&self.groups, now)
+        match self.groups.get(group) {
+            Some(own) => own.at(now).over(&self.all.at(now)),
+            None => self.all.at(now),
         }
     }
 
-    fn view<'a>(
-        &self,
-        groups: impl IntoIterator<Item = (&'a String, &'a Scope)>,
-        now: Instant,
-    ) -> FaultState {
+    pub(crate) fn state(&self, held: Vec<HeldCall>, now: Instant) -> FaultState {
+        let groups = self.groups.iter();
         FaultState {
             all: self.all.at(now),
             groups: groups
-                .into_iter()
-                .map(|(name, scope)| (name.clone(), scope.at(now)))
+                .map(|(name, own)| (name.clone(), own.at(now)))
                 .collect(),
-            ..FaultState::default()
+            held,
+            changes: self.changes.iter().cloned().collect(),
         }
     }
 }

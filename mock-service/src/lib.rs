@@ -102,11 +102,8 @@ pub async fn run(env: &Env, listener: TcpListener, shutdown: Shutdown) -> anyhow
     let ledger = match &settings.ledger_dir {
         None => Ledger::in_memory(max_records, now_ms()),
         Some(Name(folder)) => {
-            Ledger::in_folder(Path::new(folder), max_records, now_ms()).map_err(|error| {
-                env.refuse(
-                    "LEDGER_DIR",
-                    format!("cannot keep the ledger there: {error}"),
-                )
+            Ledger::in_folder(Path::new(folder), max_records, now_ms()).map_err(|why| {
+                env.refuse("LEDGER_DIR", format!("cannot keep the ledger there: {why}"))
             })?
         }
     };
@@ -130,9 +127,8 @@ pub async fn run(env: &Env, listener: TcpListener, shutdown: Shutdown) -> anyhow
         seed: settings.seed.map(|seed| seed.0),
         default_group: settings
             .default_group
-            .map(|name| name.0)
-            .unwrap_or_default()
-            .into(),
+            .map(|name| name.0.into())
+            .unwrap_or_default(),
         allowed_hosts: Arc::new(allowed_hosts.clone()),
     };
 

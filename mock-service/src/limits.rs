@@ -6,7 +6,7 @@ use crate::web::Refusal;
 
 pub(crate) const MAX_RECORD_BYTES: usize = 16 * 1024 * 1024;
 pub(crate) const MAX_GROUPS: usize = 200;
-pub(crate) const MAX_GROUP_BYTES: usize = 1024;
+const MAX_GROUP_BYTES: usize = 1024;
 pub(crate) const MAX_LISTED_RECORDS: usize = 1000;
 pub(crate) const MAX_HOLDS: usize = 100;
 pub(crate) const MAX_PARTITIONS: i32 = 100_000;
@@ -27,6 +27,11 @@ pub(crate) enum OverLimit {
     ListedRecords,
     #[error("{MAX_HOLDS} holds are already set: release them with DELETE /holds")]
     Holds,
+}
+
+pub(crate) fn check_group(name: Option<&str>) -> Result<(), OverLimit> {
+    let fits = name.unwrap_or_default().len() <= MAX_GROUP_BYTES;
+    fits.then_some(()).ok_or(OverLimit::GroupName)
 }
 
 pub(crate) fn check_list(list: impl IntoIterator) -> Result<(), OverLimit> {

@@ -16,7 +16,7 @@ use crate::ledger::Ticket;
 use crate::limits::MAX_RECORD_BYTES;
 use crate::web::{self, Refusal};
 
-/// How long a withheld answer keeps a caller with no time-out waiting.
+/// How long a withheld answer keeps a caller with no timeout waiting.
 const LONGEST_SILENCE: Duration = Duration::from_secs(600);
 
 /// Writes the outcome to the ledger when dropped. The server drops a handler whose caller has

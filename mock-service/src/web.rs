@@ -1,13 +1,12 @@
 //! What the HTTP servers share: serving, refusing, and keeping other sites out.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::rejection::{BytesRejection, JsonRejection, QueryRejection};
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
@@ -34,12 +33,8 @@ impl From<String> for Names {
         let names = text
             .split(',')
             .map(|name| clean(name).trim_matches(['"', '\'']));
-        Self(
-            names
-                .filter(|name| !name.is_empty())
-                .map(str::to_owned)
-                .collect(),
-        )
+        let names = names.filter(|name| !name.is_empty());
+        Self(names.map(str::to_owned).collect())
     }
 }
 
@@ -106,25 +101,19 @@ pub async fn serve(
 
 /// Keeps other sites' pages away from `routes`, and bounds their bodies.
 pub fn guard(routes: Router, allowed_hosts: Names) -> Router {
-    async fn check(State(allowed): State<Arc<Names>>, request: Request, next: Next) -> Response {
+    async fn check(State(allowed): State<Names>, request: Request, next: Next) -> Response {
         match objection(request.headers(), request.method().is_safe(), &allowed) {
             Some(why) => Refusal(StatusCode::FORBIDDEN, why).into_response(),
             None => next.run(request).await,
         }
     }
-    routes
-        .layer(middleware::from_fn_with_state(
-            Arc::new(allowed_hosts),
-            check,
-        ))
-        .layer(DefaultBodyLimit::max(MAX_CONTROL_BYTES))
+    let checked = routes.layer(middleware::from_fn_with_state(allowed_hosts, check));
+    checked.layer(DefaultBodyLimit::max(MAX_CONTROL_BYTES))
 }
 
 /// Why a request may come from another site's page, if it may.
 pub fn objection(headers: &HeaderMap, only_reads: bool, allowed_hosts: &Names) -> Option<String> {
-    let host = headers
-        .get(header::HOST)
-        .map(|host| host.to_str().unwrap_or_default());
+    let host = text_of(headers, "host");
     if let Some(host) = host.filter(|host| !is_ours(host, allowed_hosts)) {
         return Some(format!(
             "the host {host:?} is not this server's: add its name to ALLOWED_HOSTS"
@@ -136,18 +125,20 @@ pub fn objection(headers: &HeaderMap, only_reads: bool, allowed_hosts: &Names) -
 
 /// Whether a browser sent this request for a page of another origin.
 pub fn is_cross_site(headers: &HeaderMap) -> bool {
-    let text = |name| {
-        headers
-            .get(name)
-            .map(|value| value.to_str().unwrap_or_default())
-    };
-    match (text("sec-fetch-site"), text("origin")) {
+    match (
+        text_of(headers, "sec-fetch-site"),
+        text_of(headers, "origin"),
+    ) {
         (Some(site), _) if !matches!(site, "same-origin" | "none") => true,
         (_, Some(origin)) => origin
             .split_once("://")
-            .is_none_or(|(_, host)| Some(host) != text("host")),
+            .is_none_or(|(_, host)| Some(host) != text_of(headers, "host")),
         _ => false,
     }
+}
+
+fn text_of<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    Some(headers.get(name)?.to_str().unwrap_or_default())
 }
 
 /// A site can point a name of its own at 127.0.0.1 and so become this server's origin. It cannot
@@ -162,11 +153,7 @@ fn is_ours(host: &str, allowed_hosts: &Names) -> bool {
         || [".localhost", ".local", ".internal"]
             .iter()
             .any(|suffix| name.ends_with(suffix))
-        || allowed_hosts
-            .0
-            .iter()
-            .filter_map(|host| name_of(host))
-            .any(|allowed| allowed == name)
+        || (allowed_hosts.0.iter()).any(|host| name_of(host).as_ref() == Some(&name))
 }
 
 #[cfg(test)]

@@ -20,19 +20,13 @@ struct Budget {
 }
 
 impl Budget {
-    /// records per poll × ((retries + 1) × call time + waits)
+    /// records per poll × ((retries + 1) × call time + waits). Each time is at most a day.
     fn worst_case(&self, calls: u32) -> Duration {
-        (self
-            .call
-            .saturating_mul(calls)
-            .saturating_add(self.waits(calls)))
-        .saturating_mul(self.records)
+        (self.call * calls + self.waits(calls)).saturating_mul(self.records)
     }
 
     fn waits(&self, calls: u32) -> Duration {
-        self.wait_after_failure
-            .saturating_mul(calls)
-            .saturating_add(self.backoff.saturating_mul(calls - 1))
+        self.wait_after_failure * calls + self.backoff * (calls - 1)
     }
 
     fn is_safe(&self) -> bool {
@@ -45,11 +39,8 @@ impl Budget {
         let Some(calls) = self.retries.calls() else {
             return "a record is retried without end".to_owned();
         };
-        let mut sum = format!(
-            "{calls} call{} × {}",
-            if calls == 1 { "" } else { "s" },
-            Short(self.call)
-        );
+        let plural = if calls == 1 { "" } else { "s" };
+        let mut sum = format!("{calls} call{plural} × {}", Short(self.call));
         if !self.waits(calls).is_zero() {
             sum = format!("{sum} + {} of waits", Short(self.waits(calls)));
         }
@@ -62,16 +53,11 @@ impl Budget {
 
     fn safe_retries(&self) -> String {
         let room = self.max_poll_interval.saturating_sub(self.worst_case(1));
-        let per_retry =
-            (self.call + self.wait_after_failure + self.backoff).saturating_mul(self.records);
-        match room
-            .as_nanos()
-            .checked_sub(1)
-            .map(|room| room.checked_div(per_retry.as_nanos()))
-        {
-            None => "not even 0 retries are safe".to_owned(),
-            Some(None) => "calls take no time, so any limit is safe".to_owned(),
-            Some(Some(retries)) => format!("at most {retries} retries are safe"),
+        let per_retry = (self.call + self.wait_after_failure + self.backoff) * self.records;
+        match (room.as_nanos(), per_retry.as_nanos()) {
+            (0, _) => "not even 0 retries are safe".to_owned(),
+            (_, 0) => "calls take no time, so any limit is safe".to_owned(),
+            (room, per_retry) => format!("at most {} retries are safe", (room - 1) / per_retry),
         }
     }
 }
@@ -86,11 +72,8 @@ pub fn log_poll_budget(settings: &ConsumerSettings, service: &Service) {
         backoff: settings.retry_backoff,
         max_poll_interval: settings.max_poll_interval,
     };
-    let (sum, limit, safe) = (
-        budget.sum(),
-        Short(budget.max_poll_interval),
-        budget.safe_retries(),
-    );
+    let (sum, safe) = (budget.sum(), budget.safe_retries());
+    let limit = Short(budget.max_poll_interval);
     if budget.is_safe() {
         info!(
             event = "poll_budget",
@@ -142,6 +125,21 @@ mod tests {
             [Retries::AtMost(13), Retries::AtMost(14), Retries::Endless].map(is_safe),
             [true, false, false]
         );
+    }
+
+    #[test]
+    fn the_largest_settings_do_not_overflow() {
+        let day = Duration::from_secs(86_400);
+        let budget = Budget {
+            records: 100_000,
+            retries: Retries::AtMost(i32::MAX as u32),
+            call: day,
+            wait_after_failure: day,
+            backoff: day,
+            max_poll_interval: day,
+        };
+        assert!(!budget.is_safe() && budget.sum().contains("2147483648 calls"));
+        assert_eq!(budget.safe_retries(), "not even 0 retries are safe");
     }
 
     #[test]

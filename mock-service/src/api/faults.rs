@@ -147,17 +147,23 @@ pub struct FaultState {
     pub changes: Vec<FaultChange>,
 }
 
+impl Faults {
+    /// A group's own faults over those of `all` groups. Its poison adds to theirs.
+    pub(crate) fn over(&self, all: &Self) -> Self {
+        let lists = all.poison.iter().chain(&self.poison);
+        let poison = Some(lists.flatten().copied().collect());
+        Self {
+            poison,
+            ..self.or(all)
+        }
+    }
+}
+
 impl FaultState {
     /// The faults that a group's calls meet; `None` asks for those of all groups.
     pub fn of(&self, group: Option<&str>) -> Faults {
-        let Some(own) = group.and_then(|group| self.groups.get(group)) else {
-            return self.all.clone();
-        };
-        let lists = self.all.poison.iter().chain(&own.poison);
-        Faults {
-            poison: Some(lists.flatten().copied().collect()),
-            ..own.or(&self.all)
-        }
+        let own = group.and_then(|group| self.groups.get(group));
+        own.map_or_else(|| self.all.clone(), |own| own.over(&self.all))
     }
 }
 

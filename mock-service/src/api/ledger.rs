@@ -42,7 +42,7 @@ pub struct Call {
 }
 
 /// One group's calls for one record.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RecordCalls {
     pub record: RecordId,
     /// The ledger's version when this last changed.

@@ -15,7 +15,9 @@ pub use ledger::{
 use serde::{Deserialize, Serialize};
 
 /// A record's place in its topic.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 #[serde(deny_unknown_fields)]
 pub struct RecordId {
     #[serde(deserialize_with = "lenient::partition")]
