@@ -1,8 +1,7 @@
-//! What every service shares: settings, logging, shutdown, client set-up and the service call.
+//! What a lesson needs and does not teach: settings, logging, shutdown, client set-up and the service call.
 //!
-//! Nothing here decides what happens to a failed record. That is each lesson's own loop.
+//! Nothing here polls, stores, commits, pauses, seeks or retries. That is each lesson's own loop.
 
-pub mod attempts;
 pub mod kafka;
 pub mod logging;
 mod process;

@@ -6,6 +6,7 @@ use std::time::SystemTime;
 
 use serde::Deserialize;
 use tracing::field::{Field, Visit};
+use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::fmt::format::Writer;
@@ -13,6 +14,19 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
 use crate::settings::{BadSetting, Choice, Env, Name};
+
+/// Notes from a service's start that the text log leaves out, unless it is at the debug level.
+/// That leaves three lines before the first record: the settings, a lesson's warning, the partitions.
+const START_DETAILS: [&str; 6] = [
+    "advice",
+    "group_settings",
+    "properties",
+    "start_position",
+    "topic_created",
+    "topic_ready",
+];
+/// librdkafka's warning for each offset file that has no commit yet, which is such a note too.
+const EMPTY_OFFSET_FILE: &str = "non-readable offset file";
 
 #[derive(Deserialize)]
 struct Settings {
@@ -30,10 +44,7 @@ enum Format {
 /// Logging starts even if its own settings are bad, so that the error can be told.
 pub(crate) fn init(env: &Env) -> anyhow::Result<()> {
     let chosen = read(env);
-    let (filter, json) = match &chosen {
-        Ok((filter, json)) => (filter.clone(), *json),
-        Err(_) => (EnvFilter::new("info"), false),
-    };
+    let (filter, json) = (chosen.as_ref().cloned()).unwrap_or((EnvFilter::new("info"), false));
     let builder = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .log_internal_errors(false);
@@ -56,19 +67,12 @@ fn read(env: &Env) -> Result<(EnvFilter, bool), BadSetting> {
         .rust_log
         .map_or_else(|| "info".to_owned(), |name| name.0);
     // A bare word that is no level would be taken as a module's name, and silence everything.
-    let is_misspelt_level = !directives.contains(['=', ',', '_', ':'])
-        && directives
-            .parse::<tracing::level_filters::LevelFilter>()
-            .is_err();
+    let is_misspelt_level =
+        !directives.contains(['=', ',', '_', ':']) && directives.parse::<LevelFilter>().is_err();
     let filter = EnvFilter::try_new(&directives).ok().filter(|_| !is_misspelt_level).ok_or_else(|| {
         env.refuse("RUST_LOG", "expected error, warn, info, debug, trace or off, or a list like info,librdkafka=debug")
     })?;
-    Ok((
-        filter,
-        settings
-            .log_format
-            .is_some_and(|format| format.0 == Format::Json),
-    ))
+    Ok((filter, settings.log_format == Some(Choice(Format::Json))))
 }
 
 /// Whether standard output is a terminal whose user has not set `NO_COLOR`.
@@ -105,20 +109,21 @@ where
     ) -> fmt::Result {
         let mut line = Line::default();
         event.record(&mut line);
+        let level = *event.metadata().level();
+        let is_detail = (line.is_start_detail && level == Level::INFO)
+            || line.message.contains(EMPTY_OFFSET_FILE);
+        if is_detail && LevelFilter::current() < Level::DEBUG {
+            return Ok(());
+        }
         let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         write!(writer, "{} ", now.get(11..19).unwrap_or_default())?;
-        let level = *event.metadata().level();
         match (writer.has_ansi_escapes(), level) {
             (true, Level::ERROR) => write!(writer, "\x1b[31m{level:5}\x1b[0m ")?,
             (true, Level::WARN) => write!(writer, "\x1b[33m{level:5}\x1b[0m ")?,
             _ => write!(writer, "{level:5} ")?,
         }
-        let Line { message, fields } = line;
-        writeln!(
-            writer,
-            "{}",
-            printable(format!("{message:26} {fields}").trim_end())
-        )
+        let text = format!("{:26} {}", line.message, line.fields);
+        writeln!(writer, "{}", printable(text.trim_end()))
     }
 }
 
@@ -126,9 +131,15 @@ where
 struct Line {
     message: String,
     fields: String,
+    is_start_detail: bool,
 }
 
 impl Visit for Line {
+    fn record_str(&mut self, field: &Field, value: &str) {
+        self.is_start_detail |= field.name() == "event" && START_DETAILS.contains(&value);
+        self.record_debug(field, &value);
+    }
+
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
         match field.name() {
             "message" => self.message = format!("{value:?}"),

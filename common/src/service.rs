@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::error::Error as _;
 use std::pin::Pin;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use rdkafka::Message;
 use reqwest::header::RETRY_AFTER;
@@ -14,8 +14,7 @@ use tokio::runtime::Handle;
 use tracing::warn;
 
 use crate::Shutdown;
-use crate::attempts::Attempts;
-use crate::settings::{Env, Flag, HttpUrl, Millis, Name, Percent, Retries};
+use crate::settings::{Env, Flag, HttpUrl, Millis, Name, Percent};
 use crate::time::{Short, Timer};
 
 pub const DEFAULTS: &[(&str, &str)] = &[
@@ -88,12 +87,9 @@ impl Service {
     /// Waits for the service to listen, so that a slow start does not count as an outage.
     pub async fn wait_until_up(&self) {
         let url = &self.settings.kafka_external_service_url.0;
-        let address = format!(
-            "{}:{}",
-            url.host_str().unwrap_or_default(),
-            url.port().unwrap_or(80)
-        );
-        let mut reminder = Timer::now_and_every(Duration::from_secs(30));
+        let (host, port) = (url.host_str().unwrap_or_default(), url.port().unwrap_or(80));
+        let address = format!("{host}:{port}");
+        let mut reminder = Timer::for_waiting();
         let until_up = async {
             while let Err(error) = tokio::net::TcpStream::connect(&address).await {
                 if reminder.is_due() {
@@ -135,13 +131,12 @@ impl Service {
 
     /// One call for `record`, blocking the thread as a poll loop does.
     pub fn call(&self, record: &impl Message) -> Result<(), CallError> {
-        Handle::current().block_on(self.send(
-            record.topic(),
-            record.partition(),
-            record.offset(),
-            record.key(),
-            record.payload(),
-        ))
+        Handle::current().block_on(self.call_async(record))
+    }
+
+    pub async fn call_async(&self, record: &impl Message) -> Result<(), CallError> {
+        let (topic, partition, offset) = (record.topic(), record.partition(), record.offset());
+        (self.send(topic, partition, offset, record.key(), record.payload())).await
     }
 
     /// One call for the record with this place, key and value.
@@ -157,22 +152,15 @@ impl Service {
             if self.is_simulated() {
                 return self.simulate().await;
             }
-            let mut request = self
-                .request(topic, partition, offset)
-                .body(value.unwrap_or_default().to_vec());
+            let mut request = self.request(topic, partition, offset);
             if let Some(key) = key.filter(|key| fits_a_header(key)) {
                 request = request.header("X-Record-Key", key);
             }
-            let result = self.judge(
-                request
-                    .timeout(self.settings.service_timeout_ms.0)
-                    .send()
-                    .await,
-            );
+            let request = request.body(value.unwrap_or_default().to_vec());
+            let result = self.judge(request.timeout(self.longest_call()).send().await);
             if result.is_err() {
-                self.shutdown
-                    .run_until_cancelled(tokio::time::sleep(self.wait_after_failure()))
-                    .await;
+                let wait = tokio::time::sleep(self.wait_after_failure());
+                self.shutdown.run_until_cancelled(wait).await;
             }
             result
         };
@@ -186,41 +174,6 @@ impl Service {
         }
     }
 
-    /// For the lessons that are not about retrying. Returns false if the shutdown came first.
-    pub async fn call_with_retries(
-        &self,
-        record: &impl Message,
-        retries: Retries,
-        backoff: Duration,
-    ) -> bool {
-        let mut attempts = Attempts::new(record, retries);
-        while !self.shutdown.is_cancelled() {
-            attempts.count();
-            match self
-                .send(
-                    record.topic(),
-                    record.partition(),
-                    record.offset(),
-                    record.key(),
-                    record.payload(),
-                )
-                .await
-            {
-                Ok(()) => attempts.log_delivered(),
-                Err(failure) if attempts.any_left() || self.shutdown.is_cancelled() => {
-                    attempts.log_failed("retrying", &failure, None);
-                    self.shutdown
-                        .run_until_cancelled(tokio::time::sleep(backoff))
-                        .await;
-                    continue;
-                }
-                Err(failure) => attempts.log_skipped(&failure, false),
-            }
-            return true;
-        }
-        false
-    }
-
     /// Starts a call for `record` that stalls before its body, so the service can never accept it.
     pub fn start_stalled_call(&self, record: &impl Message) {
         if !self.is_simulated() {
@@ -230,32 +183,22 @@ impl Service {
     }
 
     fn request(&self, topic: &str, partition: i32, offset: i64) -> RequestBuilder {
-        (self
-            .http
-            .post(self.settings.kafka_external_service_url.0.clone()))
-        .header("Idempotency-Key", format!("{topic}-{partition}-{offset}"))
-        .header(
-            "X-Consumer-Group",
-            self.settings.kafka_group_id.0.as_bytes(),
-        )
+        let url = self.settings.kafka_external_service_url.0.clone();
+        let group = self.settings.kafka_group_id.0.as_bytes();
+        (self.http.post(url))
+            .header("Idempotency-Key", format!("{topic}-{partition}-{offset}"))
+            .header("X-Consumer-Group", group)
     }
 
     fn judge(&self, answer: reqwest::Result<Response>) -> Result<(), CallError> {
         match answer {
             Ok(response) if response.status().is_success() => Ok(()),
-            Ok(response) => {
-                let retry_after = response
-                    .headers()
-                    .get(RETRY_AFTER)
-                    .and_then(|value| parse_retry_after(value.to_str().ok()?));
-                Err(CallError::Refused {
-                    status: response.status(),
-                    retry_after,
-                })
-            }
-            Err(error) if error.is_timeout() => {
-                Err(CallError::TimedOut(self.settings.service_timeout_ms.0))
-            }
+            Ok(response) => Err(CallError::Refused {
+                status: response.status(),
+                retry_after: (response.headers().get(RETRY_AFTER))
+                    .and_then(|value| parse_retry_after(value.to_str().ok()?)),
+            }),
+            Err(error) if error.is_timeout() => Err(CallError::TimedOut(self.longest_call())),
             Err(error) => {
                 // The root cause is short, and does not repeat a URL that may hold a secret.
                 let error = error.without_url();
@@ -271,11 +214,9 @@ impl Service {
 
     async fn simulate(&self) -> Result<(), CallError> {
         tokio::time::sleep(self.settings.duration_sleep_service_fail.0).await;
-        let fails = rand::random_bool(self.settings.kafka_external_percentage_failures.0 / 100.0);
-        if fails {
-            Err(CallError::Simulated)
-        } else {
-            Ok(())
+        match rand::random_bool(self.settings.kafka_external_percentage_failures.0 / 100.0) {
+            true => Err(CallError::Simulated),
+            false => Ok(()),
         }
     }
 }
@@ -287,20 +228,11 @@ fn fits_a_header(key: &[u8]) -> bool {
 
 /// `Retry-After` holds seconds or a date.
 fn parse_retry_after(value: &str) -> Option<Duration> {
-    let until_date = || {
-        Some(
-            httpdate::parse_http_date(value)
-                .ok()?
-                .duration_since(std::time::SystemTime::now())
-                .unwrap_or_default(),
-        )
-    };
-    value
-        .trim()
-        .parse()
-        .ok()
-        .map(Duration::from_secs)
-        .or_else(until_date)
+    if let Ok(seconds) = value.trim().parse() {
+        return Some(Duration::from_secs(seconds));
+    }
+    let date = httpdate::parse_http_date(value).ok()?;
+    Some(date.duration_since(SystemTime::now()).unwrap_or_default())
 }
 
 struct StalledBody;

@@ -15,20 +15,24 @@ pub struct Timer {
 }
 
 impl Timer {
+    fn new(first: Duration, interval: Duration) -> Self {
+        let due = Instant::now() + first;
+        Self { interval, due }
+    }
+
     /// First due after one interval.
     pub fn every(interval: Duration) -> Self {
-        Self {
-            interval,
-            due: Instant::now() + interval,
-        }
+        Self::new(interval, interval)
     }
 
     /// First due at once: lets a message through, and then holds its repeats back.
     pub fn now_and_every(interval: Duration) -> Self {
-        Self {
-            interval,
-            due: Instant::now(),
-        }
+        Self::new(Duration::ZERO, interval)
+    }
+
+    /// For saying what a service waits for. Services that start together wait a little, unsaid.
+    pub fn for_waiting() -> Self {
+        Self::new(Duration::from_secs(5), Duration::from_secs(30))
     }
 
     /// If so, the next interval starts now.

@@ -1,7 +1,7 @@
 //! # Lesson: pause, rewind, keep polling, resume
 //!
 //! - **What it does:** after a failed call it pauses, seeks back to the failed record and polls on.
-//!   Those polls come back empty, and are the backoff. Then it resumes, and Kafka hands the record over again.
+//!   Those polls come back empty, and are the backoff. Then it resumes, and a poll returns the record again.
 //! - **What it guarantees:** no record is lost, order is kept, and it is never evicted, however
 //!   long the outage: there is a poll between any two calls.
 //! - **How it fails:** a record that can never succeed blocks its partition for good.
@@ -14,16 +14,13 @@ use std::process::ExitCode;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use common::Shutdown;
-use common::attempts::Attempts;
-use common::kafka::{
-    self, ConsumerSettings, Context, Hooks, Member, POLL_TIMEOUT, lock, log_commit, offset_list,
-};
+use common::kafka::{self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, lock, offset_list};
 use common::service::{self, Service};
 use common::settings::{Choice, Defaults, Env};
 use common::time::Timer;
-use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, Rebalance};
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
 use rdkafka::{Message, Offset};
 use serde::Deserialize;
 use tracing::warn;
@@ -66,98 +63,128 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     let service = Service::new(env, shutdown)?;
     settings.block_until_stack_is_up(&service, shutdown)?;
 
-    let topic = &settings.topic.name;
-    let consumer = Member::join_with(&settings, Backoffs::default())?;
-    let backoffs = consumer.hooks();
+    let backoffs = Mutex::default();
+    let log = ConsumerLog::new(&settings);
+    let consumer: BaseConsumer<Context> = settings
+        .with_small_fetches()
+        // Both are on by default: `poll` would store each offset before its record is worked on,
+        // and a timer would commit it. This loop does both itself.
+        .set("enable.auto.offset.store", "false")
+        .set("enable.auto.commit", "false")
+        .create_with_context(Context { log, backoffs })
+        .context(kafka::BAD_CONFIG)?;
+    consumer.subscribe(&[&settings.topic.name])?;
+    kafka::run_then_close(consumer, |consumer| {
+        consume(consumer, scope, &settings, &service, shutdown)
+    })
+}
+
+fn consume(
+    consumer: &BaseConsumer<Context>,
+    scope: Scope,
+    settings: &ConsumerSettings,
+    service: &Service,
+    shutdown: &Shutdown,
+) -> Result<()> {
+    let (Context { log, backoffs }, topic) = (&**consumer.context(), &settings.topic.name);
     let to_pause = |partition: i32| match scope {
         Scope::All => consumer.assignment(),
         Scope::Partition => offset_list(topic, [(partition, 0)]),
     };
-    let mut failing: BTreeMap<i32, Attempts> = BTreeMap::new();
+    // By partition: the offset whose call failed last, and which attempt that was.
+    let mut failing: BTreeMap<i32, (i64, u64)> = BTreeMap::new();
     let mut commit_timer = Timer::every(settings.commit_interval);
     while !shutdown.is_cancelled() {
+        let now = Instant::now();
+        let timeout = lock(backoffs)
+            .values()
+            .fold(POLL_TIMEOUT, |shortest, &end| shortest.min(end - now));
         // While paused this returns nothing, and still tells the group that the loop is alive.
-        if let Some(record) = consumer.poll(backoffs.poll_timeout())? {
-            let (partition, offset) = (record.partition(), record.offset());
-            let earlier = failing
-                .remove(&partition)
-                .filter(|attempts| attempts.offset() == offset);
-            let mut attempts = earlier.unwrap_or_else(|| Attempts::new(&record, settings.retries));
-            attempts.count();
-            let next_offset = match service.call(&record) {
-                Ok(()) => {
-                    attempts.log_delivered();
-                    offset + 1
-                }
-                Err(failure) if attempts.any_left() || shutdown.is_cancelled() => {
-                    attempts.log_failed("pausing", &failure, None);
-                    consumer.pause(&to_pause(partition)?)?;
-                    // Back to the failed record itself. There may be no earlier success to go back to.
-                    consumer.seek(topic, partition, Offset::Offset(offset), SEEK_TIMEOUT)?;
-                    backoffs.start(partition, settings.retry_backoff);
-                    failing.insert(partition, attempts);
-                    // Stored too: with no commit at all, the next owner would go by the reset strategy.
-                    offset
-                }
-                // Only with a KAFKA_NUMBER_RETRY other than -1.
-                Err(failure) => {
-                    attempts.log_skipped(&failure, consumer.is_evicted());
-                    offset + 1
-                }
-            };
-            consumer.store_offsets(&offset_list(topic, [(partition, next_offset)])?)?;
+        let polled = consumer.poll(timeout);
+        log.polled();
+        match polled {
+            Some(Ok(record)) => {
+                let (partition, offset) = (record.partition(), record.offset());
+                let attempt = match failing.remove(&partition) {
+                    Some((failed, attempt)) if failed == offset => attempt + 1,
+                    _ => 1,
+                };
+                let next_offset = match service.call(&record) {
+                    Ok(()) => {
+                        log.delivered(&record, attempt);
+                        offset + 1
+                    }
+                    Err(error)
+                        if settings.retries.are_left_after(attempt) || shutdown.is_cancelled() =>
+                    {
+                        log.failed(&record, attempt, &error, "pausing", None);
+                        consumer.pause(&to_pause(partition)?)?;
+                        // Back to the failed record itself. There may be no earlier success to go back to.
+                        consumer.seek(topic, partition, Offset::Offset(offset), SEEK_TIMEOUT)?;
+                        lock(backoffs).insert(partition, Instant::now() + settings.retry_backoff);
+                        failing.insert(partition, (offset, attempt));
+                        // Stored too: with no commit at all, the next owner would go by the reset strategy.
+                        offset
+                    }
+                    // Only with a KAFKA_NUMBER_RETRY other than -1.
+                    Err(error) => {
+                        log.skipped(&record, attempt, &error, consumer.assignment_lost());
+                        offset + 1
+                    }
+                };
+                // The next record to read, as it is: `store_offset` adds 1, and `store_offsets` does not.
+                consumer.store_offsets(&offset_list(topic, [(partition, next_offset)])?)?;
+            }
+            // The client gets over most errors by itself, such as a broker's restart.
+            Some(Err(error)) => kafka::fail_if_fatal(consumer, &error)?,
+            None => {}
         }
-        for partition in backoffs.take_ended() {
+        for (partition, _) in lock(backoffs).extract_if(.., |_, end| *end <= Instant::now()) {
             consumer.resume(&to_pause(partition)?)?;
             // Any request wakes the fetcher, which a resume alone leaves asleep for up to a second.
             _ = consumer.fetch_watermarks(topic, partition, POLL_TIMEOUT);
         }
         if commit_timer.is_due() {
-            log_commit(&consumer, consumer.commit_consumer_state(CommitMode::Sync));
+            commit(consumer);
         }
     }
-    log_commit(&consumer, consumer.commit_consumer_state(CommitMode::Sync));
+    commit(consumer);
     Ok(())
 }
 
-/// When the backoff of each failing partition ends.
-#[derive(Default)]
-struct Backoffs(Mutex<BTreeMap<i32, Instant>>);
-
-impl Backoffs {
-    fn start(&self, partition: i32, backoff: Duration) {
-        lock(&self.0).insert(partition, Instant::now() + backoff);
-    }
-
-    fn poll_timeout(&self) -> Duration {
-        let first_end = lock(&self.0).values().min().copied();
-        first_end.map_or(POLL_TIMEOUT, |end| {
-            end.saturating_duration_since(Instant::now())
-                .min(POLL_TIMEOUT)
-        })
-    }
-
-    fn take_ended(&self) -> Vec<i32> {
-        let mut backoffs = lock(&self.0);
-        let ended = backoffs.extract_if(.., |_, end| *end <= Instant::now());
-        ended.map(|(partition, _)| partition).collect()
-    }
+/// Sends the stored offsets to the broker. If it refuses, they stay stored for the next commit.
+fn commit(consumer: &BaseConsumer<Context>) {
+    let result = consumer.commit_consumer_state(CommitMode::Sync);
+    consumer.context().log.commit(consumer, result);
 }
 
-impl Hooks for Backoffs {
-    /// A pause outlives a rebalance: a partition that left and came back would stay silent.
-    /// So every backoff ends here. The rewind is done, and the failed record comes again.
-    fn before_rebalance(&self, consumer: &BaseConsumer<Context<Self>>, _: &Rebalance<'_>) {
-        lock(&self.0).clear();
-        if let Err(error) = consumer
-            .assignment()
-            .and_then(|partitions| consumer.resume(&partitions))
-        {
+struct Context {
+    log: ConsumerLog,
+    /// When the backoff of each failing partition ends.
+    backoffs: Mutex<BTreeMap<i32, Instant>>,
+}
+
+// Only sends librdkafka's lines to the log. An empty `impl ClientContext` would do.
+common::impl_client_context!(Context, ConsumerLog);
+
+impl ConsumerContext for Context {
+    /// Runs inside `poll`, while the old assignment still holds.
+    fn pre_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
+        // A pause outlives a rebalance: a partition that left and came back would stay silent.
+        // So every backoff ends here. The rewind is done, and the failed record comes again.
+        lock(&self.backoffs).clear();
+        if let Err(error) = consumer.assignment().and_then(|all| consumer.resume(&all)) {
+            let error = error.to_string();
             warn!(
                 event = "resume_failed",
-                error = error.to_string(),
-                "cannot resume before the rebalance"
+                error, "cannot resume before the rebalance"
             );
         }
+        // Without this commit the next owner repeats the work since the last one. But a lost
+        // partition may have its next owner already, whose work a commit could undo.
+        if matches!(rebalance, Rebalance::Revoke(_)) && !consumer.assignment_lost() {
+            commit(consumer);
+        }
+        self.log.rebalance(consumer, rebalance);
     }
 }

@@ -8,16 +8,18 @@
 //! - **What to change:** `KAFKA_NUMBER_RETRY`. At 75% failures, N retries lose 0.75^(N + 1) of the records.
 
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use common::Shutdown;
-use common::attempts::Attempts;
-use common::kafka::{self, ConsumerSettings, Member, log_commit, log_poll_budget};
+use common::kafka::{
+    self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, log_poll_budget, partitions_of,
+};
 use common::service::{self, Service};
 use common::settings::{Defaults, Env};
 use common::time::{Timer, sleep};
-use rdkafka::Message;
-use rdkafka::consumer::{CommitMode, Consumer};
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
+use rdkafka::message::{Message, OwnedMessage};
 
 pub const DEFAULTS: Defaults = &[
     kafka::DEFAULTS,
@@ -41,36 +43,105 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     log_poll_budget(&settings, &service);
     settings.block_until_stack_is_up(&service, shutdown)?;
 
-    let consumer = Member::join(&settings)?;
+    let log = ConsumerLog::new(&settings);
+    let consumer: BaseConsumer<Context> = settings
+        .with_small_fetches()
+        // Both are on by default: `poll` would store each offset before its record is worked on,
+        // and a timer would commit it. This loop does both itself.
+        .set("enable.auto.offset.store", "false")
+        .set("enable.auto.commit", "false")
+        .create_with_context(Context { log })
+        .context(kafka::BAD_CONFIG)?;
+    consumer.subscribe(&[&settings.topic.name])?;
+    kafka::run_then_close(consumer, |consumer| {
+        consume(consumer, &settings, &service, shutdown)
+    })
+}
+
+fn consume(
+    consumer: &BaseConsumer<Context>,
+    settings: &ConsumerSettings,
+    service: &Service,
+    shutdown: &Shutdown,
+) -> Result<()> {
+    let log = &consumer.context().log;
     let mut commit_timer = Timer::every(settings.commit_interval);
     'polling: while !shutdown.is_cancelled() {
         // The clock of max.poll.interval.ms starts here, and runs through all of these records.
-        for record in consumer.poll_records(settings.max_poll_records)? {
-            let mut attempts = Attempts::new(&record, settings.retries);
-            loop {
+        for record in poll_up_to(consumer, settings.max_poll_records)? {
+            for attempt in 1.. {
                 if shutdown.is_cancelled() {
                     break 'polling;
                 }
-                attempts.count();
                 match service.call(&record) {
-                    Ok(()) => break attempts.log_delivered(),
+                    Ok(()) => log.delivered(&record, attempt),
                     // Not stored, so the next start reads it again.
                     Err(_) if shutdown.is_cancelled() => break 'polling,
-                    Err(failure) if attempts.any_left() => {
-                        attempts.log_failed("retrying", &failure, Some(consumer.since_poll()));
+                    Err(error) if settings.retries.are_left_after(attempt) => {
+                        log.failed(&record, attempt, &error, "retrying", Some(log.since_poll()));
                         sleep(settings.retry_backoff, shutdown);
+                        continue;
                     }
-                    Err(failure) => break attempts.log_skipped(&failure, consumer.is_evicted()),
+                    Err(error) => log.skipped(&record, attempt, &error, consumer.assignment_lost()),
                 }
+                break;
             }
-            // Delivered or given up: the offset cannot tell the two apart.
+            // Delivered or given up: the offset cannot tell the two apart. `store_offset` adds 1,
+            // as a commit names the next record to read. `store_offsets` and `commit` do not.
             consumer.store_offset(record.topic(), record.partition(), record.offset())?;
         }
         // After an eviction this is refused. The next poll joins again, at the old commit.
         if commit_timer.is_due() {
-            log_commit(&consumer, consumer.commit_consumer_state(CommitMode::Sync));
+            commit(consumer);
         }
     }
-    log_commit(&consumer, consumer.commit_consumer_state(CommitMode::Sync));
+    commit(consumer);
     Ok(())
+}
+
+/// Up to `most` records that are ready, as one `poll` of the Java client returns them.
+fn poll_up_to(consumer: &BaseConsumer<Context>, most: usize) -> Result<Vec<OwnedMessage>> {
+    let (mut records, mut timeout) = (Vec::new(), POLL_TIMEOUT);
+    while records.len() < most {
+        let polled = consumer.poll(timeout);
+        consumer.context().log.polled();
+        match polled {
+            Some(Ok(record)) => records.push(record.detach()),
+            // The client gets over most errors by itself, such as a broker's restart.
+            Some(Err(error)) => kafka::fail_if_fatal(consumer, &error)?,
+            None => {
+                // That poll may have run a revoke. The next owner reads those records again.
+                let owned = partitions_of(&consumer.assignment()?);
+                records.retain(|record| owned.contains(&record.partition()));
+                break;
+            }
+        }
+        timeout = Duration::ZERO;
+    }
+    Ok(records)
+}
+
+/// Sends the stored offsets to the broker. If it refuses, they stay stored for the next commit.
+fn commit(consumer: &BaseConsumer<Context>) {
+    let result = consumer.commit_consumer_state(CommitMode::Sync);
+    consumer.context().log.commit(consumer, result);
+}
+
+struct Context {
+    log: ConsumerLog,
+}
+
+// Only sends librdkafka's lines to the log. An empty `impl ClientContext` would do.
+common::impl_client_context!(Context, ConsumerLog);
+
+impl ConsumerContext for Context {
+    /// Runs inside `poll`, while the old assignment still holds.
+    fn pre_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
+        // Without this commit the next owner repeats the work since the last one. But a lost
+        // partition may have its next owner already, whose work a commit could undo.
+        if matches!(rebalance, Rebalance::Revoke(_)) && !consumer.assignment_lost() {
+            commit(consumer);
+        }
+        self.log.rebalance(consumer, rebalance);
+    }
 }

@@ -8,14 +8,13 @@
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use common::Shutdown;
-use common::kafka::{self, ConsumerSettings, Member, POLL_TIMEOUT, log_commit};
+use common::kafka::{self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT};
 use common::service::{self, Service};
-use common::settings::{Defaults, Env};
+use common::settings::{Defaults, Env, Retries};
 use common::time::Timer;
-use common::{attempts::Attempts, settings::Retries};
-use rdkafka::consumer::{CommitMode, Consumer};
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
 
 pub const DEFAULTS: Defaults = &[
     kafka::DEFAULTS,
@@ -40,26 +39,77 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     let service = Service::new(env, shutdown)?;
     settings.block_until_stack_is_up(&service, shutdown)?;
 
-    let consumer = Member::join(&settings)?;
+    let log = ConsumerLog::new(&settings);
+    let consumer: BaseConsumer<Context> = settings
+        .with_small_fetches()
+        // Both are on by default: `poll` would store each offset before its record is worked on,
+        // and a timer would commit it. This loop does both itself.
+        .set("enable.auto.offset.store", "false")
+        .set("enable.auto.commit", "false")
+        .create_with_context(Context { log })
+        .context(kafka::BAD_CONFIG)?;
+    consumer.subscribe(&[&settings.topic.name])?;
+    kafka::run_then_close(consumer, |consumer| {
+        consume(consumer, &settings, &service, shutdown)
+    })
+}
+
+fn consume(
+    consumer: &BaseConsumer<Context>,
+    settings: &ConsumerSettings,
+    service: &Service,
+    shutdown: &Shutdown,
+) -> Result<()> {
+    let log = &consumer.context().log;
     let mut commit_timer = Timer::every(settings.commit_interval);
     while !shutdown.is_cancelled() {
-        if let Some(record) = consumer.poll(POLL_TIMEOUT)? {
-            let mut attempts = Attempts::new(&record, settings.retries);
-            attempts.count();
-            match service.call(&record) {
-                Ok(()) => attempts.log_delivered(),
-                // Not stored, so the next start reads it again.
-                Err(_) if shutdown.is_cancelled() => break,
-                Err(failure) => attempts.log_skipped(&failure, consumer.is_evicted()),
+        let polled = consumer.poll(POLL_TIMEOUT);
+        log.polled();
+        match polled {
+            Some(Ok(record)) => {
+                match service.call(&record) {
+                    Ok(()) => log.delivered(&record, 1),
+                    // Not stored, so the next start reads it again.
+                    Err(_) if shutdown.is_cancelled() => break,
+                    Err(error) => log.skipped(&record, 1, &error, consumer.assignment_lost()),
+                }
+                // Stores the record's offset + 1, which says "everything before this is done".
+                // Kafka has no way to say "except that one", so a failed record is gone.
+                consumer.store_offset_from_message(&record)?;
             }
-            // An offset says "everything before this is done". Kafka has no way to say
-            // "except that one", so a failed record is gone once this is committed.
-            consumer.store_offset_from_message(&record)?;
+            // The client gets over most errors by itself, such as a broker's restart.
+            Some(Err(error)) => kafka::fail_if_fatal(consumer, &error)?,
+            None => {}
         }
         if commit_timer.is_due() {
-            log_commit(&consumer, consumer.commit_consumer_state(CommitMode::Sync));
+            commit(consumer);
         }
     }
-    log_commit(&consumer, consumer.commit_consumer_state(CommitMode::Sync));
+    commit(consumer);
     Ok(())
+}
+
+/// Sends the stored offsets to the broker. If it refuses, they stay stored for the next commit.
+fn commit(consumer: &BaseConsumer<Context>) {
+    let result = consumer.commit_consumer_state(CommitMode::Sync);
+    consumer.context().log.commit(consumer, result);
+}
+
+struct Context {
+    log: ConsumerLog,
+}
+
+// Only sends librdkafka's lines to the log. An empty `impl ClientContext` would do.
+common::impl_client_context!(Context, ConsumerLog);
+
+impl ConsumerContext for Context {
+    /// Runs inside `poll`, while the old assignment still holds.
+    fn pre_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
+        // Without this commit the next owner repeats the work since the last one. But a lost
+        // partition may have its next owner already, whose work a commit could undo.
+        if matches!(rebalance, Rebalance::Revoke(_)) && !consumer.assignment_lost() {
+            commit(consumer);
+        }
+        self.log.rebalance(consumer, rebalance);
+    }
 }

@@ -9,21 +9,21 @@
 //! - **What to change:** `KAFKA_MAX_POLL_INTERVAL_MS=90000` or `KAFKA_NUMBER_RETRY=13` ends the
 //!   evictions, and then every record is lost instead. The cure is in `consumer-infinite`.
 
-mod rounds;
-
 use std::collections::BTreeMap;
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use common::Shutdown;
-use common::attempts::Attempts;
-use common::kafka::{self, ConsumerSettings, Member, log_commit, log_poll_budget, offset_list};
+use common::kafka::{
+    self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, log_poll_budget, offset_list, partitions_of,
+};
 use common::service::{self, Service};
 use common::settings::{Defaults, Env};
 use common::time::{Timer, sleep};
-use rdkafka::Message;
-use rdkafka::consumer::{CommitMode, Consumer};
-use rounds::Rounds;
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
+use rdkafka::message::{Message, OwnedMessage};
+use tracing::warn;
 
 pub const DEFAULTS: Defaults = &[
     kafka::DEFAULTS,
@@ -51,64 +51,145 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     log_poll_budget(&settings, &service);
     settings.block_until_stack_is_up(&service, shutdown)?;
 
-    let mut rounds = Rounds::default();
-    while !shutdown.is_cancelled() {
+    // For the log alone: the record that each partition was last on.
+    let mut tried = BTreeMap::new();
+    for round in (1..).take_while(|_| !shutdown.is_cancelled()) {
         // All that a new consumer knows is the group's commit, and that has not moved.
-        let consumer = Member::join(&settings)?;
-        rounds.begin();
-        consume_until_evicted(&consumer, &settings, &service, &mut rounds, shutdown)?;
+        let log = ConsumerLog::new(&settings);
+        let consumer: BaseConsumer<Context> = settings
+            .with_small_fetches()
+            // Both are on by default: `poll` would store each offset before its record is worked on,
+            // and a timer would commit it. This loop does both itself.
+            .set("enable.auto.offset.store", "false")
+            .set("enable.auto.commit", "false")
+            .create_with_context(Context { log })
+            .context(kafka::BAD_CONFIG)?;
+        consumer.subscribe(&[&settings.topic.name])?;
+        kafka::run_then_close(consumer, |consumer| {
+            consume_until_evicted(consumer, &settings, &service, shutdown, round, &mut tried)
+        })?;
     }
     Ok(())
 }
 
 fn consume_until_evicted(
-    consumer: &Member,
+    consumer: &BaseConsumer<Context>,
     settings: &ConsumerSettings,
     service: &Service,
-    rounds: &mut Rounds,
     shutdown: &Shutdown,
+    round: u64,
+    tried: &mut BTreeMap<i32, i64>,
 ) -> Result<()> {
+    let log = &consumer.context().log;
     let mut commit_timer = Timer::every(settings.commit_interval);
+    let mut is_new = round > 1;
     'polling: while !shutdown.is_cancelled() {
+        let records = poll_up_to(consumer, settings.max_poll_records)?;
+        if let Some(first) = records.first() {
+            let (partition, offset) = (first.partition(), first.offset());
+            let is_same = tried.insert(partition, offset) == Some(offset);
+            match (std::mem::take(&mut is_new), is_same) {
+                (true, true) => warn!(
+                    event = "same_record",
+                    partition, offset, round, "new consumer, same record"
+                ),
+                (true, false) => warn!(
+                    event = "new_consumer",
+                    partition, offset, round, "new consumer, back at the group's commit"
+                ),
+                (false, _) => {}
+            }
+        }
         let mut next_offsets = BTreeMap::new();
-        for record in rounds.poll_records(consumer, settings.max_poll_records)? {
-            let mut attempts = Attempts::new(&record, settings.retries);
+        for record in records {
             // No poll in here. Heartbeats go on in the background, but they only show that the
             // process lives. That it makes progress is shown by polling.
-            loop {
+            for attempt in 1.. {
                 if shutdown.is_cancelled() {
                     break 'polling;
                 }
-                attempts.count();
                 match service.call(&record) {
-                    Ok(()) => break attempts.log_delivered(),
+                    Ok(()) => log.delivered(&record, attempt),
+                    // Not stored, so the next start reads it again.
                     Err(_) if shutdown.is_cancelled() => break 'polling,
-                    Err(failure) if attempts.any_left() => {
-                        attempts.log_failed("retrying", &failure, Some(consumer.since_poll()));
+                    Err(error) if settings.retries.are_left_after(attempt) => {
+                        log.failed(&record, attempt, &error, "retrying", Some(log.since_poll()));
                         sleep(settings.retry_backoff, shutdown);
+                        continue;
                     }
-                    Err(failure) => break attempts.log_skipped(&failure, consumer.is_evicted()),
+                    Err(error) => log.skipped(&record, attempt, &error, consumer.assignment_lost()),
                 }
+                break;
             }
+            // A commit names the next record to read. `store_offset` adds that 1; `commit` does not.
             consumer.store_offset(record.topic(), record.partition(), record.offset())?;
             next_offsets.insert(record.partition(), record.offset() + 1);
         }
-        if commit_timer.is_due() || consumer.is_evicted() {
+        // librdkafka has left the group, from a thread of its own. This commit comes too late.
+        if consumer.assignment_lost() && !next_offsets.is_empty() {
             // Explicit offsets reach the broker, which refuses a member that it no longer knows.
             // Under group.protocol=consumer it would take them, so there librdkafka must refuse.
-            let result = if consumer.is_evicted() && !settings.uses_consumer_protocol() {
-                consumer.commit(
-                    &offset_list(&settings.topic.name, next_offsets)?,
-                    CommitMode::Sync,
-                )
-            } else {
-                consumer.commit_consumer_state(CommitMode::Sync)
+            let offsets = offset_list(&settings.topic.name, next_offsets)?;
+            let result = match kafka::uses_consumer_protocol(&settings.config) {
+                false => consumer.commit(&offsets, CommitMode::Sync),
+                true => consumer.commit_consumer_state(CommitMode::Sync),
             };
-            if !log_commit(consumer, result) && consumer.is_evicted() {
+            let is_refused = result.is_err();
+            log.commit(consumer, result);
+            if is_refused {
                 return Ok(());
             }
+        } else if commit_timer.is_due() {
+            commit(consumer);
         }
     }
-    log_commit(consumer, consumer.commit_consumer_state(CommitMode::Sync));
+    commit(consumer);
     Ok(())
+}
+
+/// Up to `most` records that are ready, as one `poll` of the Java client returns them.
+fn poll_up_to(consumer: &BaseConsumer<Context>, most: usize) -> Result<Vec<OwnedMessage>> {
+    let (mut records, mut timeout) = (Vec::new(), POLL_TIMEOUT);
+    while records.len() < most {
+        let polled = consumer.poll(timeout);
+        consumer.context().log.polled();
+        match polled {
+            Some(Ok(record)) => records.push(record.detach()),
+            // The client gets over most errors by itself, such as a broker's restart.
+            Some(Err(error)) => kafka::fail_if_fatal(consumer, &error)?,
+            None => {
+                // That poll may have run a revoke. The next owner reads those records again.
+                let owned = partitions_of(&consumer.assignment()?);
+                records.retain(|record| owned.contains(&record.partition()));
+                break;
+            }
+        }
+        timeout = Duration::ZERO;
+    }
+    Ok(records)
+}
+
+/// Sends the stored offsets to the broker. If it refuses, they stay stored for the next commit.
+fn commit(consumer: &BaseConsumer<Context>) {
+    let result = consumer.commit_consumer_state(CommitMode::Sync);
+    consumer.context().log.commit(consumer, result);
+}
+
+struct Context {
+    log: ConsumerLog,
+}
+
+// Only sends librdkafka's lines to the log. An empty `impl ClientContext` would do.
+common::impl_client_context!(Context, ConsumerLog);
+
+impl ConsumerContext for Context {
+    /// Runs inside `poll`, while the old assignment still holds.
+    fn pre_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
+        // Without this commit the next owner repeats the work since the last one. But a lost
+        // partition may have its next owner already, whose work a commit could undo.
+        if matches!(rebalance, Rebalance::Revoke(_)) && !consumer.assignment_lost() {
+            commit(consumer);
+        }
+        self.log.rebalance(consumer, rebalance);
+    }
 }

@@ -15,21 +15,20 @@ mod batches;
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
-use batches::{Batches, Place};
+use anyhow::{Context as _, Result, bail};
+use batches::{Batch, Batches, Done, Place};
 use common::Shutdown;
 use common::kafka::{
-    self, ConsumerSettings, Context, Hooks, Member, POLL_TIMEOUT, lock, log_commit, offset_list,
-    partitions_of,
+    self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, lock, offset_list, partitions_of,
 };
 use common::service::{self, Service};
 use common::settings::{BadSetting, Choice, Defaults, Env};
 use common::time::Timer;
-use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, Rebalance};
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
 use rdkafka::{Message, Offset, TopicPartitionList};
 use serde::Deserialize;
 use tracing::{info, warn};
@@ -68,7 +67,7 @@ enum Guard {
 
 impl Guard {
     /// The whole lesson: may the offset of a record that was read at `place` be stored now?
-    fn admits(self, place: Place, owned: &Ownership) -> bool {
+    fn admits(self, place: Place, owned: &Context) -> bool {
         match self {
             Self::None => true,
             Self::OwnedPartitions => owned.epoch_of(place.partition).is_some(),
@@ -95,55 +94,128 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     let env = &env.or("KAFKA_GROUP_ID", default_group(env)?);
     let settings = ConsumerSettings::read(env)?;
     let service = Service::new(env, shutdown)?;
-    let mut batches = Batches::new(env, &settings, &service)?;
+    let batches = Batches::new(env)?;
     settings.block_until_stack_is_up(&service, shutdown)?;
 
-    let consumer = Member::join_with(&settings, Ownership::default())?;
-    let mut commit_timer = Timer::every(settings.commit_interval);
+    let (epochs, assignments) = Default::default();
+    let log = ConsumerLog::new(&settings);
+    let consumer: BaseConsumer<Context> = settings
+        .with_small_fetches()
+        // Both are on by default: `poll` would store each offset before its record is worked on,
+        // and a timer would commit it. This loop does both itself.
+        .set("enable.auto.offset.store", "false")
+        .set("enable.auto.commit", "false")
+        .create_with_context(Context {
+            log,
+            epochs,
+            assignments,
+        })
+        .context(kafka::BAD_CONFIG)?;
+    consumer.subscribe(&[&settings.topic.name])?;
+    let worker = Arc::new(Worker {
+        context: Arc::clone(consumer.context()),
+        settings,
+        service,
+        shutdown: shutdown.clone(),
+    });
+    kafka::run_then_close(consumer, |consumer| {
+        consume(consumer, guard, batches, &worker)
+    })
+}
+
+fn consume(
+    consumer: &BaseConsumer<Context>,
+    guard: Guard,
+    mut batches: Batches,
+    worker: &Arc<Worker>,
+) -> Result<()> {
+    let (context, topic) = (consumer.context(), &worker.settings.topic.name);
+    let mut commit_timer = Timer::every(worker.settings.commit_interval);
     let mut is_paused = false;
-    while !shutdown.is_cancelled() {
+    while !worker.shutdown.is_cancelled() {
         // Rebalances run in here, while the batches work on.
-        if let Some(record) = consumer.poll(POLL_TIMEOUT)? {
-            let epoch = consumer
-                .hooks()
-                .epoch_of(record.partition())
-                .unwrap_or_default();
-            batches.add(&record, epoch);
-            // No room for more: pause, because to stop polling would end in an eviction.
-            if batches.are_full() {
-                consumer.pause(&consumer.assignment()?)?;
-                is_paused = true;
+        let polled = consumer.poll(POLL_TIMEOUT);
+        context.log.polled();
+        match polled {
+            Some(Ok(record)) => {
+                let epoch = context.epoch_of(record.partition()).unwrap_or_default();
+                batches.add(&record, epoch);
+                // No room for more: pause, because to stop polling would end in an eviction.
+                if batches.are_full() {
+                    consumer.pause(&consumer.assignment()?)?;
+                    is_paused = true;
+                }
             }
+            // The client gets over most errors by itself, such as a broker's restart.
+            Some(Err(error)) => kafka::fail_if_fatal(consumer, &error)?,
+            None => {}
         }
         // Oldest first, or a commit would pass the records of a batch that is still at work.
         while let Some(batch) = batches.take_oldest_if_done() {
-            store_and_commit(&consumer, &settings.topic.name, &batch, guard)?;
+            store_and_commit(consumer, topic, &batch, guard)?;
         }
-        batches.start_if_ready();
+        batches.start_if_ready(|batch| Arc::clone(worker).work(batch));
         if is_paused && !batches.are_full() {
             consumer.resume(&consumer.assignment()?)?;
             is_paused = false;
         }
         // Makes up for a batch's commit that was refused in the middle of a rebalance.
         if commit_timer.is_due() {
-            log_commit(&consumer, consumer.commit_consumer_state(CommitMode::Sync));
+            commit(consumer);
         }
     }
-    for batch in batches.finish_calls_in_flight() {
-        store_and_commit(&consumer, &settings.topic.name, &batch, guard)?;
+    while let Some(batch) = batches.wait_for_oldest() {
+        store_and_commit(consumer, topic, &batch, guard)?;
     }
     Ok(())
 }
 
+/// What the task of each batch needs.
+struct Worker {
+    context: Arc<Context>,
+    settings: ConsumerSettings,
+    service: Service,
+    shutdown: Shutdown,
+}
+
+impl Worker {
+    async fn work(self: Arc<Self>, batch: Batch) -> Done {
+        let (log, retries) = (&self.context.log, self.settings.retries);
+        let mut places = Vec::new();
+        for (record, place) in batch {
+            for attempt in 1.. {
+                if self.shutdown.is_cancelled() {
+                    return Done::CutShort(places);
+                }
+                match self.service.call_async(&record).await {
+                    Ok(()) => log.delivered(&record, attempt),
+                    Err(error)
+                        if retries.are_left_after(attempt) || self.shutdown.is_cancelled() =>
+                    {
+                        log.failed(&record, attempt, &error, "retrying", None);
+                        let backoff = tokio::time::sleep(self.settings.retry_backoff);
+                        self.shutdown.run_until_cancelled(backoff).await;
+                        continue;
+                    }
+                    Err(error) => log.skipped(&record, attempt, &error, false),
+                }
+                break;
+            }
+            places.push(place);
+        }
+        Done::Whole(places)
+    }
+}
+
 fn store_and_commit(
-    consumer: &Member<Ownership>,
+    consumer: &BaseConsumer<Context>,
     topic: &str,
     batch: &[Place],
     guard: Guard,
 ) -> Result<()> {
     let (admitted, stale): (Vec<Place>, Vec<Place>) = batch
         .iter()
-        .partition(|&&place| guard.admits(place, consumer.hooks()));
+        .partition(|&&place| guard.admits(place, consumer.context()));
     if !stale.is_empty() {
         warn!(
             event = "stale_work_dropped",
@@ -151,6 +223,7 @@ fn store_and_commit(
             "read before a rebalance: not stored, the new owner repeats them"
         );
     }
+    // A commit names the next record to read. Unlike `store_offset`, `store_offsets` does not add the 1.
     let next_offsets: BTreeMap<i32, i64> = admitted
         .iter()
         .map(|place| (place.partition, place.offset + 1))
@@ -163,23 +236,20 @@ fn store_and_commit(
     let stored = consumer.store_offsets(&offsets);
     // If any partition is still ours the call returns Ok, and the error is on the element.
     for element in offsets.elements() {
-        let error = |error| {
-            anyhow!(
-                "cannot store the offset of partition {}: {}",
-                element.partition(),
-                kafka::describe(&error)
-            )
-        };
-        element.error().map_err(error)?;
+        if let Err(error) = element.error() {
+            let (partition, error) = (element.partition(), kafka::describe(&error));
+            bail!("cannot store the offset of partition {partition}: {error}");
+        }
     }
     stored?;
 
     let before = consumer.committed_offsets(offsets.clone(), Duration::from_secs(1));
     // The broker checks that this member is in the group, but not that the offsets move forward.
-    if log_commit(consumer, consumer.commit(&offsets, CommitMode::Sync)) {
-        before
-            .iter()
-            .for_each(|before| log_if_backwards(before, &offsets));
+    let result = consumer.commit(&offsets, CommitMode::Sync);
+    let is_committed = result.is_ok();
+    consumer.context().log.commit(consumer, result);
+    if is_committed && let Ok(before) = before {
+        log_if_backwards(&before, &offsets);
     }
     Ok(())
 }
@@ -200,38 +270,52 @@ fn log_if_backwards(before: &TopicPartitionList, after: &TopicPartitionList) {
     }
 }
 
-/// The partitions that this member owns, each with the number of the assignment that brought it.
-#[derive(Default)]
-struct Ownership {
+/// Sends the stored offsets to the broker. If it refuses, they stay stored for the next commit.
+fn commit(consumer: &BaseConsumer<Context>) {
+    let result = consumer.commit_consumer_state(CommitMode::Sync);
+    consumer.context().log.commit(consumer, result);
+}
+
+struct Context {
+    log: ConsumerLog,
+    /// The partitions that this member owns, each with the number of the assignment that brought it.
     epochs: Mutex<BTreeMap<i32, u64>>,
     assignments: AtomicU64,
 }
 
-impl Ownership {
+impl Context {
     fn epoch_of(&self, partition: i32) -> Option<u64> {
         lock(&self.epochs).get(&partition).copied()
     }
 }
 
-impl Hooks for Ownership {
-    fn before_rebalance(&self, consumer: &BaseConsumer<Context<Self>>, rebalance: &Rebalance<'_>) {
-        let mut epochs = lock(&self.epochs);
+// Only sends librdkafka's lines to the log. An empty `impl ClientContext` would do.
+common::impl_client_context!(Context, ConsumerLog);
+
+impl ConsumerContext for Context {
+    /// Runs inside `poll`, while the old assignment still holds.
+    fn pre_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
         match rebalance {
             Rebalance::Assign(list) => {
                 let epoch = self.assignments.fetch_add(1, Relaxed) + 1;
-                epochs.extend(
-                    partitions_of(list)
-                        .into_iter()
-                        .map(|partition| (partition, epoch)),
-                );
+                for partition in partitions_of(list) {
+                    lock(&self.epochs).insert(partition, epoch);
+                }
             }
             Rebalance::Revoke(list) => {
-                let revoked = partitions_of(list);
-                epochs.retain(|partition, _| !revoked.contains(partition));
+                for partition in partitions_of(list) {
+                    lock(&self.epochs).remove(&partition);
+                }
                 // A pause outlives the revoke, and would silence the partition when it comes back.
                 _ = consumer.resume(list);
             }
             Rebalance::Error(_) => {}
         }
+        // Without this commit the next owner repeats the work since the last one. But a lost
+        // partition may have its next owner already, whose work a commit could undo.
+        if matches!(rebalance, Rebalance::Revoke(_)) && !consumer.assignment_lost() {
+            commit(consumer);
+        }
+        self.log.rebalance(consumer, rebalance);
     }
 }

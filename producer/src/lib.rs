@@ -8,10 +8,9 @@ use anyhow::{Context, Result, ensure};
 use common::Shutdown;
 use common::kafka::{self, ClientLog, Topic, set_default};
 use common::settings::{Count, Defaults, Env, Name, Rate};
-use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::Message;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::producer::{BaseRecord, DeliveryResult, Producer, ProducerContext, ThreadedProducer};
-use rdkafka::{ClientContext, Message};
 use serde::Deserialize;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{info, warn};
@@ -56,10 +55,13 @@ async fn run(env: Env, shutdown: Shutdown) -> Result<()> {
     let mut next = 0;
     loop {
         topic.ensure(&config, Duration::ZERO, &shutdown).await?;
-        let receipts = Receipts::new(settings.records_per_second);
+        let receipts = Receipts {
+            log_every: (settings.records_per_second.0 as u64).max(1),
+            ..Receipts::default()
+        };
         let producer = config
             .create_with_context(receipts)
-            .context("librdkafka refuses these KAFKA_ settings")?;
+            .context(kafka::BAD_CONFIG)?;
         shutdown
             .run_until_cancelled(write(&producer, &topic.name, &settings, &mut next))
             .await;
@@ -122,6 +124,7 @@ async fn write(
 }
 
 /// Counts and logs the broker's answers.
+#[derive(Default)]
 struct Receipts {
     log: ClientLog,
     /// One record in so many is logged: about one line a second at any rate.
@@ -131,16 +134,6 @@ struct Receipts {
 }
 
 impl Receipts {
-    fn new(rate: Rate) -> Self {
-        let log_every = (rate.0 as u64).max(1);
-        Self {
-            log: ClientLog::default(),
-            log_every,
-            written: AtomicU64::new(0),
-            failed: AtomicU64::new(0),
-        }
-    }
-
     fn fail(&self, error: &KafkaError) {
         if self.failed.fetch_add(1, Relaxed) == 0 {
             warn!(
@@ -152,37 +145,22 @@ impl Receipts {
     }
 }
 
-impl ClientContext for Receipts {
-    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
-        self.log.log(level, facility, message);
-    }
-
-    fn error(&self, error: KafkaError, reason: &str) {
-        self.log.error(error, reason);
-    }
-}
+common::impl_client_context!(Receipts, ClientLog);
 
 impl ProducerContext for Receipts {
     type DeliveryOpaque = ();
 
     fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
-        match result {
-            Ok(record)
-                if self
-                    .written
-                    .fetch_add(1, Relaxed)
-                    .is_multiple_of(self.log_every) =>
-            {
-                let text = |bytes: Option<&[u8]>| {
-                    String::from_utf8_lossy(bytes.unwrap_or_default()).into_owned()
-                };
-                info!(
-                    event = "produced", partition = record.partition(), offset = record.offset(),
-                    key = %text(record.key()), "wrote {}", text(record.payload()).trim_end()
-                );
-            }
-            Ok(_) => {}
-            Err((error, _)) => self.fail(error),
+        let record = match result {
+            Ok(record) => record,
+            Err((error, _)) => return self.fail(error),
+        };
+        let written_before = self.written.fetch_add(1, Relaxed);
+        if written_before.is_multiple_of(self.log_every) {
+            let [key, value] = [record.key(), record.payload()]
+                .map(|bytes| String::from_utf8_lossy(bytes.unwrap_or_default()));
+            let (partition, offset) = (record.partition(), record.offset());
+            info!(event = "produced", partition, offset, %key, "wrote {}", value.trim_end());
         }
     }
 }

@@ -1,12 +1,13 @@
 //! Setting up Kafka clients.
 
 mod budget;
-mod context;
-mod eviction;
-mod member;
+mod client_log;
+mod consumer_log;
+mod ending;
 mod properties;
 mod topic;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rdkafka::error::{KafkaError, KafkaResult};
@@ -15,15 +16,15 @@ use serde::Deserialize;
 use tracing::{info, warn};
 
 pub use budget::log_poll_budget;
-pub use context::{ClientLog, Context, Hooks, NoHooks, lock, partitions_of};
-pub use member::{Member, log_commit};
+pub use client_log::ClientLog;
+pub use consumer_log::ConsumerLog;
+pub use ending::{fail_if_fatal, run_then_close};
 pub use properties::{client_config, is_property_variable, nearest_variable};
 pub use topic::{Topic, TopicName, dead_letter_topic};
 
 use crate::Shutdown;
 use crate::service::Service;
-use crate::settings::Retries;
-use crate::settings::{BadSetting, Choice, Count, Env, Millis, Name};
+use crate::settings::{BadSetting, Choice, Count, Env, Millis, Name, Retries};
 
 /// For every service that talks to the broker.
 pub const DEFAULTS: &[(&str, &str)] = &[
@@ -42,6 +43,9 @@ pub const CONSUMER_DEFAULTS: &[(&str, &str)] = &[
 
 /// Short, so that a loop sees a shutdown or a due commit soon.
 pub const POLL_TIMEOUT: Duration = Duration::from_millis(100);
+
+/// The context of an error from creating a client.
+pub const BAD_CONFIG: &str = "librdkafka refuses these KAFKA_ settings";
 
 /// The properties that decide who stores and who commits.
 const OFFSET_HANDLING: [&str; 5] = [
@@ -87,15 +91,14 @@ pub struct ConsumerSettings {
 }
 
 impl ConsumerSettings {
-    /// For a consumer that stores and commits by itself: librdkafka does neither.
+    /// For a consumer that stores and commits by itself: refuses a variable that says otherwise.
     pub fn read(env: &Env) -> Result<Self, BadSetting> {
-        let mut settings = Self::read_with_any_offset_handling(env)?;
+        let settings = Self::read_with_any_offset_handling(env)?;
         for property in OFFSET_HANDLING {
-            if settings
-                .config
-                .get(property)
-                .is_some_and(|value| value != "false" && value != "broker")
-            {
+            if !matches!(
+                settings.config.get(property),
+                None | Some("false" | "broker")
+            ) {
                 return Err(env.refuse(
                     &properties::variable_for(property),
                     "this consumer stores and commits its offsets itself, every KAFKA_COMMIT_INTERVAL_MS; \
@@ -103,10 +106,6 @@ impl ConsumerSettings {
                 ));
             }
         }
-        settings
-            .config
-            .set("enable.auto.commit", "false")
-            .set("enable.auto.offset.store", "false");
         Ok(settings)
     }
 
@@ -115,7 +114,8 @@ impl ConsumerSettings {
         let variables: Variables = env.read()?;
         let max_poll_interval = variables.kafka_max_poll_interval_ms.0;
         let mut config = client_config(env)?;
-        config.set("group.id", variables.kafka_group_id.0).set(
+        config.set("group.id", variables.kafka_group_id.0);
+        config.set(
             "max.poll.interval.ms",
             max_poll_interval.as_millis().to_string(),
         );
@@ -147,22 +147,16 @@ impl ConsumerSettings {
         service: &Service,
         shutdown: &Shutdown,
     ) -> anyhow::Result<()> {
-        let shown = [
+        let shown: String = [
             "group.id",
             "group.protocol",
             "session.timeout.ms",
             "heartbeat.interval.ms",
         ]
-        .map(|property| {
-            self.config
-                .get(property)
-                .map(|value| format!(" {property}={value}"))
-        });
-        info!(
-            event = "group_settings",
-            "group settings:{}",
-            shown.into_iter().flatten().collect::<String>()
-        );
+        .iter()
+        .filter_map(|name| Some(format!(" {name}={}", self.config.get(name)?)))
+        .collect();
+        info!(event = "group_settings", "group settings:{shown}");
         // The producer gets a head start, so that its KAFKA_PARTITION is the one that counts.
         self.topic
             .ensure(&self.config, Duration::from_secs(3), shutdown)
@@ -180,9 +174,19 @@ impl ConsumerSettings {
         tokio::runtime::Handle::current().block_on(self.wait_for_stack(service, shutdown))
     }
 
-    /// Whether the group runs under `group.protocol=consumer`.
-    pub fn uses_consumer_protocol(&self) -> bool {
-        uses_consumer_protocol(&self.config)
+    /// `config` with small, quick fetches: a stuck lesson would otherwise prefetch 64 MB.
+    pub fn with_small_fetches(&self) -> ClientConfig {
+        let mut config = self.config.clone();
+        for (property, value) in [
+            ("queued.min.messages", self.max_poll_records.max(1000)),
+            ("max.partition.fetch.bytes", 65_536),
+            ("fetch.queue.backoff.ms", 50),
+            ("fetch.wait.max.ms", 100),
+            ("reconnect.backoff.max.ms", 2000),
+        ] {
+            set_default(&mut config, property, value);
+        }
+        config
     }
 }
 
@@ -217,7 +221,18 @@ pub fn offset_list(
     Ok(list)
 }
 
-fn uses_consumer_protocol(config: &ClientConfig) -> bool {
+/// The partition numbers in a list of one topic.
+pub fn partitions_of(list: &TopicPartitionList) -> Vec<i32> {
+    list.elements().iter().map(|one| one.partition()).collect()
+}
+
+/// Locks even after a panic elsewhere: a second one inside a callback would hang the client.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Whether the group runs under `group.protocol=consumer`.
+pub fn uses_consumer_protocol(config: &ClientConfig) -> bool {
     config
         .get("group.protocol")
         .is_some_and(|protocol| protocol.eq_ignore_ascii_case("consumer"))

@@ -1,5 +1,7 @@
 //! `KAFKA_A_B` as the librdkafka property `a.b`.
 
+use std::num::NonZeroU16;
+
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::KafkaError;
@@ -65,16 +67,10 @@ struct Variables {
 pub fn client_config(env: &Env) -> Result<ClientConfig, BadSetting> {
     let servers = env.read::<Variables>()?.kafka_bootstrap_server.0;
     let has_usable_port = |server: &str| {
-        let host_and_port = server
-            .rsplit("://")
-            .next()
-            .unwrap_or(server)
-            .rsplit(']')
-            .next()
-            .unwrap_or(server);
-        host_and_port
-            .split_once(':')
-            .is_none_or(|(_, port)| port.trim().parse::<u16>().is_ok_and(|port| port > 0))
+        // Past a protocol and an IPv6 address, which have colons of their own.
+        let rest = server.rsplit(['/', ']']).next().unwrap_or(server);
+        let port = rest.split_once(':').map(|(_, port)| port.trim());
+        port.is_none_or(|port| port.parse::<NonZeroU16>().is_ok())
     };
     if !servers.split(',').all(has_usable_port) {
         return Err(env.refuse(
@@ -87,11 +83,10 @@ pub fn client_config(env: &Env) -> Result<ClientConfig, BadSetting> {
         .set("bootstrap.servers", servers)
         .set_log_level(RDKafkaLogLevel::Info);
     let mut shown = Vec::new();
-    for (variable, value) in env
-        .effective()
-        .into_iter()
-        .filter(|(name, _)| name.starts_with("KAFKA_"))
-    {
+    for (variable, value) in env.effective() {
+        if !variable.starts_with("KAFKA_") {
+            continue;
+        }
         if OWN.contains(&variable) {
             if !env.declares(variable) {
                 warn!(
@@ -154,11 +149,7 @@ pub(super) fn variable_for(property: &str) -> String {
 
 fn property_for(variable: &str) -> Option<String> {
     let name = variable.strip_prefix("KAFKA_")?.to_lowercase();
-    let property = if name == "log_level" {
-        name
-    } else {
-        name.replace('_', ".")
-    };
+    let property = name.replace('_', ".").replace("log.level", "log_level");
     match try_set(&property, "0") {
         Err(KafkaError::ClientConfig(RDKafkaConfRes::RD_KAFKA_CONF_UNKNOWN, ..)) => None,
         _ => Some(property),

@@ -4,15 +4,18 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, bail};
+use anyhow::{Context as _, Result, bail};
 use rdkafka::ClientConfig;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::error::KafkaError;
+use rdkafka::error::RDKafkaErrorCode::{
+    self, InvalidTopic, OperationTimedOut, TopicAuthorizationFailed, UnsupportedFeature,
+};
 use rdkafka::producer::{BaseProducer, Producer};
 use serde::Deserialize;
 use tracing::{info, warn};
 
-use super::context::ClientLog;
+use super::{BAD_CONFIG, ClientLog};
 use crate::Shutdown;
 use crate::settings::{BadSetting, Count, Env, clean};
 use crate::time::Timer;
@@ -68,146 +71,116 @@ impl Topic {
         })
     }
 
-    /// Returns when the topic exists, or at the shutdown. Creates it if nobody has after `patience`.
+    /// Returns when the topic exists, or at the shutdown. Creates it if nobody has after `delay`.
     pub async fn ensure(
         &self,
         config: &ClientConfig,
-        patience: Duration,
+        delay: Duration,
         shutdown: &Shutdown,
-    ) -> anyhow::Result<()> {
-        shutdown
-            .run_until_cancelled(self.wait_or_create(config, patience))
-            .await
-            .unwrap_or(Ok(()))
+    ) -> Result<()> {
+        let waiting = shutdown.run_until_cancelled(self.wait_or_create(config, delay));
+        waiting.await.unwrap_or(Ok(()))
     }
 
-    async fn wait_or_create(
-        &self,
-        config: &ClientConfig,
-        patience: Duration,
-    ) -> anyhow::Result<()> {
-        let name = &self.name;
-        let servers = config.get("bootstrap.servers").unwrap_or_default();
-        let mut probe = probe(config, false)?;
-        let mut broker_reminder = Timer::now_and_every(Duration::from_secs(30));
-        let mut topic_reminder = Timer::now_and_every(Duration::from_secs(30));
-        let mut missing_since = None;
+    async fn wait_or_create(&self, config: &ClientConfig, delay: Duration) -> Result<()> {
+        let (name, servers) = (
+            &self.name,
+            config.get("bootstrap.servers").unwrap_or_default(),
+        );
+        let mut probe = new_probe(config, false)?;
+        let mut broker_reminder = Timer::for_waiting();
+        // When the topic was first missed, and the reminder that runs from then.
+        let mut missing = None;
         loop {
-            match self.look(&probe).await? {
-                Ok(Some(partitions)) => {
-                    info!(
-                        event = "topic_ready",
-                        "topic {name} has {partitions} partitions"
-                    );
+            let (client, topic) = (Arc::clone(&probe), name.clone());
+            match tokio::task::spawn_blocking(move || look_up(&client, &topic)).await?? {
+                Lookup::Partitions(count) => {
+                    info!(event = "topic_ready", "topic {name} has {count} partitions");
                     return Ok(());
                 }
-                Ok(None) => {
+                Lookup::Missing => {
+                    let (since, reminder) =
+                        missing.get_or_insert((Instant::now(), Timer::for_waiting()));
                     let mut reason = "nobody has created it yet".to_owned();
-                    if missing_since.get_or_insert_with(Instant::now).elapsed() >= patience {
+                    if since.elapsed() >= delay {
                         match self.create(config).await? {
                             Ok(()) => reason.clear(),
                             // The embedded broker has no CreateTopics, but creates what a producer asks for.
-                            Err(
-                                RDKafkaErrorCode::OperationTimedOut
-                                | RDKafkaErrorCode::UnsupportedFeature,
-                            ) => {
-                                probe = self::probe(config, true)?;
+                            Err(OperationTimedOut | UnsupportedFeature) => {
+                                probe = new_probe(config, true)?
                             }
                             Err(code) => reason = format!("it cannot be created: {code}"),
                         }
                     }
-                    if !reason.is_empty() && topic_reminder.is_due() {
+                    if !reason.is_empty() && reminder.is_due() {
                         warn!(
                             event = "waiting",
                             "waiting for topic {name}, as {reason}: start the producer, or check KAFKA_TOPIC"
                         );
                     }
                 }
-                Err(error) if broker_reminder.is_due() => warn!(
+                Lookup::NoAnswer(error) if broker_reminder.is_due() => warn!(
                     event = "waiting",
-                    error = probe
-                        .context()
-                        .last_error()
-                        .unwrap_or_else(|| error.to_string()),
+                    error,
                     "waiting for the broker at {servers}: start it, or check KAFKA_BOOTSTRAP_SERVER"
                 ),
-                Err(_) => {}
+                Lookup::NoAnswer(_) => {}
             }
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
     }
 
-    /// The topic's partition count, if it exists. The inner error is one that may pass.
-    async fn look(&self, probe: &Arc<Probe>) -> anyhow::Result<Result<Option<usize>, KafkaError>> {
-        let (probe, name) = (Arc::clone(probe), self.name.clone());
-        tokio::task::spawn_blocking(move || {
-            let metadata = probe.client().fetch_metadata(Some(&name), REQUEST_TIMEOUT);
-            // Serves the errors that say why the broker did not answer.
-            probe.poll(Duration::from_millis(if metadata.is_ok() {
-                0
-            } else {
-                100
-            }));
-            let metadata = match metadata {
-                Ok(metadata) => metadata,
-                Err(error) => return Ok(Err(error)),
-            };
-            let topic = metadata.topics().first();
-            match topic
-                .and_then(|topic| topic.error())
-                .map(RDKafkaErrorCode::from)
-            {
-                Some(
-                    code @ (RDKafkaErrorCode::TopicAuthorizationFailed
-                    | RDKafkaErrorCode::InvalidTopic),
-                ) => {
-                    bail!("cannot use topic {name}: {code}")
-                }
-                Some(_) => Ok(Ok(None)),
-                None => Ok(Ok(topic
-                    .map(|topic| topic.partitions().len())
-                    .filter(|&count| count > 0))),
-            }
-        })
-        .await?
-    }
-
-    async fn create(&self, config: &ClientConfig) -> anyhow::Result<Result<(), RDKafkaErrorCode>> {
+    /// The inner error is the broker's refusal.
+    async fn create(&self, config: &ClientConfig) -> Result<Result<(), RDKafkaErrorCode>> {
         let admin: AdminClient<ClientLog> = config.create_with_context(ClientLog::silent())?;
         // -1 leaves the replication factor to the cluster.
         let topic = NewTopic::new(&self.name, self.partitions, TopicReplication::Fixed(-1));
         let options = AdminOptions::new()
             .request_timeout(Some(2 * REQUEST_TIMEOUT))
             .operation_timeout(Some(REQUEST_TIMEOUT));
-        Ok(
-            match admin
-                .create_topics([&topic], &options)
-                .await
-                .map(|mut results| results.pop())
-            {
-                Ok(Some(Ok(_))) => {
-                    info!(event = "topic_created", "created topic {}", self.name);
-                    Ok(())
-                }
-                Ok(None | Some(Err((_, RDKafkaErrorCode::TopicAlreadyExists)))) => Ok(()),
-                Ok(Some(Err((_, code)))) | Err(KafkaError::AdminOp(code)) => Err(code),
-                Err(error) => return Err(error.into()),
-            },
-        )
+        let results = admin.create_topics([&topic], &options).await;
+        match results.map(|mut results| results.pop()) {
+            Ok(Some(Ok(_))) => info!(event = "topic_created", "created topic {}", self.name),
+            Ok(None | Some(Err((_, RDKafkaErrorCode::TopicAlreadyExists)))) => {}
+            Ok(Some(Err((_, code)))) | Err(KafkaError::AdminOp(code)) => return Ok(Err(code)),
+            Err(error) => return Err(error.into()),
+        }
+        Ok(Ok(()))
     }
 }
 
-type Probe = BaseProducer<ClientLog>;
+enum Lookup {
+    Partitions(usize),
+    Missing,
+    NoAnswer(String),
+}
 
-fn probe(config: &ClientConfig, auto_create: bool) -> anyhow::Result<Arc<Probe>> {
-    let mut config = config.clone();
-    config
+fn look_up(probe: &BaseProducer<ClientLog>, name: &str) -> Result<Lookup> {
+    let metadata = match probe.client().fetch_metadata(Some(name), REQUEST_TIMEOUT) {
+        Ok(metadata) => metadata,
+        Err(error) => {
+            // Serves the errors that say why the broker did not answer.
+            probe.poll(Duration::from_millis(100));
+            let reason = probe.context().last_error();
+            return Ok(Lookup::NoAnswer(reason.unwrap_or(error.to_string())));
+        }
+    };
+    let Some(topic) = metadata.topics().first() else {
+        return Ok(Lookup::Missing);
+    };
+    match (topic.error().map(Into::into), topic.partitions().len()) {
+        (Some(code @ (TopicAuthorizationFailed | InvalidTopic)), _) => {
+            bail!("cannot use topic {name}: {code}")
+        }
+        (None, count @ 1..) => Ok(Lookup::Partitions(count)),
+        _ => Ok(Lookup::Missing),
+    }
+}
+
+fn new_probe(config: &ClientConfig, auto_create: bool) -> Result<Arc<BaseProducer<ClientLog>>> {
+    let probe = (config.clone().remove("enable.idempotence"))
         .set("allow.auto.create.topics", auto_create.to_string())
-        .set("reconnect.backoff.max.ms", "1000");
-    config.remove("enable.idempotence");
-    Ok(Arc::new(
-        config
-            .create_with_context(ClientLog::silent())
-            .context("librdkafka refuses these KAFKA_ settings")?,
-    ))
+        .set("reconnect.backoff.max.ms", "1000")
+        .create_with_context(ClientLog::silent());
+    Ok(Arc::new(probe.context(BAD_CONFIG)?))
 }

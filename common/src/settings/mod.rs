@@ -25,7 +25,7 @@ pub type Defaults = &'static [&'static [(&'static str, &'static str)]];
 #[error("{0}")]
 pub struct BadSetting(pub String);
 
-/// The variables of a process over the defaults of its service. Displays the effective settings.
+/// The variables of a process over the defaults of its service.
 #[derive(Clone)]
 pub struct Env {
     declared: BTreeMap<&'static str, &'static str>,
@@ -41,11 +41,7 @@ impl Env {
             .into_iter()
             .map(|(name, value)| (name.into(), value.into()))
             .filter(|(name, value)| {
-                if is_secret(name) {
-                    !value.is_empty()
-                } else {
-                    !clean(value).is_empty()
-                }
+                !value.is_empty() && (is_secret(name) || !clean(value).is_empty())
             })
             .collect();
         if let Some(servers) = given.remove("KAFKA_BOOTSTRAP_SERVERS") {
@@ -126,31 +122,20 @@ impl Env {
             .chain(given)
             .collect()
     }
-}
 
-impl fmt::Display for Env {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    /// The effective settings: the declared variables, and those that `is_also_used` picks.
+    pub(crate) fn show(&self, is_also_used: impl Fn(&str) -> bool) -> String {
         let shown: Vec<String> = (self.effective().into_iter())
-            .filter(|(name, _)| self.declares(name))
+            .filter(|(name, _)| self.declares(name) || is_also_used(name))
             .map(|(name, value)| format!("{name}={}", without_secret(name, clean(value))))
             .collect();
-        f.write_str(&shown.join(" "))
+        shown.join(" ")
     }
 }
 
 pub(crate) fn is_secret(name: &str) -> bool {
-    const MARKS: [&str; 9] = [
-        "PASSWORD",
-        "PASSPHRASE",
-        "SECRET",
-        "PEM",
-        "JAAS",
-        "TOKEN",
-        "USERNAME",
-        "OAUTHBEARER",
-        "SSL_KEY",
-    ];
-    MARKS.iter().any(|mark| name.contains(mark))
+    const MARKS: &str = "PASSWORD PASSPHRASE SECRET PEM JAAS TOKEN USERNAME OAUTHBEARER SSL_KEY";
+    MARKS.split(' ').any(|mark| name.contains(mark))
 }
 
 /// A value as a log may show it. A URL can carry secrets before its host and in its query.
@@ -244,7 +229,7 @@ mod tests {
             ],
         );
         assert_eq!(
-            env.to_string(),
+            env.show(|_| false),
             "A_URL=http://***@host/x?*** KAFKA_SASL_PASSWORD=***"
         );
         assert_eq!(

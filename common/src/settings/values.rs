@@ -134,6 +134,11 @@ impl Retries {
             Self::Endless => None,
         }
     }
+
+    /// Whether another call may follow this one. The first is attempt 1.
+    pub fn are_left_after(self, attempt: u64) -> bool {
+        self.calls().is_none_or(|calls| attempt < calls.into())
+    }
 }
 
 impl FromStr for Retries {
@@ -375,6 +380,16 @@ mod tests {
             [Ok(Flag(true)), Ok(Flag(false))]
         );
         assert_eq!("\"My-Group\"\r".parse(), Ok(Name("My-Group".to_owned())));
+    }
+
+    #[test]
+    fn n_retries_are_n_plus_one_calls() {
+        let calls = ["0", "20", "'-1'"].map(|text| {
+            let retries: Retries = text.parse().unwrap();
+            (1..1000).find(|&attempt| !retries.are_left_after(attempt))
+        });
+        assert_eq!(calls, [Some(1), Some(21), None]);
+        assert!("-2".parse::<Retries>().is_err());
     }
 
     #[test]

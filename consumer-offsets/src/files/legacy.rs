@@ -4,36 +4,49 @@
 #![allow(unsafe_code)]
 
 use std::ffi::CString;
-use std::ptr;
+use std::marker::PhantomData;
+use std::ptr::{self, NonNull};
 
-use anyhow::{Result, ensure};
-use common::kafka::Member;
+use anyhow::{Context, Result, ensure};
 use rdkafka::bindings as raw;
-use rdkafka::consumer::Consumer;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::RDKafkaErrorCode;
 
 /// `RD_KAFKA_OFFSET_STORED`: start at the offset in the store.
 const OFFSET_STORED: i64 = -1000;
 
-/// Must be dropped before the consumer that it was started on.
-pub(super) struct Fetching {
-    topic: *mut raw::rd_kafka_topic_t,
+/// Borrows its consumer, so the topic handle cannot outlive the client that owns it.
+pub(super) struct Fetching<'consumer> {
+    topic: NonNull<raw::rd_kafka_topic_t>,
     started: i32,
+    consumer: PhantomData<&'consumer ()>,
 }
 
-impl Fetching {
-    pub(super) fn start(consumer: &Member, topic: &str, partitions: i32) -> Result<Self> {
+impl<'consumer> Fetching<'consumer> {
+    pub(super) fn start<C: ConsumerContext>(
+        consumer: &'consumer BaseConsumer<C>,
+        topic: &str,
+        partitions: i32,
+    ) -> Result<Self> {
         let client = consumer.client().native_ptr();
         let name = CString::new(topic)?;
         // SAFETY: the client is live, the name is copied, and no configuration means the client's.
         let topic = unsafe { raw::rd_kafka_topic_new(client, name.as_ptr(), ptr::null_mut()) };
-        ensure!(!topic.is_null(), "cannot open the topic: {}", last_error());
-        let mut fetching = Self { topic, started: 0 };
+        let mut fetching = Self {
+            topic: NonNull::new(topic)
+                .with_context(|| format!("cannot open the topic: {}", last_error()))?,
+            started: 0,
+            consumer: PhantomData,
+        };
         for partition in 0..partitions {
-            // SAFETY: a client with a group id has a consumer queue, and the partition takes a
-            // reference of its own before ours is given back.
+            // SAFETY: the handles are live and not null, and the partition takes a reference to
+            // the queue before ours is given back.
             let result = unsafe {
                 let queue = raw::rd_kafka_queue_get_consumer(client);
+                ensure!(
+                    !queue.is_null(),
+                    "a consumer without a group.id has no queue"
+                );
                 let result =
                     raw::rd_kafka_consume_start_queue(topic, partition, OFFSET_STORED, queue);
                 raw::rd_kafka_queue_destroy(queue);
@@ -50,15 +63,16 @@ impl Fetching {
     }
 }
 
-impl Drop for Fetching {
+impl Drop for Fetching<'_> {
     fn drop(&mut self) {
-        // SAFETY: these partitions were started on this topic handle, which is destroyed once.
+        // SAFETY: the client is still borrowed, these partitions were started on this topic
+        // handle, and it is destroyed once.
         unsafe {
             for partition in 0..self.started {
                 // Also writes the stored offset to the file.
-                raw::rd_kafka_consume_stop(self.topic, partition);
+                raw::rd_kafka_consume_stop(self.topic.as_ptr(), partition);
             }
-            raw::rd_kafka_topic_destroy(self.topic);
+            raw::rd_kafka_topic_destroy(self.topic.as_ptr());
         }
     }
 }

@@ -5,87 +5,77 @@
 
 mod legacy;
 
+use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use common::kafka::{ConsumerSettings, Member, NoHooks};
-use rdkafka::consumer::Consumer;
+use common::kafka::ConsumerSettings;
+use common::settings::{BadSetting, Env};
+use rdkafka::ClientConfig;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use tracing::{info, warn};
 
-use crate::mode::Lesson;
+/// Refuses properties that cannot work with offset files, or without them.
+pub(crate) fn check_settings(
+    env: &Env,
+    config: &ClientConfig,
+    uses_files: bool,
+) -> Result<(), BadSetting> {
+    if uses_files && config.get("enable.auto.commit") != Some("true") {
+        let reason = "expected true: only librdkafka's timer writes the offset files";
+        return Err(env.refuse("KAFKA_ENABLE_AUTO_COMMIT", reason));
+    }
+    let method = config.get("offset.store.method").unwrap_or("broker");
+    if !uses_files && !method.eq_ignore_ascii_case("broker") {
+        let reason = "a member of a group cannot use offset files: set OFFSET_MODE=file";
+        return Err(env.refuse("KAFKA_OFFSET_STORE_METHOD", reason));
+    }
+    Ok(())
+}
 
-pub(crate) struct FileConsumer {
-    /// Declared first, so that it stops before the consumer closes.
-    _fetching: legacy::Fetching,
-    pub(crate) consumer: Member,
+pub(crate) struct OffsetFiles<'consumer> {
+    _fetching: legacy::Fetching<'consumer>,
     files: Vec<PathBuf>,
 }
 
-impl FileConsumer {
-    /// Reads every partition, each from the offset in its file.
-    pub(crate) fn start(lesson: &Lesson) -> Result<Self> {
-        let mut settings: ConsumerSettings = lesson.settings.clone();
-        let path = Path::new(&lesson.store_path);
-        // The prefix picks the legacy consumer's properties over the group consumer's of the same name.
-        (settings.config.remove("offset.store.method"))
-            .set("topic.offset.store.method", "file")
-            .set(
-                "topic.auto.commit.interval.ms",
-                settings.commit_interval.as_millis().max(10).to_string(),
-            )
-            .set("offset.store.path", &lesson.store_path)
-            .set("enable.auto.commit", "false");
-        let consumer = Member::unsubscribed(&settings, NoHooks)?;
-
+impl<'consumer> OffsetFiles<'consumer> {
+    /// Has `consumer` read every partition, each from the offset in its file.
+    pub(crate) fn start<C: ConsumerContext>(
+        consumer: &'consumer BaseConsumer<C>,
+        settings: &ConsumerSettings,
+        path: &Path,
+    ) -> Result<Self> {
         let topic = &settings.topic.name;
         let metadata = consumer.fetch_metadata(Some(topic), Duration::from_secs(5))?;
-        let count = metadata
-            .topics()
-            .first()
-            .map_or(0, |topic| topic.partitions().len());
-        let files = files_for(
-            path,
-            topic,
-            count,
-            settings.config.get("group.id").unwrap_or_default(),
-        )?;
+        let count = (metadata.topics().first()).map_or(0, |topic| topic.partitions().len());
+        let group = settings.config.get("group.id").unwrap_or_default();
+        let files = files_for(path, topic, count, group)?;
+        let event = "start_position";
+        let mut starts_at = Vec::new();
         for (partition, file) in files.iter().enumerate() {
+            let name = file.display();
             // Fails now, and not at the first commit, if the file cannot be written.
-            (std::fs::File::options()
-                .append(true)
-                .create(true)
-                .open(file))
-            .with_context(|| {
-                format!(
-                    "cannot write {}: check KAFKA_OFFSET_STORE_PATH",
-                    file.display()
-                )
-            })?;
-            match read_offset(file)? {
-                Some(offset) => info!(
-                    event = "start_position",
-                    partition,
-                    offset,
-                    "starts at the offset in {}",
-                    file.display()
-                ),
+            (File::options().append(true).create(true).open(file))
+                .with_context(|| format!("cannot write {name}: check KAFKA_OFFSET_STORE_PATH"))?;
+            let start = read_offset(file)?;
+            match start {
+                Some(offset) => info!(event, partition, offset, "starts at the offset in {name}"),
                 None => info!(
-                    event = "start_position",
-                    partition,
-                    "no offset in {} yet: starts where KAFKA_RESET_STRATEGY says",
-                    file.display()
+                    event,
+                    partition, "no offset in {name} yet: starts where KAFKA_RESET_STRATEGY says"
                 ),
             }
+            starts_at.push(start.map_or("none".to_owned(), |offset| offset.to_string()));
         }
         warn!(
             event = "advice",
+            starts_at = %format!("[{}]", starts_at.join(", ")),
             "offset files are deprecated: the broker knows nothing of this consumer, so no lag tool sees it, and a second instance reads every record too"
         );
         Ok(Self {
-            _fetching: legacy::Fetching::start(&consumer, topic, count as i32)?,
-            consumer,
+            _fetching: legacy::Fetching::start(consumer, topic, count as i32)?,
             files,
         })
     }
@@ -119,7 +109,7 @@ fn files_for(path: &Path, topic: &str, partitions: usize, group: &str) -> Result
 /// A file holds the next offset to read, in decimal, and a line feed. It is empty until the first commit.
 fn read_offset(file: &Path) -> Result<Option<i64>> {
     let mut bytes = Vec::new();
-    match std::fs::File::open(file).and_then(|file| file.take(64).read_to_end(&mut bytes)) {
+    match File::open(file).and_then(|file| file.take(64).read_to_end(&mut bytes)) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         read => read.with_context(|| format!("cannot read {}", file.display()))?,
     };

@@ -11,5 +11,6 @@ mod check;
 mod rig;
 mod scenarios;
 mod services;
+mod start_log;
 mod support;
 mod up;

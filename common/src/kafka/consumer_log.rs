@@ -1,0 +1,205 @@
+//! A lesson's log lines. They tell what happened, and change nothing.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, Rebalance};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
+use rdkafka::{ClientContext, Message, Offset, TopicPartitionList};
+use tracing::{error, info, warn};
+
+use super::{ClientLog, ConsumerSettings, describe, lock, partitions_of};
+use crate::service::CallError;
+use crate::time::{Short, Timer};
+
+/// Past this attempt, failures are logged every few seconds, so that an outage is no flood.
+const ATTEMPTS_LOGGED_ONE_BY_ONE: u64 = 25;
+
+pub struct ConsumerLog {
+    client: ClientLog,
+    settings: ConsumerSettings,
+    last_poll: Mutex<Instant>,
+    evicted_at: Mutex<Option<Instant>>,
+    failure_reminder: Mutex<Timer>,
+}
+
+impl ConsumerLog {
+    pub fn new(settings: &ConsumerSettings) -> Self {
+        Self {
+            client: ClientLog::default(),
+            settings: settings.clone(),
+            last_poll: Mutex::new(Instant::now()),
+            evicted_at: Mutex::default(),
+            failure_reminder: Mutex::new(Timer::now_and_every(Duration::from_secs(5))),
+        }
+    }
+
+    /// Restarts the clock that `since_poll` and the `evicted` line go by.
+    pub fn polled(&self) {
+        *lock(&self.last_poll) = Instant::now();
+    }
+
+    pub fn since_poll(&self) -> Duration {
+        lock(&self.last_poll).elapsed()
+    }
+
+    pub fn delivered(&self, record: &impl Message, attempt: u64) {
+        let (partition, offset, attempt) = self.fields(record, attempt);
+        info!(event = "delivered", partition, offset, %attempt, "delivered");
+    }
+
+    /// `next` says how the consumer goes on, such as "retrying".
+    pub fn failed(
+        &self,
+        record: &impl Message,
+        attempt: u64,
+        error: &CallError,
+        next: &str,
+        since_poll: Option<Duration>,
+    ) {
+        if attempt <= ATTEMPTS_LOGGED_ONE_BY_ONE || lock(&self.failure_reminder).is_due() {
+            let (partition, offset, attempt) = self.fields(record, attempt);
+            let (since_poll, error) = (
+                since_poll.map(Short).map(tracing::field::display),
+                error.to_string(),
+            );
+            warn!(event = "call_failed", partition, offset, %attempt, since_poll, error, "call failed, {next}");
+        }
+    }
+
+    /// An evicted member cannot commit its skip, so that record is not lost: it comes again.
+    pub fn skipped(
+        &self,
+        record: &impl Message,
+        attempt: u64,
+        error: &CallError,
+        assignment_lost: bool,
+    ) {
+        let (event, message) = match self.eviction(assignment_lost) {
+            None => ("lost", "skipped: LOST once committed"),
+            Some(_) => ("gave_up", "gave up, after the eviction"),
+        };
+        let (partition, offset, attempt) = self.fields(record, attempt);
+        warn!(event, partition, offset, %attempt, error = error.to_string(), "{message}");
+    }
+
+    fn fields(&self, record: &impl Message, attempt: u64) -> (i32, i64, String) {
+        let attempt = match self.settings.retries.calls() {
+            Some(calls) => format!("{attempt}/{calls}"),
+            None => attempt.to_string(),
+        };
+        (record.partition(), record.offset(), attempt)
+    }
+
+    pub fn commit<C: ConsumerContext>(&self, consumer: &BaseConsumer<C>, result: KafkaResult<()>) {
+        self.eviction(consumer.assignment_lost());
+        self.commit_result(result, "committed");
+    }
+
+    pub fn commit_result(&self, result: KafkaResult<()>, success: &str) {
+        let error = match result {
+            Ok(()) => return info!(event = "committed", "{success}"),
+            // Having nothing new to commit is no refusal.
+            Err(KafkaError::ConsumerCommit(RDKafkaErrorCode::NoOffset)) => return,
+            Err(error) => describe(&error),
+        };
+        let event = "commit_refused";
+        match self.eviction(false).map(|at| Short(at.elapsed())) {
+            Some(ago) => error!(
+                event,
+                error, "commit refused: the group evicted this consumer {ago} ago"
+            ),
+            None => warn!(
+                event,
+                error, "commit refused: unless a later one succeeds, these records come again"
+            ),
+        }
+    }
+
+    pub fn rebalance<C: ConsumerContext>(
+        &self,
+        consumer: &BaseConsumer<C>,
+        rebalance: &Rebalance<'_>,
+    ) {
+        self.eviction(consumer.assignment_lost());
+        if let Rebalance::Assign(_) = rebalance {
+            *lock(&self.evicted_at) = None;
+        }
+        match rebalance {
+            // The incremental protocols also announce that nothing has changed.
+            Rebalance::Assign(list) | Rebalance::Revoke(list) if list.count() == 0 => {}
+            Rebalance::Assign(list) => self.assigned(consumer, list),
+            Rebalance::Revoke(list) if consumer.assignment_lost() => {
+                warn!(event = "assignment_lost", partitions = ?partitions_of(list), "partitions lost, too late to commit");
+            }
+            Rebalance::Revoke(list) => {
+                info!(event = "revoked", partitions = ?partitions_of(list), "partitions revoked");
+            }
+            Rebalance::Error(error) => self.client.passing_error(&error.to_string()),
+        }
+    }
+
+    fn assigned<C: ConsumerContext>(&self, consumer: &BaseConsumer<C>, list: &TopicPartitionList) {
+        let committed = consumer.committed_offsets(list.clone(), Duration::from_secs(2));
+        if let Err(error) = &committed {
+            let reason = format!("cannot tell where the partitions start: {error}");
+            self.client.passing_error(&reason);
+        }
+        let starts: BTreeMap<i32, Offset> = (committed.iter().flat_map(|list| list.elements()))
+            .filter(|element| element.error().is_ok())
+            .map(|element| (element.partition(), element.offset()))
+            .collect();
+        let reset = self
+            .settings
+            .config
+            .get("auto.offset.reset")
+            .unwrap_or_default();
+        let starts_at = starts.values().map(|start| match start {
+            Offset::Offset(offset) => offset.to_string(),
+            _ => reset.to_owned(),
+        });
+        let starts_at = format!("[{}]", starts_at.collect::<Vec<_>>().join(", "));
+        let mut partitions = partitions_of(list);
+        partitions.sort_unstable();
+        info!(event = "assigned", ?partitions, %starts_at, "partitions assigned");
+        let event = "start_position";
+        for (partition, start) in starts {
+            match start {
+                Offset::Offset(offset) => {
+                    info!(event, partition, offset, "starts at the group's commit")
+                }
+                _ => info!(
+                    event,
+                    partition, "no commit yet: starts where KAFKA_RESET_STRATEGY={reset} says"
+                ),
+            }
+        }
+    }
+
+    /// Takes librdkafka's word on the assignment, tells an eviction once, and returns its time.
+    pub(super) fn eviction(&self, assignment_lost: bool) -> Option<Instant> {
+        let (mut evicted_at, limit) = (lock(&self.evicted_at), self.settings.max_poll_interval);
+        if evicted_at.is_none() && assignment_lost && self.since_poll() >= limit {
+            *evicted_at = Some(Instant::now());
+            let limit = Short(limit);
+            warn!(
+                event = "evicted",
+                "evicted: no poll for {limit}, and this loop has not noticed yet"
+            );
+        }
+        *evicted_at
+    }
+}
+
+impl ClientContext for ConsumerLog {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        self.client.log(level, facility, message);
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.eviction(error.rdkafka_error_code() == Some(RDKafkaErrorCode::PollExceeded));
+        self.client.error(error, reason);
+    }
+}
