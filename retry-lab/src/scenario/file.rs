@@ -60,9 +60,8 @@ fn deserialize(text: &str) -> Result<Scenario, Spanned<String>> {
     // The parser refuses more than 80 levels of nesting, which bounds the recursion below too.
     let mut table = DeTable::parse(text).map_err(placed)?;
     lower_keys(table.get_mut())?;
-    if let Some(DeValue::Table(tables)) = table.get_mut().get_mut("services").map(Spanned::get_mut)
-    {
-        variables::normalise(tables)?;
+    if let Some(services) = table.get_mut().get_mut("services") {
+        variables::normalise(services)?;
     }
     Scenario::deserialize(Deserializer::from(table)).map_err(placed)
 }
@@ -209,6 +208,16 @@ dead_lettered = 1
             ("dead_lettered = 1", "lost = 1\nLost = 2", "stands twice"),
             ("dead_lettered", "unknown", "unknown must be 0"),
             ("= 500", "= 5s", "needs quotes"),
+            (
+                "[services.no-retry-consumer]\nKAFKA_COMMIT_INTERVAL_MS",
+                "services",
+                "s.toml:3: expected a table for each service",
+            ),
+            (
+                "[services.no-retry-consumer]\nKAFKA_COMMIT_INTERVAL_MS",
+                "services.producer",
+                "s.toml:3: expected a table of variables",
+            ),
             (
                 "wait = \"60s\"",
                 "outage = 2",

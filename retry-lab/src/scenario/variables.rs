@@ -75,7 +75,11 @@ impl TryFrom<Tables> for Services {
 
 /// Checks each name while its line is still known, and turns `NAME: value` or `NAME=value` lines
 /// pasted from Compose into a table.
-pub(super) fn normalise(tables: &mut DeTable<'_>) -> Result<(), Spanned<String>> {
+pub(super) fn normalise(services: &mut Spanned<DeValue<'_>>) -> Result<(), Spanned<String>> {
+    let DeValue::Table(tables) = services.get_mut() else {
+        let why = "expected a table for each service, such as [services.no-retry-consumer]";
+        return Err(Spanned::new(services.span(), why.into()));
+    };
     for (name, table) in tables.iter_mut() {
         let service =
             services::find(name.get_ref()).map_err(|why| Spanned::new(name.span(), why))?;
@@ -94,7 +98,7 @@ pub(super) fn normalise(tables: &mut DeTable<'_>) -> Result<(), Spanned<String>>
                     pairs.push((name, Spanned::new(span.clone(), value)));
                 }
             }
-            _ => continue,
+            _ => return Err(Spanned::new(span, "expected a table of variables".into())),
         }
         let mut checked = DeTable::new();
         for (key, value) in pairs {

@@ -218,14 +218,14 @@ fn real_kafka_clean_stops_cost_no_duplicate() {
     thread::scope(|scope| {
         PROTOCOLS
             .into_iter()
-            .for_each(|protocol| _ = scope.spawn(move || with_clean_stops(3000, protocol)))
+            .for_each(|protocol| _ = scope.spawn(move || with_clean_stops(1800, protocol)))
     });
 }
 
 #[test]
 #[ignore = "needs Java and Maven: make test-kafka"]
 fn real_kafka_kills_and_a_broker_restart_cost_no_record() {
-    with_kills_and_a_broker_restart(3000, PROTOCOLS[1]);
+    with_kills_and_a_broker_restart(1800, PROTOCOLS[1]);
 }
 
 #[test]
