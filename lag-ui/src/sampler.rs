@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use audit::{Error, PartitionLag, Reader, lags};
 use common::Shutdown;
+use common::time::Timer;
 use mock_service::api::{MockError, RecordId, now_ms};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -85,26 +86,30 @@ impl Sampler {
 
     pub(crate) fn start(mut self) -> std::io::Result<Snapshots> {
         let (publish, snapshots) = watch::channel(Arc::clone(&self.last));
-        std::thread::Builder::new()
-            .name("sampler".to_owned())
-            .spawn(move || {
-                while !self.runtime.shutdown.is_cancelled() && !publish.is_closed() {
-                    let start = Instant::now();
-                    let snapshot = self.sample().unwrap_or_else(|error| self.stale(&error));
-                    match (&self.last.problem, &snapshot.problem) {
-                        (None, Some(problem)) => {
-                            tracing::warn!(event = "sampling_failed", "{problem}; trying on")
-                        }
-                        (Some(_), None) => {
-                            tracing::info!(event = "sampling_resumed", "reading the topic")
-                        }
-                        _ => {}
+        let (mut grace, mut is_early, mut has_warned) = (Timer::for_waiting(), true, false);
+        let sample_on = move || {
+            while !self.runtime.shutdown.is_cancelled() && !publish.is_closed() {
+                let start = Instant::now();
+                let snapshot = self.sample().unwrap_or_else(|error| self.stale(&error));
+                // In a stack that is starting, the producer has yet to create the topic.
+                is_early &= snapshot.problem.is_some() && !grace.is_due();
+                match &snapshot.problem {
+                    Some(problem) if !has_warned && !is_early => {
+                        tracing::warn!(event = "sampling_failed", "{problem}; trying on")
                     }
-                    self.last = Arc::new(snapshot);
-                    publish.send_replace(Arc::clone(&self.last));
-                    std::thread::sleep(INTERVAL.saturating_sub(start.elapsed()).max(INTERVAL / 4));
+                    None if has_warned => {
+                        tracing::info!(event = "sampling_resumed", "reading the topic")
+                    }
+                    _ => {}
                 }
-            })?;
+                has_warned = snapshot.problem.is_some() && !is_early;
+                self.last = Arc::new(snapshot);
+                publish.send_replace(Arc::clone(&self.last));
+                std::thread::sleep(INTERVAL.saturating_sub(start.elapsed()).max(INTERVAL / 4));
+            }
+        };
+        let thread = std::thread::Builder::new().name("sampler".to_owned());
+        thread.spawn(sample_on)?;
         Ok(snapshots)
     }
 
