@@ -8,6 +8,7 @@
 //! - **What to watch:** `circuit breaker opened` in an outage; a poison record that blocks nothing.
 //! - **What to change:** `KAFKA_NUMBER_RETRY`, `ORDERING`, `CONCURRENCY`.
 
+mod failures;
 mod metrics;
 
 use std::process::ExitCode;
@@ -16,11 +17,13 @@ use std::time::Duration;
 use anyhow::Result;
 use common::Shutdown;
 use common::kafka::{self, ConsumerSettings, Topic, TopicName};
-use common::service::{self, Service};
-use common::settings::{Address, Choice, Count, Defaults, Env, Millis};
+use common::service::{self, CallError, Service};
+use common::settings::{Address, Choice, Count, Defaults, Env, Millis, Rate};
 use kafka_retry::{Consumer, Failure, Ordering, Record};
 use serde::Deserialize;
 use tracing::info;
+
+use crate::failures::UnavailableOn;
 
 pub const DEFAULTS: Defaults = &[
     kafka::DEFAULTS,
@@ -33,6 +36,9 @@ pub const DEFAULTS: Defaults = &[
         ("ORDERING", "key"),
         ("RETRY_BACKOFF_MS", "100"),
         ("RETRY_BACKOFF_MAX_MS", "2000"),
+        ("MAX_CALLS_PER_SECOND", ""),
+        ("MAX_BUFFERED_BYTES", "33554432"),
+        ("UNAVAILABLE_ON", "connection,502,503,504"),
         ("DEAD_LETTER_TOPIC", ""),
         ("METRICS_ADDR", ""),
     ],
@@ -43,6 +49,9 @@ struct Settings {
     concurrency: Count<1, 10_000>,
     ordering: Choice<OrderBy>,
     retry_backoff_max_ms: Millis,
+    max_calls_per_second: Option<Rate>,
+    max_buffered_bytes: Count<1>,
+    unavailable_on: UnavailableOn,
     dead_letter_topic: TopicName,
     metrics_addr: Option<Address>,
 }
@@ -102,46 +111,34 @@ async fn run(env: Env, shutdown: Shutdown) -> Result<()> {
         .concurrency(settings.concurrency.0 as usize)
         .max_attempts(kafka.retries.calls())
         .backoff(kafka.retry_backoff, settings.retry_backoff_max_ms.0)
+        .max_calls_per_second(settings.max_calls_per_second.map(|rate| rate.0))
+        .max_buffered_bytes(settings.max_buffered_bytes.0 as usize)
         // The call has its own: SERVICE_TIMEOUT_MS.
         .attempt_timeout(Duration::MAX)
         .dead_letter_topic(dead_letters.name)
         .commit_interval(kafka.commit_interval.max(Duration::from_millis(1)))
         // Leaves time for the last commit before the process's own deadline.
         .drain_timeout(Duration::from_secs(4))
-        .build(|record| deliver(&service, record))?
+        .build(|record| deliver(&service, &settings.unavailable_on, record))?
         .run(shutdown.cancelled())
         .await?;
     Ok(())
 }
 
-async fn deliver(service: &Service, record: Record) -> Result<(), Failure> {
-    let (partition, offset) = (record.partition(), record.offset());
-    let Err(failure) = service
-        .send(
-            record.topic(),
-            partition,
-            offset,
-            record.key(),
-            record.value(),
-        )
-        .await
-    else {
-        info!(event = "delivered", partition, offset, attempt = %record.attempt(), "delivered");
-        return Ok(());
-    };
-    Err(match failure {
-        // These say that the record is wrong, not that the service is unwell.
-        service::CallError::Refused { status, .. }
-            if matches!(status.as_u16(), 400 | 413 | 415 | 422) =>
-        {
-            Failure::permanent(failure)
+async fn deliver(
+    service: &Service,
+    unavailable_on: &UnavailableOn,
+    record: Record,
+) -> Result<(), Failure> {
+    let (topic, partition, offset) = (record.topic(), record.partition(), record.offset());
+    let call = service.send(topic, partition, offset, record.key(), record.value());
+    match call.await {
+        Ok(()) => {
+            info!(event = "delivered", partition, offset, attempt = %record.attempt(), "delivered");
+            Ok(())
         }
-        service::CallError::Refused {
-            retry_after: Some(delay),
-            ..
-        } => Failure::retry_after(delay, failure),
         // Not the record's fault, so it must not count as its last attempt. The drain drops it.
-        service::CallError::Stopped => std::future::pending().await,
-        _ => Failure::retry(failure),
-    })
+        Err(CallError::Stopped) => std::future::pending().await,
+        Err(error) => Err(failures::whose_fault(error, unavailable_on)),
+    }
 }

@@ -16,19 +16,35 @@ const MAX_MESSAGE_BYTES: usize = 1024;
 #[derive(Debug)]
 pub struct Failure {
     pub(crate) kind: FailureKind,
+    delay: Option<Duration>,
     cause: Cause,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum FailureKind {
     Retry,
-    RetryAfter(Duration),
+    Unavailable,
+    Throttled,
     Permanent,
     Filtered,
     Timeout,
     Panic,
     /// The partition went away during the attempt.
     Cancelled,
+}
+
+impl FailureKind {
+    pub(crate) fn may_be_an_outage(self) -> bool {
+        matches!(
+            self,
+            Self::Retry | Self::Unavailable | Self::Timeout | Self::Panic
+        )
+    }
+
+    /// Whether one of a batch's records may be the cause.
+    pub(crate) fn blames_records(self) -> bool {
+        self.may_be_an_outage() || self == Self::Permanent
+    }
 }
 
 impl Failure {
@@ -40,7 +56,30 @@ impl Failure {
     /// Try again after `delay`, as a `Retry-After` header asks, even if that is longer than the
     /// longest backoff. A delay shorter than the backoff does not shorten it.
     pub fn retry_after(delay: Duration, cause: impl Into<Cause>) -> Self {
-        Self::new(FailureKind::RetryAfter(delay), cause)
+        Self::retry(cause).with_delay(delay)
+    }
+
+    /// The service is away, as after a refused connection or HTTP 502, 503 or 504.
+    ///
+    /// This spends no attempt, unless other calls succeed just then. So an outage gives up nothing,
+    /// and a record that alone gets this answer is still given up.
+    pub fn unavailable(cause: impl Into<Cause>) -> Self {
+        Self::new(FailureKind::Unavailable, cause)
+    }
+
+    /// The service asks for fewer calls, as with HTTP 429.
+    ///
+    /// This spends no attempt. If several keys get it, the whole consumer slows down to the rate
+    /// that the service takes.
+    pub fn throttled(cause: impl Into<Cause>) -> Self {
+        Self::new(FailureKind::Throttled, cause)
+    }
+
+    /// Lets the record wait at least so long for its retry, as a `Retry-After` header asks.
+    #[must_use]
+    pub fn with_delay(mut self, delay: impl Into<Option<Duration>>) -> Self {
+        self.delay = delay.into();
+        self
     }
 
     /// Give this record up: no further attempt can succeed.
@@ -60,17 +99,25 @@ impl Failure {
         self.kind == FailureKind::Permanent
     }
 
-    /// The delay, if this was made by [`retry_after`](Self::retry_after).
+    /// Whether this was made by [`unavailable`](Self::unavailable).
+    pub fn is_unavailable(&self) -> bool {
+        self.kind == FailureKind::Unavailable
+    }
+
+    /// Whether this was made by [`throttled`](Self::throttled).
+    pub fn is_throttled(&self) -> bool {
+        self.kind == FailureKind::Throttled
+    }
+
+    /// The delay from [`retry_after`](Self::retry_after) or [`with_delay`](Self::with_delay).
     pub fn delay(&self) -> Option<Duration> {
-        match self.kind {
-            FailureKind::RetryAfter(delay) => Some(delay),
-            _ => None,
-        }
+        self.delay
     }
 
     pub(crate) fn new(kind: FailureKind, cause: impl Into<Cause>) -> Self {
         Self {
             kind,
+            delay: None,
             cause: cause.into(),
         }
     }
@@ -105,6 +152,13 @@ impl fmt::Display for Failure {
 /// Why a record was given up.
 #[derive(Clone, Debug)]
 pub(crate) struct Reason {
-    pub(crate) permanent: bool,
+    pub(crate) because: GaveUpBecause,
     pub(crate) message: String,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum GaveUpBecause {
+    Permanent,
+    AttemptsExhausted,
+    TooOld,
 }

@@ -1,13 +1,12 @@
-//! Records, and the batches that hold their bytes.
+//! A record, as the handler sees it.
 
 use std::fmt;
-use std::hash::BuildHasher;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Instant;
 
-use foldhash::quality::FixedState;
 use rdkafka::Timestamp;
+use tokio::time::Instant;
+
+use crate::block::{Block, Entry, Fetched, RawHeader, RecordsBuilder, Source};
 
 /// A Kafka record, as the handler sees it.
 ///
@@ -15,7 +14,7 @@ use rdkafka::Timestamp;
 /// you keep for long.
 #[derive(Clone)]
 pub struct Record {
-    batch: Arc<Batch>,
+    block: Arc<Block>,
     index: u32,
     pub(crate) attempt: u32,
 }
@@ -39,33 +38,50 @@ impl Record {
         key: Option<&[u8]>,
         value: Option<&[u8]>,
     ) -> Self {
-        let mut batch = BatchBuilder::default();
-        batch.push(
-            Fetched {
-                offset,
-                timestamp: Timestamp::NotAvailable,
-                leader_epoch: -1,
-                key,
-                value,
-            },
-            [],
-        );
-        Self::in_batch(
-            batch.seal(&Source::new(topic, partition), Instant::now()),
-            0,
-        )
+        let fetched = Fetched {
+            offset,
+            timestamp: Timestamp::NotAvailable,
+            leader_epoch: -1,
+            key,
+            value,
+        };
+        Self::alone(&Source::new(topic, partition), fetched, [])
+    }
+
+    /// The same record with one more header, for a test.
+    #[must_use]
+    pub fn with_header(self, name: &str, value: Option<&[u8]>) -> Self {
+        let headers = self.raw_headers().chain([(name.as_bytes(), value)]);
+        Self::alone(self.source(), self.fetched(), headers).with_attempt(self.attempt)
+    }
+
+    /// The same record with this timestamp, for a test.
+    #[must_use]
+    pub fn with_timestamp(self, timestamp: Timestamp) -> Self {
+        let fetched = Fetched {
+            timestamp,
+            ..self.fetched()
+        };
+        Self::alone(self.source(), fetched, self.raw_headers()).with_attempt(self.attempt)
+    }
+
+    /// The same record on this attempt, for a handler's unit test.
+    #[must_use]
+    pub fn with_attempt(mut self, attempt: u32) -> Self {
+        self.attempt = attempt;
+        self
     }
 
     /// The topic that the record was read from.
     #[inline]
     pub fn topic(&self) -> &str {
-        &self.batch.source.topic
+        &self.block.source.topic
     }
 
     /// The partition that the record was read from.
     #[inline]
     pub fn partition(&self) -> i32 {
-        self.batch.source.partition
+        self.block.source.partition
     }
 
     /// The record's offset in its partition.
@@ -82,28 +98,18 @@ impl Record {
     /// The key, unless it is null.
     #[inline]
     pub fn key(&self) -> Option<&[u8]> {
-        let len = self.entry().key_len?;
-        Some(&self.bytes()[..len as usize])
+        self.block.records.key(self.entry())
     }
 
     /// The value, unless it is null (a tombstone).
     #[inline]
     pub fn value(&self) -> Option<&[u8]> {
-        let entry = self.entry();
-        let start = entry.key_len.unwrap_or(0) as usize;
-        Some(&self.bytes()[start..][..entry.value_len? as usize])
+        self.block.records.value(self.entry())
     }
 
     /// All headers in their order, repeated names included.
     pub fn headers(&self) -> impl Iterator<Item = Header<'_>> {
-        let entry = self.entry();
-        let start = entry.key_len.unwrap_or(0) + entry.value_len.unwrap_or(0);
-        let mut rest = &self.bytes()[start as usize..];
-        std::iter::from_fn(move || {
-            let name = take_field(&mut rest)?;
-            let value = take_field(&mut rest);
-            Some(Header { name, value })
-        })
+        (self.raw_headers()).map(|(name, value)| Header { name, value })
     }
 
     /// The value of the last header with this name, unless there is none or it is null.
@@ -114,16 +120,16 @@ impl Record {
 
     /// Which attempt this is, from 1.
     ///
-    /// The number stands still while the circuit breaker is open, and starts again when the
-    /// partition is assigned anew.
+    /// The number stands still over calls that spend no attempt, as in an outage, and starts again
+    /// when the partition is assigned anew.
     #[inline]
     pub fn attempt(&self) -> u32 {
         self.attempt
     }
 
-    pub(crate) fn in_batch(batch: Arc<Batch>, index: usize) -> Self {
+    pub(crate) fn in_block(block: Arc<Block>, index: usize) -> Self {
         Self {
-            batch,
+            block,
             index: index as u32,
             attempt: 1,
         }
@@ -131,38 +137,49 @@ impl Record {
 
     #[inline]
     pub(crate) fn entry(&self) -> &Entry {
-        &self.batch.entries[self.index as usize]
+        &self.block.records.entries[self.index as usize]
     }
 
     pub(crate) fn fetched_at(&self) -> Instant {
-        self.batch.fetched_at
+        self.block.fetched_at
     }
 
     #[inline]
     pub(crate) fn source(&self) -> &Arc<Source> {
-        &self.batch.source
+        &self.block.source
     }
 
-    /// Moves to a batch of its own, so that a record that waits does not pin finished neighbours.
+    /// Moves to a block of its own, so that a record that waits does not pin finished neighbours.
     pub(crate) fn detach(&mut self) {
-        if self.batch.entries.len() > 1 {
-            self.batch = Arc::new(Batch {
-                source: Arc::clone(&self.batch.source),
-                fetched_at: self.batch.fetched_at,
-                entries: Box::new([Entry {
-                    start: 0,
-                    ..*self.entry()
-                }]),
-                bytes: self.bytes().into(),
-            });
-            self.index = 0;
+        if self.block.records.entries.len() > 1 {
+            let index = std::mem::take(&mut self.index) as usize;
+            let alone = self.block.records.slice(index..index + 1);
+            self.block = Block::new(self.source(), self.block.fetched_at, alone);
         }
     }
 
-    #[inline]
-    fn bytes(&self) -> &[u8] {
-        let entry = self.entry();
-        &self.batch.bytes[entry.start as usize..][..entry.size as usize]
+    pub(crate) fn alone<'a>(
+        source: &Arc<Source>,
+        fetched: Fetched<'_>,
+        headers: impl IntoIterator<Item = RawHeader<'a>>,
+    ) -> Self {
+        let mut records = RecordsBuilder::default();
+        records.push(fetched, headers);
+        Self::in_block(Block::new(source, Instant::now(), records.seal()), 0)
+    }
+
+    pub(crate) fn fetched(&self) -> Fetched<'_> {
+        Fetched {
+            offset: self.offset(),
+            timestamp: self.timestamp(),
+            leader_epoch: self.entry().leader_epoch,
+            key: self.key(),
+            value: self.value(),
+        }
+    }
+
+    pub(crate) fn raw_headers(&self) -> impl Iterator<Item = RawHeader<'_>> {
+        self.block.records.headers(self.entry())
     }
 }
 
@@ -175,149 +192,5 @@ impl fmt::Debug for Record {
             .field("offset", &self.offset())
             .field("attempt", &self.attempt)
             .finish_non_exhaustive()
-    }
-}
-
-/// One assignment of one partition. If the partition comes back, it gets a new source.
-pub(crate) struct Source {
-    pub(crate) topic: String,
-    pub(crate) partition: i32,
-    ended: AtomicBool,
-}
-
-impl Source {
-    pub(crate) fn new(topic: &str, partition: i32) -> Arc<Self> {
-        Arc::new(Self {
-            topic: topic.to_owned(),
-            partition,
-            ended: AtomicBool::new(false),
-        })
-    }
-
-    pub(crate) fn end(&self) {
-        self.ended.store(true, Relaxed);
-    }
-
-    #[inline]
-    pub(crate) fn has_ended(&self) -> bool {
-        self.ended.load(Relaxed)
-    }
-}
-
-/// Consecutive records of one partition, copied out of the client's buffers: a borrowed message
-/// would pin its whole fetch response.
-pub(crate) struct Batch {
-    source: Arc<Source>,
-    pub(crate) fetched_at: Instant,
-    pub(crate) entries: Box<[Entry]>,
-    bytes: Box<[u8]>,
-}
-
-impl Batch {
-    pub(crate) fn size(&self) -> usize {
-        self.bytes.len()
-    }
-}
-
-/// A record's place in its batch. Its bytes are the key, the value, then the headers.
-#[derive(Clone, Copy)]
-pub(crate) struct Entry {
-    pub(crate) offset: i64,
-    pub(crate) timestamp: Timestamp,
-    pub(crate) leader_epoch: i32,
-    /// Stands for the key. Two keys that collide share an order, which costs only concurrency.
-    pub(crate) key_hash: u64,
-    pub(crate) size: u32,
-    start: u32,
-    key_len: Option<u32>,
-    value_len: Option<u32>,
-}
-
-impl Entry {
-    pub(crate) fn has_key(&self) -> bool {
-        self.key_len.is_some()
-    }
-}
-
-/// A record that still lies in the client's buffers.
-pub(crate) struct Fetched<'a> {
-    pub(crate) offset: i64,
-    pub(crate) timestamp: Timestamp,
-    pub(crate) leader_epoch: i32,
-    pub(crate) key: Option<&'a [u8]>,
-    pub(crate) value: Option<&'a [u8]>,
-}
-
-/// Collects records in space that is reused, so that a batch is allocated once, at its exact size.
-#[derive(Default)]
-pub(crate) struct BatchBuilder {
-    entries: Vec<Entry>,
-    bytes: Vec<u8>,
-}
-
-impl BatchBuilder {
-    pub(crate) fn push<'a>(
-        &mut self,
-        record: Fetched<'_>,
-        headers: impl IntoIterator<Item = Header<'a>>,
-    ) {
-        let start = self.bytes.len();
-        self.bytes.extend_from_slice(record.key.unwrap_or_default());
-        self.bytes
-            .extend_from_slice(record.value.unwrap_or_default());
-        for header in headers {
-            put_field(&mut self.bytes, Some(header.name));
-            put_field(&mut self.bytes, header.value);
-        }
-        self.entries.push(Entry {
-            offset: record.offset,
-            timestamp: record.timestamp,
-            leader_epoch: record.leader_epoch,
-            // To the breaker, each record without a key counts as a key of its own.
-            key_hash: record.key.map_or(record.offset as u64, |key| {
-                FixedState::default().hash_one(key)
-            }),
-            size: (self.bytes.len() - start) as u32,
-            start: start as u32,
-            key_len: record.key.map(|key| key.len() as u32),
-            value_len: record.value.map(|value| value.len() as u32),
-        });
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        self.entries.len()
-    }
-
-    pub(crate) fn size(&self) -> usize {
-        self.bytes.len()
-    }
-
-    pub(crate) fn seal(&mut self, source: &Arc<Source>, fetched_at: Instant) -> Arc<Batch> {
-        let batch = Batch {
-            source: Arc::clone(source),
-            fetched_at,
-            entries: self.entries.as_slice().into(),
-            bytes: self.bytes.as_slice().into(),
-        };
-        self.entries.clear();
-        self.bytes.clear();
-        Arc::new(batch)
-    }
-}
-
-const NULL_FIELD: u32 = u32::MAX;
-
-fn put_field(bytes: &mut Vec<u8>, field: Option<&[u8]>) {
-    let len = field.map_or(NULL_FIELD, |field| field.len() as u32);
-    bytes.extend_from_slice(&len.to_ne_bytes());
-    bytes.extend_from_slice(field.unwrap_or_default());
-}
-
-fn take_field<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
-    let (len, rest) = bytes.split_first_chunk()?;
-    *bytes = rest;
-    match u32::from_ne_bytes(*len) {
-        NULL_FIELD => None,
-        len => bytes.split_off(..len as usize),
     }
 }

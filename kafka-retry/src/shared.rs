@@ -1,32 +1,55 @@
-//! What the polling thread and the runner have in common.
+//! What the poller, the runner and the handles have in common.
 
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Instant;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use futures_util::task::AtomicWaker;
+use tokio::time::Instant;
 
 use crate::Error;
+use crate::client::TopicPartition;
 use crate::engine::Engine;
+use crate::settings::{Group, Settings};
 use crate::telemetry::Metrics;
+
+/// All that one run of a consumer works with, but for Kafka and the handler.
+#[derive(Clone)]
+pub(crate) struct Run {
+    pub(crate) settings: Settings,
+    pub(crate) group: Group,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) metrics: Metrics,
+}
+
+/// What the poller knows of the group.
+#[derive(Clone, Default)]
+pub(crate) struct Membership {
+    pub(crate) is_member: bool,
+    pub(crate) is_broker_in_reach: bool,
+    pub(crate) assignment: Vec<TopicPartition>,
+}
 
 pub(crate) struct Shared {
     /// Never held while a handler runs, so a handler that blocks cannot hold up the poll.
     engine: Mutex<Engine>,
+    membership: Mutex<Membership>,
     stopped_at: OnceLock<Instant>,
     error: Mutex<Option<Error>>,
     pub(crate) runner: AtomicWaker,
-    pub(crate) metrics: Metrics,
 }
 
 impl Shared {
-    pub(crate) fn new(engine: Engine, metrics: Metrics) -> Self {
+    pub(crate) fn new(engine: Engine) -> Self {
         Self {
             engine: Mutex::new(engine),
+            membership: Mutex::default(),
             stopped_at: OnceLock::new(),
             error: Mutex::new(None),
             runner: AtomicWaker::new(),
-            metrics,
         }
+    }
+
+    pub(crate) fn membership(&self) -> MutexGuard<'_, Membership> {
+        lock(&self.membership)
     }
 
     pub(crate) fn engine(&self) -> MutexGuard<'_, Engine> {

@@ -1,16 +1,27 @@
 //! The metrics, and what keeps the log from flooding.
 
-use std::time::{Duration, Instant};
+use std::collections::HashMap;
+use std::time::Duration;
 
 use metrics::{Counter, Gauge};
+use rdkafka::error::RDKafkaErrorCode;
+use tokio::time::Instant;
+use tracing::{debug, warn};
 
-use crate::engine::Stats;
 use crate::failure::FailureKind;
+use crate::record::Record;
+
+/// How much of a key a log line or a label shows.
+const MAX_KEY_BYTES: usize = 64;
 
 /// Handles are looked up once, when the run starts, so the recorder must be installed by then.
+#[derive(Clone)]
 pub(crate) struct Metrics {
+    group: String,
     pub(crate) successful_attempts: Counter,
     retried_attempts: Counter,
+    unavailable_attempts: Counter,
+    throttled_attempts: Counter,
     permanent_attempts: Counter,
     timed_out_attempts: Counter,
     panicked_attempts: Counter,
@@ -20,7 +31,8 @@ pub(crate) struct Metrics {
     pub(crate) handled: Counter,
     pub(crate) dead_lettered: Counter,
     pub(crate) discarded: Counter,
-    skipped: Counter,
+    pub(crate) skipped: Counter,
+    pub(crate) expired_offsets: Counter,
     pub(crate) dead_letter_failures: Counter,
     pub(crate) accepted_commits: Counter,
     pub(crate) refused_commits: Counter,
@@ -28,10 +40,12 @@ pub(crate) struct Metrics {
     pub(crate) revoked: Counter,
     pub(crate) lost: Counter,
     pub(crate) breaker_open: Gauge,
-    in_flight: Gauge,
-    buffered_records: Gauge,
-    buffered_bytes: Gauge,
-    oldest_unfinished: Gauge,
+    pub(crate) throttled_rate: Gauge,
+    pub(crate) keys_left_in_log: Gauge,
+    pub(crate) in_flight: Gauge,
+    pub(crate) buffered_records: Gauge,
+    pub(crate) buffered_bytes: Gauge,
+    pub(crate) oldest_unfinished: Gauge,
 }
 
 impl Metrics {
@@ -78,7 +92,10 @@ impl Metrics {
             )
         };
         Self {
+            group: group.to_owned(),
             successful_attempts: attempts("success"),
+            unavailable_attempts: attempts("unavailable"),
+            throttled_attempts: attempts("throttled"),
             retried_attempts: attempts("retry"),
             permanent_attempts: attempts("permanent"),
             timed_out_attempts: attempts("timeout"),
@@ -90,6 +107,11 @@ impl Metrics {
             dead_lettered: records("dead_lettered"),
             discarded: records("discarded"),
             skipped: records("skipped"),
+            expired_offsets: counter(
+                "kafka_retry_expired_offsets_total",
+                "Offsets that retention deleted while records among them were waiting",
+                None,
+            ),
             dead_letter_failures: counter(
                 "kafka_retry_dead_letter_failures_total",
                 "Dead-letter writes that failed",
@@ -103,6 +125,14 @@ impl Metrics {
             breaker_open: gauge(
                 "kafka_retry_breaker_open",
                 "1 while the circuit breaker is open",
+            ),
+            throttled_rate: gauge(
+                "kafka_retry_throttled_calls_per_second",
+                "The rate that throttling has slowed the consumer to, or 0",
+            ),
+            keys_left_in_log: gauge(
+                "kafka_retry_keys_left_in_log",
+                "Keys whose waiting records are in the log and not in memory",
             ),
             in_flight: gauge("kafka_retry_in_flight", "Attempts that are running"),
             buffered_records: gauge(
@@ -122,7 +152,9 @@ impl Metrics {
 
     pub(crate) fn failed_attempts(&self, kind: FailureKind) -> &Counter {
         match kind {
-            FailureKind::Retry | FailureKind::RetryAfter(_) => &self.retried_attempts,
+            FailureKind::Retry => &self.retried_attempts,
+            FailureKind::Unavailable => &self.unavailable_attempts,
+            FailureKind::Throttled => &self.throttled_attempts,
             FailureKind::Permanent => &self.permanent_attempts,
             FailureKind::Filtered => &self.filtered_attempts,
             FailureKind::Timeout => &self.timed_out_attempts,
@@ -131,27 +163,63 @@ impl Metrics {
         }
     }
 
-    pub(crate) fn publish(&self, stats: &Stats, now: Instant) {
-        self.skipped.increment(stats.skipped);
-        self.in_flight.set(stats.in_flight as f64);
-        self.buffered_records.set(stats.buffered.records as f64);
-        self.buffered_bytes.set(stats.buffered.bytes as f64);
-        self.oldest_unfinished.set(
-            stats
-                .oldest_fetch
-                .map_or(Duration::ZERO, |fetched| now - fetched),
-        );
+    /// The gauge that is 1 while this record's key keeps healthy work from the buffer.
+    pub(crate) fn buffer_held_by(&self, record: &Record) -> Gauge {
+        let name = "kafka_retry_buffer_held_by";
+        metrics::describe_gauge!(name, "1 while records wait for room that this key holds");
+        let labels = [
+            ("group", self.group.clone()),
+            ("topic", record.topic().to_owned()),
+            ("partition", record.partition().to_string()),
+            ("key", key_text(record)),
+        ];
+        metrics::gauge!(name, &labels)
+    }
+}
+
+/// The start of a record's key, in printable ASCII.
+pub(crate) fn key_text(record: &Record) -> String {
+    let key = record.key().unwrap_or_default();
+    key[..key.len().min(MAX_KEY_BYTES)]
+        .escape_ascii()
+        .to_string()
+}
+
+/// With the broker down, the client reports about twenty errors a second. This warns of each kind
+/// once in a while.
+#[derive(Default)]
+pub(crate) struct ErrorLog {
+    kinds: HashMap<String, LogLimit>,
+    is_silenced: bool,
+}
+
+impl ErrorLog {
+    pub(crate) fn client_error(&mut self, code: RDKafkaErrorCode, reason: &str) {
+        match self.admit(&code.to_string()) {
+            Some(unlogged) => warn!(event = "client_error", unlogged, "Kafka: {reason}"),
+            None => debug!(event = "client_error", "Kafka: {reason}"),
+        }
+    }
+
+    pub(crate) fn admit(&mut self, kind: &str) -> Option<u64> {
+        let limit = self.kinds.entry(kind.to_owned());
+        let limit = limit.or_insert_with(|| LogLimit::new(Duration::from_secs(10)));
+        limit.admit(Instant::now()).filter(|_| !self.is_silenced)
+    }
+
+    pub(crate) fn silence(&mut self) {
+        self.is_silenced = true;
     }
 }
 
 /// Lets one event of a kind through per interval.
-pub(crate) struct Throttle {
+pub(crate) struct LogLimit {
     interval: Duration,
     last: Option<Instant>,
     unlogged: u64,
 }
 
-impl Throttle {
+impl LogLimit {
     pub(crate) fn new(interval: Duration) -> Self {
         Self {
             interval,

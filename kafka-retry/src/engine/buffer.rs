@@ -1,66 +1,161 @@
-//! How the buffer is shared among partitions.
+//! What the buffer holds, and how its limit is shared among partitions.
+//!
+//! Amounts are shares of the limit. Partitions are paused from a half on, so that what the client
+//! has fetched by then still fits, up to three quarters, and need not be fetched again. The last
+//! quarter is reserved in equal parts, so that partitions that are stuck cannot crowd out one
+//! that moves.
 
-use std::ops::{AddAssign, SubAssign};
+use std::sync::Arc;
 
-/// An amount of records.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Load {
-    pub(crate) records: usize,
-    pub(crate) bytes: usize,
-}
+use foldhash::HashMap;
 
-/// How far below its limit a partition must be to count as having room.
-#[derive(Clone, Copy)]
-pub(crate) enum Margin {
-    None,
-    /// Enough to show that the partition is moving.
-    Slim,
-    /// Enough to be worth the refetch that a pause costs.
-    Half,
-}
+use super::{Engine, Job, JobId, PartitionId};
+use crate::block::{Block, Entry};
+use crate::policy::{Load, Ordering};
+use crate::record::Record;
 
-impl Load {
-    pub(crate) fn is_exhausted(self) -> bool {
-        self.records == 0 || self.bytes == 0
+const LOW: f64 = 0.25;
+const HIGH: f64 = 0.5;
+/// For an idle worker's sake it is worth fetching into less room than from `LOW` on.
+const NEARLY_HIGH: f64 = 0.4;
+const COMMON: f64 = 0.75;
+/// A partition that holds nothing may take one record beyond the limit, or it would never move.
+/// Many partitions with large records must not add up without bound, though.
+pub(super) const OVERDRAWN: f64 = 2.0;
+
+impl Engine {
+    pub(crate) fn load(&self) -> Load {
+        self.load
     }
 
-    /// What one of `partitions` may add to `own`, if `self` is the limit and `total` is in use.
-    ///
-    /// Half of the limit goes to whoever comes first. The other half is reserved in equal shares,
-    /// so that partitions that are stuck cannot crowd out one that moves.
-    pub(super) fn room(self, own: Load, total: Load, partitions: usize, margin: Margin) -> Load {
-        // A partition that holds nothing can always take a record, or it would never move.
-        let least = usize::from(own.records == 0);
-        let room = |limit: usize, own: usize, total: usize| {
-            let padded = |used: usize| match margin {
-                Margin::None => used,
-                Margin::Slim => used + used / 32,
-                Margin::Half => used * 2,
-            };
-            let common = (limit / 2).saturating_sub(padded(total));
-            let reserved = (limit / 2 / partitions).saturating_sub(padded(own));
-            common
-                .max(reserved)
-                .min(limit.saturating_sub(total))
-                .max(least)
+    /// Where the next fetched record is expected. One before that means that the log jumped back.
+    pub(crate) fn position(&self, id: PartitionId) -> Option<i64> {
+        self.partitions[id].tracker.position()
+    }
+
+    pub(crate) fn advance(&mut self, id: PartitionId, position: i64) {
+        self.partitions[id].tracker.advance(position);
+    }
+
+    pub(super) fn share(&self, load: Load) -> f64 {
+        load.share_of(self.policy.buffer)
+    }
+
+    fn share_with(&self, mut load: Load, more: Load) -> f64 {
+        load += more;
+        self.share(load)
+    }
+
+    fn reserved(&self) -> f64 {
+        (1.0 - COMMON) / self.partitions.len() as f64
+    }
+
+    /// How many of these records the partition may take.
+    pub(crate) fn room_for(&self, id: PartitionId, entries: &[Entry]) -> usize {
+        let own = self.partitions[id].load;
+        let fits = |count: usize| {
+            let more = Entry::load_of(&entries[..count]);
+            let total = self.share_with(self.load, more);
+            total <= COMMON || (total <= 1.0 && self.share_with(own, more) <= self.reserved())
         };
-        Load {
-            records: room(self.records, own.records, total.records),
-            bytes: room(self.bytes, own.bytes, total.bytes),
+        let least = usize::from(own.records == 0 && self.share(self.load) < OVERDRAWN);
+        let fitting = (1..=entries.len()).rev().find(|count| fits(*count));
+        fitting.unwrap_or(least)
+    }
+
+    pub(crate) fn push(&mut self, id: PartitionId, block: Arc<Block>) {
+        let load = Entry::load_of(&block.records.entries);
+        self.load += load;
+        self.partitions[id].load += load;
+        self.partitions[id].tracker.push(block);
+        self.enter_rotation(id);
+    }
+
+    /// Whether it is time to stop fetching.
+    pub(crate) fn is_buffer_high(&self) -> bool {
+        self.share(self.load) >= HIGH
+    }
+
+    /// Whether it is time to fetch again, even with `expected` on its way.
+    pub(crate) fn is_buffer_low(&self, expected: Load) -> bool {
+        self.share_with(self.load, expected) <= LOW
+    }
+
+    pub(crate) fn has_common_room(&self, expected: Load) -> bool {
+        self.share_with(self.load, expected) < HIGH
+    }
+
+    pub(crate) fn exceeds_reserve(&self, id: PartitionId) -> bool {
+        self.share(self.partitions[id].load) >= self.reserved() / 2.0
+    }
+
+    /// Whether the partition has nothing to start, and room for more although the buffer is not low.
+    pub(crate) fn is_starved(&self, id: PartitionId, expected: Load) -> bool {
+        let total = self.share_with(self.load, expected);
+        let has_room = match self.partitions[id].load.records {
+            0 => total < OVERDRAWN,
+            _ => total < NEARLY_HIGH || (total < 1.0 && !self.exceeds_reserve(id)),
+        };
+        // What it has may be what opened the breaker.
+        has_room && (self.has_nothing_to_start(id) || self.breaker.is_open())
+    }
+
+    pub(crate) fn has_nothing_to_start(&self, id: PartitionId) -> bool {
+        !self.partitions[id].in_rotation && !self.paused
+    }
+
+    /// Whether untried records wait for a call, so that fetching more would start nothing sooner.
+    pub(crate) fn is_saturated(&self) -> bool {
+        !self.rotation.is_empty() || self.paused
+    }
+
+    /// Whether more of the partition's records might be able to start.
+    pub(crate) fn could_use_more(&self, id: PartitionId) -> bool {
+        self.policy.ordering != Ordering::Partition || self.partitions[id].load.records == 0
+    }
+
+    /// The first record of the key that holds most, in the partition that holds most.
+    pub(crate) fn biggest_holder(&self) -> Option<Record> {
+        let share = |id: &PartitionId| self.share(self.partitions[*id].load);
+        let partitions = self.partitions.iter().map(|(id, _)| id);
+        let id = partitions.max_by(|a, b| share(a).total_cmp(&share(b)))?;
+        let mut keys: HashMap<u64, (Load, &Record)> = HashMap::default();
+        for (_, job) in self.jobs.iter().filter(|(_, job)| job.partition == id) {
+            let entry = job.record.entry();
+            let (load, first) =
+                (keys.entry(entry.key_hash)).or_insert((Load::default(), &job.record));
+            *load += entry.load();
+            if entry.offset < first.offset() {
+                *first = &job.record;
+            }
         }
+        let most = keys.into_values().max_by(|a, b| {
+            let by_share = self.share(a.0).total_cmp(&self.share(b.0));
+            by_share.then(b.1.offset().cmp(&a.1.offset()))
+        });
+        most.map(|(_, first)| first.clone())
     }
-}
 
-impl AddAssign for Load {
-    fn add_assign(&mut self, other: Self) {
-        self.records += other.records;
-        self.bytes += other.bytes;
+    /// The unfinished record that was fetched first.
+    pub(crate) fn oldest_unfinished(&self) -> Option<Record> {
+        let age = |record: &Record| (record.fetched_at(), record.offset());
+        let jobs = self.jobs.iter().map(|(_, job)| &job.record);
+        let handed_out = jobs.min_by_key(|record| age(record)).cloned();
+        let waiting = self.partitions.iter();
+        let waiting = waiting.filter_map(|(_, partition)| partition.tracker.peek());
+        waiting.chain(handed_out).min_by_key(age)
     }
-}
 
-impl SubAssign for Load {
-    fn sub_assign(&mut self, other: Self) {
-        self.records -= other.records;
-        self.bytes -= other.bytes;
+    pub(super) fn remove_job(&mut self, id: JobId) -> Job {
+        self.count_as_ordinary(id);
+        let job = self.jobs.remove(id);
+        self.reason_bytes -= job.reason_bytes();
+        self.unload(job.partition, &job.record);
+        job
+    }
+
+    pub(super) fn unload(&mut self, id: PartitionId, record: &Record) {
+        self.load -= record.entry().load();
+        self.partitions[id].load -= record.entry().load();
     }
 }

@@ -1,62 +1,92 @@
 //! The pure core: which record runs next, what follows from its outcome, and what may be committed.
 //!
-//! It does no I/O and reads no clock. This file is the side that the polling thread sees, and
-//! `schedule` is the side that the runner sees.
+//! It does no I/O and reads no clock. This file has its state and the life of a partition.
+//! `schedule` and `outcome` are the side that the runner sees; `buffer`, `stuck_keys` and
+//! `progress` are the side that the poller sees.
 
-mod backoff;
 mod breaker;
 mod buffer;
 mod checkpoint;
+mod inheritance;
+mod metadata;
+mod outcome;
+mod pace;
+mod progress;
 mod schedule;
+mod stuck_keys;
 #[cfg(test)]
 mod tests;
 mod tracker;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
+use std::fmt;
+use std::ops::AddAssign;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use foldhash::HashMap;
 use slab::Slab;
+use tokio::time::Instant;
 
-pub(crate) use self::backoff::Backoff;
 use self::breaker::Breaker;
-pub(crate) use self::buffer::{Load, Margin};
-pub(crate) use self::checkpoint::{Checkpoint, Commit};
-pub(crate) use self::schedule::{Outcome, Task, Ticket, Verdict};
+pub(crate) use self::checkpoint::Checkpoint;
+#[cfg(test)]
+pub(crate) use self::checkpoint::{Anchor, hash_prefix};
+pub(crate) use self::metadata::Commit;
+pub(crate) use self::outcome::{AttemptResult, CallResult, Failed, RetryDecision};
+use self::pace::Pace;
+pub(crate) use self::schedule::{DeadLetterWrite, Work};
+use self::stuck_keys::LeftInLog;
 use self::tracker::Tracker;
 use crate::failure::Reason;
-use crate::record::{Batch, Record};
-use crate::settings::{GiveUp, Ordering};
-
-#[derive(Clone, Debug)]
-pub(crate) struct Policy {
-    pub(crate) ordering: Ordering,
-    pub(crate) concurrency: usize,
-    pub(crate) max_attempts: Option<u32>,
-    pub(crate) attempt_timeout: Duration,
-    pub(crate) backoff: Backoff,
-    pub(crate) breaker: bool,
-    pub(crate) give_up: GiveUp,
-    pub(crate) buffer: Load,
-}
+use crate::policy::{Load, Ordering, Policy};
+use crate::record::Record;
 
 /// Valid from `assign` until `release`.
 pub(crate) type PartitionId = usize;
+/// Valid from `start` until `report`, and always below the concurrency.
+pub(crate) type CallId = usize;
 type JobId = usize;
 
 struct Partition {
     tracker: Tracker,
     /// A lane is a chain of jobs that must run in order. This maps each to its last job.
     lanes: HashMap<u64, JobId>,
+    /// The keys whose later records have no lane, but wait in the log.
+    left_in_log: HashMap<u64, LeftInLog>,
     /// Untried jobs whose turn in their lane has come.
     ready: VecDeque<JobId>,
     load: Load,
-    /// Attempts and dead-letter writes under way.
-    active: usize,
+    /// The part of `load` that was read a second time.
+    reread: Load,
+    active: Active,
     draining: bool,
     in_rotation: bool,
+}
+
+/// How many records are in a call, and how many are being written as dead letters.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Active {
+    pub(crate) attempts: usize,
+    pub(crate) dead_letter_writes: usize,
+}
+
+impl AddAssign for Active {
+    fn add_assign(&mut self, other: Self) {
+        self.attempts += other.attempts;
+        self.dead_letter_writes += other.dead_letter_writes;
+    }
+}
+
+impl fmt::Display for Active {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match (self.attempts, self.dead_letter_writes) {
+            (_, 0) => "calls were still running",
+            (0, _) => "dead-letter writes were still waiting",
+            _ => "calls were still running and dead-letter writes waiting",
+        })
+    }
 }
 
 /// An unfinished record that the tracker has handed out.
@@ -66,32 +96,83 @@ struct Job {
     partition: PartitionId,
     record: Record,
     next_in_lane: Option<JobId>,
+    is_first_in_lane: bool,
+    is_reread: bool,
     activity: Activity,
-    /// Set once the record is given up.
-    reason: Option<Arc<Reason>>,
-}
-
-impl Job {
-    fn reason_bytes(&self) -> usize {
-        self.reason
-            .as_ref()
-            .map_or(0, |reason| reason.message.len())
-    }
+    trouble: Option<Box<Trouble>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Activity {
     Waiting,
-    Attempt { is_retry: bool, is_probe: bool },
-    DeadLetter,
+    /// In the batch that is being gathered.
+    Gathered,
+    Attempt,
+    DeadLetterWrite,
 }
 
-/// A snapshot for the gauges.
+/// What is known of a record that has failed.
+struct Trouble {
+    since: Instant,
+    /// What its backoff grows with.
+    failures: u32,
+    /// The engine's count of successes at its first failure, and at its last.
+    successes_before: (u64, u64),
+    /// How often it was throttled although other calls had succeeded in between.
+    lone_refusals: u32,
+    /// Whether another call succeeded soon after it last found the service unavailable.
+    failed_alone: bool,
+    /// Halved whenever a batch with this record fails as a whole.
+    max_batch_size: usize,
+    /// Set once the record is given up.
+    reason: Option<Arc<Reason>>,
+}
+
+impl Job {
+    fn reason(&self) -> Option<&Arc<Reason>> {
+        self.trouble.as_ref()?.reason.as_ref()
+    }
+
+    fn reason_bytes(&self) -> usize {
+        self.reason().map_or(0, |reason| reason.message.len())
+    }
+
+    fn max_batch_size(&self) -> usize {
+        (self.trouble.as_ref()).map_or(usize::MAX, |trouble| trouble.max_batch_size)
+    }
+}
+
+/// Names a job, and stays void once that has gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Ticket {
+    job: JobId,
+    serial: u64,
+}
+
+/// One call of the handler.
+struct Call {
+    /// Calls are numbered in the order in which they start.
+    number: u64,
+    started: Instant,
+    tickets: Vec<Ticket>,
+    is_retry: bool,
+    is_probe: bool,
+}
+
+/// A record that found the service unavailable. Whose fault that was shows in the next calls.
+struct Suspect {
+    job: JobId,
+    /// The number of the last call that had started by then.
+    last_call: u64,
+    deadline: Instant,
+    retry_at: Instant,
+}
+
+/// The records that have come to an end since this was last taken, but for those given up.
 #[derive(Debug, Default)]
-pub(crate) struct Stats {
-    pub(crate) in_flight: usize,
-    pub(crate) buffered: Load,
-    pub(crate) oldest_fetch: Option<Instant>,
+pub(crate) struct Tally {
+    pub(crate) handled: u64,
+    pub(crate) filtered: u64,
     pub(crate) skipped: u64,
 }
 
@@ -99,49 +180,71 @@ pub(crate) struct Engine {
     policy: Policy,
     random: fastrand::Rng,
     breaker: Breaker,
+    pace: Pace,
     partitions: Slab<Partition>,
     /// Partitions that may have an untried record to start. They take turns.
     rotation: VecDeque<PartitionId>,
     jobs: Slab<Job>,
-    next_serial: u64,
+    last_serial: u64,
+    /// The untried records of the next call.
+    gathered: Vec<JobId>,
+    suspects: VecDeque<Suspect>,
     backoffs: BinaryHeap<Reverse<(Instant, JobId)>>,
     due_retries: VecDeque<JobId>,
     due_dead_letters: VecDeque<JobId>,
-    attempts: usize,
-    /// How many of the running attempts are retries.
+    calls: Slab<Call>,
+    last_call: u64,
+    /// The lists of calls that have ended, to save an allocation for each call.
+    spare_tickets: Vec<Vec<Ticket>>,
+    /// Calls with a record whose partition has been released.
+    stale_calls: Vec<CallId>,
+    /// How many of the running calls are retries.
     retries: usize,
-    last_start_was_retry: bool,
+    last_call_was_retry: bool,
+    successes: u64,
     dead_letter_writes: usize,
     /// Of the reasons that jobs hold.
     reason_bytes: usize,
     load: Load,
-    skipped: u64,
-    stale: Vec<Ticket>,
+    reread: Load,
+    tally: Tally,
+    /// An instant, and the time since 1970 at that instant.
+    wall_clock: Option<(Instant, Duration)>,
+    paused: bool,
     stopped: bool,
 }
 
 impl Engine {
     pub(crate) fn new(policy: Policy, seed: u64) -> Self {
         Self {
-            policy,
             random: fastrand::Rng::with_seed(seed),
             breaker: Breaker::default(),
+            pace: Pace::new(policy.max_calls_per_second),
             partitions: Slab::new(),
             rotation: VecDeque::new(),
             jobs: Slab::new(),
-            next_serial: 0,
+            last_serial: 0,
+            gathered: Vec::new(),
+            suspects: VecDeque::new(),
             backoffs: BinaryHeap::new(),
             due_retries: VecDeque::new(),
             due_dead_letters: VecDeque::new(),
-            attempts: 0,
+            calls: Slab::new(),
+            last_call: 0,
+            spare_tickets: Vec::new(),
+            stale_calls: Vec::new(),
             retries: 0,
-            last_start_was_retry: false,
+            last_call_was_retry: false,
+            successes: 0,
             dead_letter_writes: 0,
             reason_bytes: 0,
             load: Load::default(),
-            skipped: 0,
-            stale: Vec::new(),
+            reread: Load::default(),
+            tally: Tally::default(),
+            wall_clock: None,
+            paused: false,
             stopped: false,
+            policy,
         }
     }
 
@@ -149,131 +252,112 @@ impl Engine {
         self.partitions.insert(Partition {
             tracker: Tracker::new(committed),
             lanes: HashMap::default(),
+            left_in_log: HashMap::default(),
             ready: VecDeque::new(),
             load: Load::default(),
-            active: 0,
+            reread: Load::default(),
+            active: Active::default(),
             draining: false,
             in_rotation: false,
         })
     }
 
-    /// Where the next fetched record is expected. One before that means that the log jumped back.
-    pub(crate) fn position(&self, id: PartitionId) -> Option<i64> {
-        self.partitions[id].tracker.position()
-    }
-
-    pub(crate) fn room(&self, id: PartitionId, margin: Margin) -> Load {
-        let own = self.partitions[id].load;
-        self.policy
-            .buffer
-            .room(own, self.load, self.partitions.len(), margin)
-    }
-
-    pub(crate) fn push(&mut self, id: PartitionId, batch: Arc<Batch>) {
-        let load = Load {
-            records: batch.entries.len(),
-            bytes: batch.size(),
-        };
-        self.load += load;
-        self.partitions[id].load += load;
-        self.partitions[id].tracker.push(batch);
-        self.enter_rotation(id);
-    }
-
-    pub(crate) fn advance(&mut self, id: PartitionId, position: i64) {
-        self.partitions[id].tracker.advance(position);
-    }
-
-    /// Whether untried records wait for a worker, so that fetching more would start nothing sooner.
-    pub(crate) fn is_saturated(&self) -> bool {
-        !self.rotation.is_empty() && !self.breaker.is_open()
-    }
-
-    /// Whether the partition has no untried record that could start.
-    pub(crate) fn is_starved(&self, id: PartitionId) -> bool {
-        !self.partitions[id].in_rotation
-    }
-
-    /// Starts nothing more, on any partition.
-    pub(crate) fn stop(&mut self) {
-        self.stopped = true;
-    }
-
-    /// Starts nothing more on this partition.
-    pub(crate) fn drain(&mut self, id: PartitionId) {
+    /// Starts no more calls on this partition, and says what is still under way.
+    pub(crate) fn drain(&mut self, id: PartitionId) -> Active {
         self.partitions[id].draining = true;
-    }
-
-    pub(crate) fn active(&self, id: PartitionId) -> usize {
+        self.gathered.retain(|job| self.jobs[*job].partition != id);
         self.partitions[id].active
     }
 
     /// Forgets a partition. Whatever is still reported for it is ignored.
     pub(crate) fn release(&mut self, id: PartitionId) {
-        self.abandon(|job| job.partition == id);
+        self.drain(id);
         self.jobs.retain(|_, job| job.partition != id);
         let jobs = &self.jobs;
+        let is_stale = |call: &Call| call.tickets.iter().any(|ticket| !ticket.is_valid(jobs));
+        let stale = self.calls.iter().filter(|(_, call)| is_stale(call));
+        self.stale_calls = stale.map(|(id, _)| id).collect();
         self.reason_bytes = jobs.iter().map(|(_, job)| job.reason_bytes()).sum();
+        self.suspects.retain(|suspect| jobs.contains(suspect.job));
         self.backoffs
             .retain(|Reverse((_, job))| jobs.contains(*job));
         self.due_retries.retain(|job| jobs.contains(*job));
         self.due_dead_letters.retain(|job| jobs.contains(*job));
         self.rotation.retain(|other| *other != id);
-        self.load -= self.partitions.remove(id).load;
+        let partition = self.partitions.remove(id);
+        self.dead_letter_writes -= partition.active.dead_letter_writes;
+        self.load -= partition.load;
+        self.reread -= partition.reread;
     }
 
-    /// Stops waiting for every task under way. Their records stay unfinished. Says how many.
-    pub(crate) fn abandon_all(&mut self) -> usize {
-        let active = self.attempts + self.dead_letter_writes;
-        self.abandon(|_| true);
-        active
-    }
-
-    fn abandon(&mut self, is_meant: impl Fn(&Job) -> bool) {
-        let active = self
-            .jobs
-            .iter()
-            .filter(|(_, job)| job.activity != Activity::Waiting && is_meant(job));
-        for id in active.map(|(id, _)| id).collect::<Vec<JobId>>() {
-            self.end_activity(id);
-            self.stale.push(Ticket {
-                job: id,
-                serial: self.jobs[id].serial,
-            });
+    /// Stops waiting for all that is under way, which stays unfinished, and says what that is.
+    pub(crate) fn abandon_all(&mut self) -> Active {
+        let mut abandoned = Active::default();
+        for (_, partition) in &mut self.partitions {
+            abandoned += std::mem::take(&mut partition.active);
         }
+        self.dead_letter_writes = 0;
+        self.calls.clear();
+        abandoned
     }
 
-    /// The progress of every partition whose position is known.
-    pub(crate) fn checkpoints(&self) -> HashMap<PartitionId, Checkpoint> {
-        let mut unfinished: Vec<Vec<i64>> = vec![Vec::new(); self.partitions.capacity()];
-        for (_, job) in &self.jobs {
-            unfinished[job.partition].push(job.record.offset());
-        }
-        let checkpoint = |(id, partition): (PartitionId, &Partition)| {
-            unfinished[id].sort_unstable();
-            Some((id, partition.tracker.checkpoint(&unfinished[id])?))
-        };
-        self.partitions.iter().filter_map(checkpoint).collect()
+    /// Starts no more calls, on any partition.
+    pub(crate) fn stop(&mut self) {
+        self.stopped = true;
     }
 
-    /// `skipped` counts from the last call.
-    pub(crate) fn take_stats(&mut self) -> Stats {
-        let jobs = self.jobs.iter().map(|(_, job)| job.record.fetched_at());
-        let waiting = self
-            .partitions
-            .iter()
-            .filter_map(|(_, partition)| partition.tracker.oldest_fetch());
-        Stats {
-            in_flight: self.attempts,
-            buffered: self.load,
-            oldest_fetch: jobs.chain(waiting).min(),
-            skipped: std::mem::take(&mut self.skipped),
-        }
+    pub(crate) fn set_paused(&mut self, paused: bool) {
+        self.paused = paused;
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        self.paused
+    }
+
+    pub(crate) fn set_wall_clock(&mut self, now: Instant, unix_time: Duration) {
+        self.wall_clock = Some((now, unix_time));
+    }
+
+    pub(crate) fn is_breaker_open(&self) -> bool {
+        self.breaker.is_open()
+    }
+
+    pub(crate) fn throttled_rate(&self) -> Option<f64> {
+        self.pace.throttled_rate()
+    }
+
+    pub(crate) fn in_flight(&self) -> usize {
+        self.calls.len()
+    }
+
+    pub(crate) fn take_tally(&mut self) -> Tally {
+        std::mem::take(&mut self.tally)
     }
 
     fn enter_rotation(&mut self, id: PartitionId) {
         if !std::mem::replace(&mut self.partitions[id].in_rotation, true) {
             self.rotation.push_back(id);
         }
+    }
+
+    fn lane_of(&self, record: &Record) -> Option<u64> {
+        match self.policy.ordering {
+            Ordering::Key => record.entry().has_key().then(|| record.entry().key_hash),
+            Ordering::Partition => Some(0),
+            Ordering::None => None,
+        }
+    }
+
+    /// A job, and those after it in its lane.
+    fn lane_from(&self, first: JobId) -> impl Iterator<Item = JobId> {
+        std::iter::successors(Some(first), |job| self.jobs[*job].next_in_lane)
+    }
+}
+
+impl Ticket {
+    /// The fence between assignments: the job of a released partition may have left its id to another.
+    fn is_valid(self, jobs: &Slab<Job>) -> bool {
+        jobs.get(self.job)
+            .is_some_and(|job| job.serial == self.serial)
     }
 }

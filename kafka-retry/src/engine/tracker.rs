@@ -3,22 +3,22 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
 
-use super::checkpoint::{Checkpoint, Horizon};
-use crate::record::{Batch, Record};
+use super::checkpoint::{Checkpoint, Horizon, KeyMark};
+use super::inheritance::Inheritance;
+use crate::block::Block;
+use crate::record::Record;
 
 /// Hands out a partition's records in order, and keeps nothing about those that it has handed out.
 /// Whatever lies before its frontier and is not reported as unfinished is finished, or a gap. So
 /// one stuck record costs no memory for the millions that pass it.
 pub(super) struct Tracker {
-    fetched: VecDeque<Arc<Batch>>,
-    /// The next record in the first of those batches.
+    fetched: VecDeque<Arc<Block>>,
+    /// The next record in the first of those blocks.
     cursor: usize,
     /// The offset after the last one fetched; before the first fetch, the committed one.
     position: Option<i64>,
-    /// What earlier owners finished, as far as it lies ahead.
-    inherited: VecDeque<Range<i64>>,
+    inheritance: Option<Inheritance>,
     horizon: Horizon,
 }
 
@@ -37,7 +37,7 @@ impl Tracker {
             horizon: committed
                 .as_ref()
                 .map_or(Horizon::NONE, |committed| committed.horizon),
-            inherited: committed.map_or_else(VecDeque::new, |committed| committed.finished.into()),
+            inheritance: committed.map(Inheritance::new),
         }
     }
 
@@ -45,10 +45,17 @@ impl Tracker {
         self.position
     }
 
-    pub(super) fn push(&mut self, batch: Arc<Batch>) {
-        if let Some(last) = batch.entries.last() {
+    /// The offset up to which everything has been handed out.
+    pub(super) fn frontier(&self) -> Option<i64> {
+        let block = self.fetched.front();
+        let waiting = block.map(|block| block.records.entries[self.cursor].offset);
+        waiting.or(self.position)
+    }
+
+    pub(super) fn push(&mut self, block: Arc<Block>) {
+        if let Some(last) = block.records.entries.last() {
             self.position = Some(last.offset + 1);
-            self.fetched.push_back(batch);
+            self.fetched.push_back(block);
         }
     }
 
@@ -57,65 +64,77 @@ impl Tracker {
         self.position = self.position.max(Some(position));
     }
 
-    pub(super) fn oldest_fetch(&self) -> Option<Instant> {
-        self.fetched.front().map(|batch| batch.fetched_at)
+    pub(super) fn peek(&self) -> Option<Record> {
+        let block = self.fetched.front()?;
+        Some(Record::in_block(Arc::clone(block), self.cursor))
     }
 
     pub(super) fn next(&mut self) -> Option<Next> {
-        let batch = self.fetched.front()?;
-        let record = Record::in_batch(Arc::clone(batch), self.cursor);
+        let record = self.peek()?;
         self.cursor += 1;
-        if self.cursor == batch.entries.len() {
+        if self.cursor == self.fetched[0].records.entries.len() {
             self.fetched.pop_front();
             self.cursor = 0;
         }
 
         let entry = record.entry();
         let horizon = self.horizon.including(entry);
-        if horizon != self.horizon {
-            // Either we are past all that was inherited, or this is no longer the same log.
-            self.inherited.clear();
-            self.horizon = horizon;
+        // Beyond the horizon, this is no longer the log that the inheritance speaks of.
+        let is_same_log = std::mem::replace(&mut self.horizon, horizon) == horizon;
+        let Some(inheritance) = &mut self.inheritance else {
+            return Some(Next::Unfinished(record));
+        };
+        if !is_same_log || !inheritance.reaches_beyond(entry.offset) {
+            self.inheritance = None;
+        } else if inheritance.covers(entry) {
+            return Some(Next::Finished(record));
         }
-        while self
-            .inherited
-            .pop_front_if(|range| range.end <= entry.offset)
-            .is_some()
-        {}
-        Some(match self.inherited.front() {
-            Some(range) if range.contains(&entry.offset) => Next::Finished(record),
-            _ => Next::Unfinished(record),
-        })
+        Some(Next::Unfinished(record))
     }
 
-    /// The progress, given the ascending offsets that were handed out and are not finished.
-    pub(super) fn checkpoint(&self, unfinished: &[i64]) -> Option<Checkpoint> {
-        let waiting = self
-            .fetched
-            .front()
-            .map(|batch| batch.entries[self.cursor].offset);
-        let frontier = waiting.or(self.position)?;
-        let ends = unfinished.iter().skip(1).chain([&frontier]);
-        let behind = unfinished
-            .iter()
-            .zip(ends)
-            .map(|(offset, &end)| offset + 1..end);
-        let ahead = self
-            .inherited
-            .iter()
-            .map(|range| range.start.max(frontier)..range.end);
+    fn inheritance_ahead(&self) -> Option<&Inheritance> {
+        let frontier = self.frontier()?;
+        (self.inheritance.as_ref()).filter(|inheritance| inheritance.reaches_beyond(frontier))
+    }
 
+    /// The keys that a checkpoint has to mark for an earlier owner's sake, each with the last of
+    /// its records that was handed out.
+    pub(super) fn inherited_keys(&self) -> impl Iterator<Item = (u64, i64)> {
+        (self.inheritance_ahead().into_iter()).flat_map(Inheritance::unfinished_keys)
+    }
+
+    pub(super) fn is_inherited(&self, key_hash: u64) -> bool {
+        (self.inheritance.as_ref()).is_some_and(|inheritance| inheritance.has_key(key_hash))
+    }
+
+    /// The progress, given what was handed out and is not finished: ascending offsets, and keys.
+    pub(super) fn checkpoint(&self, unfinished: &[i64], keys: Vec<KeyMark>) -> Option<Checkpoint> {
+        let frontier = self.frontier()?;
+        let mut ahead = (self.inheritance_ahead())
+            .map_or(Checkpoint::at(frontier), |ahead| ahead.rest(frontier));
+        ahead.marks.extend(keys);
+        ahead.marks.sort_unstable();
+        let first_mark = ahead.marks.first().map(|mark| mark.offset);
+        let firsts = unfinished.first().copied().into_iter().chain(first_mark);
+        let offset = firsts.fold(frontier, i64::min);
+
+        let starts = unfinished.iter().map(|offset| offset + 1);
+        let ends = unfinished.iter().chain([&frontier]);
+        let behind = [offset].into_iter().chain(starts).zip(ends);
+        let behind = behind.map(|(start, &end)| start..end);
         let mut finished: Vec<Range<i64>> = Vec::new();
-        for range in behind.chain(ahead).filter(|range| !range.is_empty()) {
+        for range in behind.chain(ahead.finished) {
             match finished.last_mut() {
+                _ if range.is_empty() => {}
                 Some(last) if last.end == range.start => last.end = range.end,
                 _ => finished.push(range),
             }
         }
-        let offset = unfinished.first().copied().unwrap_or(frontier);
         Some(Checkpoint {
             offset,
             finished,
+            marks: ahead.marks,
+            hash_bits: ahead.hash_bits,
             horizon: self.horizon,
         })
     }

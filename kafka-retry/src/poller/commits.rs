@@ -1,41 +1,33 @@
 //! Commits, one at a time so that none overtakes another, and without blocking the poll.
 
-use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rdkafka::consumer::Consumer;
 use rdkafka::error::RDKafkaErrorCode;
-use rdkafka::{Offset, TopicPartitionList};
+use tokio::time::Instant;
 use tracing::{debug, warn};
 
-use super::context::Client;
-use super::{Flow, Poller, TopicPartition};
-use crate::engine::Commit;
-use crate::native::{CommitAnswer, Requests};
-use crate::telemetry::Throttle;
+use super::{Flow, Poller};
+use crate::client::{Client, CommitAnswer, CommitSet, TopicPartition};
+use crate::telemetry::LogLimit;
 
 /// The default of the broker's `offset.metadata.max.bytes`.
 const MAX_METADATA_BYTES: usize = 4096;
 
-pub(super) type CommitSet = BTreeMap<TopicPartition, Commit>;
-
-pub(super) struct Commits<'a> {
-    requests: Requests<'a>,
+pub(super) struct Commits {
     /// The request that awaits its answer.
     sent: Option<CommitSet>,
     next_due: Instant,
     max_metadata_bytes: usize,
-    log: Throttle,
+    log: LogLimit,
 }
 
-impl<'a> Commits<'a> {
-    pub(super) fn new(client: &'a Client, next_due: Instant) -> Self {
+impl Commits {
+    pub(super) fn new(next_due: Instant) -> Self {
         Self {
-            requests: Requests::new(client),
             sent: None,
             next_due,
             max_metadata_bytes: MAX_METADATA_BYTES,
-            log: Throttle::new(Duration::from_secs(10)),
+            log: LogLimit::new(Duration::from_secs(10)),
         }
     }
 
@@ -51,15 +43,15 @@ impl<'a> Commits<'a> {
     }
 }
 
-impl Poller<'_> {
-    pub(super) fn commit_if_due(&mut self, now: Instant) {
-        let mut result = self.collect_commit(Duration::ZERO);
+impl<C: Client> Poller<'_, C> {
+    pub(super) async fn commit_if_due(&mut self, now: Instant) {
+        let mut result = self.collect_commit(Duration::ZERO).await;
         // With `group.protocol=consumer` the broker would accept a commit even from a lost member.
         if now >= self.commits.next_due
             && !self.commits.awaits_answer()
-            && !self.client.assignment_lost()
+            && !self.client.is_assignment_lost()
         {
-            self.commits.next_due = now + self.settings.commit_interval;
+            self.commits.next_due = now + self.run.settings.commit_interval;
             let changes = self.uncommitted();
             result = result.and(self.send_commit(changes));
         }
@@ -93,11 +85,12 @@ impl Poller<'_> {
     /// The progress of each partition of which the broker knows less, or something else.
     pub(super) fn uncommitted(&mut self) -> CommitSet {
         self.pass_gaps();
-        let checkpoints = self.shared.engine().checkpoints();
+        let mut commits = self
+            .shared
+            .engine()
+            .commits(self.commits.max_metadata_bytes);
         let changes = self.assigned.iter().filter_map(|(key, assigned)| {
-            let commit = checkpoints
-                .get(&assigned.id)?
-                .encode(self.commits.max_metadata_bytes);
+            let commit = commits.remove(&assigned.id)?;
             (assigned.committed.as_ref() != Some(&commit)).then(|| (key.clone(), commit))
         });
         changes.collect()
@@ -107,14 +100,11 @@ impl Poller<'_> {
     /// position shows that they are behind us, and without it the lag would never reach 0.
     fn pass_gaps(&mut self) {
         // After an error, what the client stepped over may have been records.
-        let Some(positions) = self.client.position().ok().filter(|_| !self.has_failed) else {
+        if self.has_failed {
             return;
-        };
-        for element in positions.elements() {
-            if let Offset::Offset(position) = element.offset()
-                && let Some(assigned) = self
-                    .assigned
-                    .get(&(element.topic().to_owned(), element.partition()))
+        }
+        for (key, position) in self.client.positions() {
+            if let Some(assigned) = self.assigned.get(&key)
                 && assigned.flow == Flow::Fetching
             {
                 self.shared.engine().advance(assigned.id, position);
@@ -126,34 +116,19 @@ impl Poller<'_> {
         if changes.is_empty() {
             return Ok(());
         }
-        let mut list = TopicPartitionList::new();
-        for ((topic, partition), commit) in &changes {
-            let mut element = list.add_partition(topic, *partition);
-            element
-                .set_offset(Offset::Offset(commit.offset))
-                .map_err(|_| RDKafkaErrorCode::InvalidArgument)?;
-            if !commit.metadata.is_empty() {
-                element.set_metadata(&commit.metadata);
-            }
-        }
-        self.commits.requests.commit(&list)?;
+        self.client.commit(&changes)?;
         self.commits.sent = Some(changes);
         Ok(())
     }
 
     /// Takes the answer to the request under way, if it comes within `wait`.
-    pub(super) fn collect_commit(&mut self, wait: Duration) -> Result<(), RDKafkaErrorCode> {
+    pub(super) async fn collect_commit(&mut self, wait: Duration) -> Result<(), RDKafkaErrorCode> {
         if !self.commits.awaits_answer() {
             return Ok(());
         }
-        let Some(CommitAnswer { whole, refused }) = self.commits.requests.commit_answer(wait)
-        else {
+        let Some(CommitAnswer { whole, refused }) = self.client.commit_answer(wait).await else {
             return Ok(());
         };
-        let refused: BTreeMap<TopicPartition, RDKafkaErrorCode> = refused
-            .into_iter()
-            .map(|(topic, partition, code)| ((topic, partition), code))
-            .collect();
         let mut result = whole;
         for (key, commit) in self.commits.sent.take().unwrap_or_default() {
             let error = refused.get(&key).copied().or(whole.err());
@@ -172,8 +147,8 @@ impl Poller<'_> {
             result = result.and(error.map_or(Ok(()), Err));
         }
         match result {
-            Ok(()) => self.shared.metrics.accepted_commits.increment(1),
-            Err(_) => self.shared.metrics.refused_commits.increment(1),
+            Ok(()) => self.run.metrics.accepted_commits.increment(1),
+            Err(_) => self.run.metrics.refused_commits.increment(1),
         }
         result
     }

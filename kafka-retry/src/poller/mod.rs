@@ -1,114 +1,45 @@
-//! The thread that owns the Kafka client. It never waits for a handler, so it always polls.
+//! Drives the Kafka client. It never waits for a handler, so it always polls.
 
 mod commits;
-mod context;
+mod gauges;
 mod intake;
 mod rebalance;
+mod reread;
 mod topics;
+mod turns;
 
-use std::collections::BTreeMap;
-use std::pin::Pin;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::task::{self, Poll};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rdkafka::ClientConfig;
-use rdkafka::consumer::Consumer;
 use rdkafka::error::RDKafkaErrorCode;
 use tokio::sync::oneshot;
+use tokio::time::Instant;
 
 use self::commits::Commits;
-use self::context::{Client, Context};
+use self::gauges::Gauges;
+use self::reread::{Rereading, Scan};
 use self::topics::TopicWatch;
+use crate::Error;
+use crate::block::Source;
+use crate::client::{Client, TopicPartition};
 use crate::engine::{Checkpoint, Commit, PartitionId};
-use crate::native::Inbox;
-use crate::record::{BatchBuilder, Source};
-use crate::settings::{self, Settings};
-use crate::shared::Shared;
-use crate::{Error, native};
+use crate::policy::Load;
+use crate::shared::{Membership, Run, Shared};
 
 /// How long the last commit may go on beyond the drain's deadline.
 pub(crate) const COMMIT_GRACE: Duration = Duration::from_millis(1500);
 /// The longest that one poll waits, and so how late a shutdown or a due commit is noticed.
-const IDLE_POLL: Duration = Duration::from_millis(50);
+pub(crate) const IDLE_POLL: Duration = Duration::from_millis(50);
 /// The same, while something other than a record is awaited.
 const BUSY_POLL: Duration = Duration::from_millis(5);
-const GAUGE_INTERVAL: Duration = Duration::from_millis(500);
 
-type TopicPartition = (String, i32);
-
-/// The runner's view of the polling thread.
-pub(crate) struct PollerHandle {
-    handed_over: oneshot::Receiver<()>,
-    /// Nothing is sent: the sender is dropped when the client is.
-    closed: Option<oneshot::Receiver<()>>,
-}
-
-impl PollerHandle {
-    pub(crate) fn has_died(&mut self, cx: &mut task::Context<'_>) -> bool {
-        self.closed
-            .take_if(|closed| Pin::new(closed).poll(cx).is_ready());
-        self.closed.is_none()
-    }
-
-    pub(crate) fn poll_handed_over(
-        &mut self,
-        cx: &mut task::Context<'_>,
-    ) -> Poll<Result<(), Error>> {
-        let result = Pin::new(&mut self.handed_over).poll(cx);
-        result.map_err(|_| Error::thread("it panicked"))
-    }
-
-    pub(crate) async fn closed(self) {
-        if let Some(closed) = self.closed {
-            let _ = closed.await;
-        }
-    }
-}
-
-pub(crate) fn spawn(
-    config: &ClientConfig,
-    settings: &Settings,
-    max_poll_interval: Duration,
-    shared: Arc<Shared>,
-) -> Result<PollerHandle, Error> {
-    let client: Client = settings::consumer_config(config)
-        .create_with_context(Context::default())
-        .map_err(settings::config_error)?;
-    let topics: Vec<&str> = settings.topics.iter().map(String::as_str).collect();
-    client.subscribe(&topics).map_err(settings::config_error)?;
-
-    let (handed_over_sender, handed_over) = oneshot::channel();
-    let (closed_sender, closed) = oneshot::channel();
-    let settings = settings.clone();
-    let subscriber = tracing::dispatcher::get_default(Clone::clone);
-    let span = tracing::Span::current();
-    let poll = move || {
-        let _subscriber = tracing::dispatcher::set_default(&subscriber);
-        let _span = span.enter();
-        let _closed_sender: oneshot::Sender<()> = closed_sender;
-        // Dropping the client in a panic could hang before the runner hears of it.
-        let client = std::mem::ManuallyDrop::new(client);
-        Poller::new(&client, &shared, &settings, max_poll_interval).run();
-        let _ = handed_over_sender.send(());
-        close(std::mem::ManuallyDrop::into_inner(client));
-    };
-    // Not Tokio's blocking pool, for which a runtime waits at exit however long a close takes.
-    let thread = std::thread::Builder::new().name("kafka-retry".into());
-    thread
-        .spawn(poll)
-        .map_err(|error| Error::thread(error.to_string()))?;
-    Ok(PollerHandle {
-        handed_over,
-        closed: Some(closed),
-    })
-}
-
-fn close(client: Client) {
-    client.context().begin_closing(&client);
-    if client.client().fatal_error().is_some() {
-        native::destroy_without_closing(client);
-    }
+/// How whoever runs the poller tells the runner of its end.
+pub(crate) struct PollerSignals {
+    /// Sent once the last commit is made or given up.
+    pub(crate) committed: oneshot::Sender<()>,
+    /// Nothing is sent: it is dropped once the group has been left, or in a panic.
+    pub(crate) closed: oneshot::Sender<()>,
 }
 
 /// A partition that this member owns.
@@ -118,6 +49,11 @@ struct Assigned {
     flow: Flow,
     /// The offset and leader epoch of the last record taken in.
     last_fetched: Option<(i64, i32)>,
+    /// The last round of fetching that had records for it, and how many.
+    last_turn: Option<(u64, Load)>,
+    /// When it was resumed, until its records come.
+    resumed_at: Option<Instant>,
+    scan: Scan,
     /// What the broker is known to hold.
     committed: Option<Commit>,
 }
@@ -126,88 +62,95 @@ struct Assigned {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Flow {
     Fetching,
-    Paused {
-        since: Instant,
-    },
+    /// Some of its records did not fit. It is paused at the end of this round.
+    Overflowed,
+    Paused,
     /// The client has yet to go to the engine's position.
     Seeking,
 }
 
-struct Poller<'a> {
-    client: &'a Client,
+pub(crate) struct Poller<'a, C: Client> {
+    client: &'a C,
+    run: &'a Run,
     shared: &'a Shared,
-    settings: &'a Settings,
-    max_poll_interval: Duration,
     assigned: BTreeMap<TopicPartition, Assigned>,
+    /// The paused partitions, in the order in which they get their next turn.
+    paused: VecDeque<TopicPartition>,
+    /// Counts the fetches.
+    round: u64,
+    /// How often a fetch was put off since the last pause.
+    put_off: u32,
+    last_assigned: Instant,
+    last_resumed: Instant,
+    /// Partitions whose log has jumped back, each with the offset that came.
+    rewound: Vec<(TopicPartition, i64)>,
     has_joined: bool,
-    inbox: Inbox<'a>,
-    batch: BatchBuilder,
-    commits: Commits<'a>,
-    topics: TopicWatch<'a>,
-    next_chores: Instant,
-    next_gauges: Instant,
     has_failed: bool,
+    next_chores: Instant,
+    commits: Commits,
+    topics: TopicWatch,
+    rereading: Rereading<C::Rereader>,
+    gauges: Gauges,
 }
 
-impl<'a> Poller<'a> {
-    fn new(
-        client: &'a Client,
-        shared: &'a Shared,
-        settings: &'a Settings,
-        max_poll_interval: Duration,
-    ) -> Self {
+impl<'a, C: Client> Poller<'a, C> {
+    pub(crate) fn new(client: &'a C, run: &'a Run) -> Self {
         let now = Instant::now();
         Self {
             client,
-            shared,
-            settings,
-            max_poll_interval,
+            run,
+            shared: &run.shared,
             assigned: BTreeMap::new(),
+            paused: VecDeque::new(),
+            round: 0,
+            put_off: 0,
+            last_assigned: now,
+            last_resumed: now,
+            rewound: Vec::new(),
             has_joined: false,
-            inbox: Inbox::new(client),
-            batch: BatchBuilder::default(),
-            commits: Commits::new(client, now + settings.commit_interval),
-            topics: TopicWatch::new(client, now),
-            next_chores: now,
-            next_gauges: now,
             has_failed: false,
+            next_chores: now,
+            commits: Commits::new(now + run.settings.commit_interval),
+            topics: TopicWatch::new(now),
+            rereading: Rereading::new(now),
+            gauges: Gauges::new(now),
         }
     }
 
-    fn run(mut self) {
+    /// Polls until the run is stopped, then drains and commits. Returns the second reader, if it
+    /// has one, since closing that can wait.
+    pub(crate) async fn run(mut self) -> Option<C::Rereader> {
+        self.do_chores().await;
         while self.shared.stopped_at().is_none() {
-            let all_fetching = self
-                .assigned
-                .values()
-                .all(|assigned| assigned.flow == Flow::Fetching);
-            self.fetch(if all_fetching { IDLE_POLL } else { BUSY_POLL });
-            while let Some(rebalance) = self.client.context().next_rebalance() {
-                self.rebalance(&rebalance);
+            let is_held = |it: &Assigned| it.flow != Flow::Fetching || it.scan.is_open();
+            let is_busy = self.assigned.values().any(is_held);
+            self.fetch(if is_busy { BUSY_POLL } else { IDLE_POLL })
+                .await;
+            while let Some(rebalance) = self.client.next_rebalance() {
+                self.rebalance(&rebalance).await;
             }
-            self.do_chores();
+            self.do_chores().await;
         }
-        self.shut_down();
+        self.shared.membership().is_member = false;
+        self.shut_down().await;
+        *self.shared.membership() = Membership::default();
         self.publish_gauges(Instant::now());
+        self.rereading.into_reader()
     }
 
-    fn do_chores(&mut self) {
+    async fn do_chores(&mut self) {
         let now = Instant::now();
         if now < self.next_chores {
             return;
         }
         self.next_chores = now + BUSY_POLL / 2;
-        self.restore_flow();
-        self.watch_topics(now);
-        self.commit_if_due(now);
-        if now >= self.next_gauges {
+        self.restore_flow(now);
+        self.serve_stuck_keys(now).await;
+        self.watch_topics(now).await;
+        self.commit_if_due(now).await;
+        if self.gauges.are_due(now) {
             self.publish_gauges(now);
         }
-    }
-
-    fn publish_gauges(&mut self, now: Instant) {
-        self.next_gauges = now + GAUGE_INTERVAL;
-        let stats = self.shared.engine().take_stats();
-        self.shared.metrics.publish(&stats, now);
     }
 
     /// Starts a partition afresh, in place of whatever was known about it.
@@ -218,33 +161,40 @@ impl<'a> Poller<'a> {
             source: Source::new(&key.0, key.1),
             flow: Flow::Fetching,
             last_fetched: None,
+            last_turn: None,
+            resumed_at: None,
+            scan: Scan::default(),
             committed: None,
         })
     }
 
     fn forget(&mut self, key: &TopicPartition) {
+        self.close_scan(key);
         if let Some(assigned) = self.assigned.remove(key) {
             assigned.source.end();
             self.shared.engine().release(assigned.id);
             self.shared.runner.wake();
             self.commits.forget(key);
-            if matches!(assigned.flow, Flow::Paused { .. }) {
+            if assigned.flow == Flow::Paused {
+                self.paused.retain(|other| other != key);
                 // A pause outlives the assignment, and would silence the partition if it came back.
-                let _ = self.client.resume(&context::list_of([key]));
+                let _ = self.client.resume(std::slice::from_ref(key));
             }
         }
     }
 
-    /// The context has logged the error. This decides whether to ride it out.
-    fn on_error(&mut self, code: RDKafkaErrorCode, reason: String) {
+    /// The client has logged the error. This decides whether to ride it out.
+    fn on_error(&mut self, code: RDKafkaErrorCode, reason: String, is_about_records: bool) {
         use RDKafkaErrorCode as Code;
-        if let Some((code, reason)) = self.client.client().fatal_error() {
+        if let Some((code, reason)) = self.client.fatal_error() {
             return self.fail(code, reason);
         }
 
         let is_fatal = match code {
             // The client would step over records that it cannot read, or stop fetching.
             Code::BadCompression | Code::NotImplemented | Code::AutoOffsetReset => true,
+            // Otherwise it may be any garbled response.
+            Code::BadMessage => is_about_records,
             Code::TopicAuthorizationFailed | Code::GroupAuthorizationFailed => true,
             Code::InvalidSessionTimeout
             | Code::InconsistentGroupProtocol

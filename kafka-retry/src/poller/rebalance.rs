@@ -1,17 +1,15 @@
-//! Taking partitions over, and handing them on.
+//! Assigns and revokes: what is inherited from the last owner, and left for the next.
 
-use std::time::{Duration, Instant};
+use std::collections::BTreeSet;
+use std::time::Duration;
 
-use rdkafka::Offset;
-use rdkafka::consumer::Consumer;
-use rdkafka::error::{KafkaResult, RDKafkaErrorCode};
+use rdkafka::error::RDKafkaErrorCode;
+use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::context::{Rebalance, list_of};
-use super::{BUSY_POLL, COMMIT_GRACE, Poller, TopicPartition, names};
-use crate::engine::Checkpoint;
-use crate::native;
-use crate::settings::{GiveUp, own_dead_letters};
+use super::{BUSY_POLL, COMMIT_GRACE, Flow, Poller, names};
+use crate::client::{Client, ClientResult, Rebalance, TopicPartition};
+use crate::engine::{Active, Checkpoint, Commit};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// How long to try to read what the last owner committed, and how long to wait for one answer.
@@ -26,48 +24,51 @@ struct Deadlines {
     commit: Instant,
 }
 
-impl Poller<'_> {
-    pub(super) fn rebalance(&mut self, rebalance: &Rebalance) {
+impl<C: Client> Poller<'_, C> {
+    pub(super) async fn rebalance(&mut self, rebalance: &Rebalance) {
         // The cooperative protocols also deliver empty lists.
         if !rebalance.partitions.is_empty() {
             match rebalance.is_assign {
-                true => self.take_over(&rebalance.partitions),
-                false => self.hand_over(&rebalance.partitions, false),
+                true => self.assign(&rebalance.partitions).await,
+                false => self.revoke(&rebalance.partitions, false).await,
             }
         }
         self.has_joined = true;
+        let (is_lost, mut membership) = (self.is_lost(), self.shared.membership());
+        membership.is_member = rebalance.is_assign || !is_lost;
+        membership.assignment = self.assigned.keys().cloned().collect();
+        drop(membership);
         self.realign();
-        if let Err(error) = rebalance.acknowledge(self.client) {
+        if let Err(error) = self.client.acknowledge(rebalance) {
             let unexpected = (
                 RDKafkaErrorCode::Fail,
                 format!("could not change the assignment: {error}"),
             );
-            let (code, reason) = self.client.client().fatal_error().unwrap_or(unexpected);
+            let (code, reason) = self.client.fatal_error().unwrap_or(unexpected);
             self.fail(code, reason);
         }
     }
 
-    pub(super) fn shut_down(&mut self) {
+    pub(super) async fn shut_down(&mut self) {
         let partitions: Vec<TopicPartition> = self.assigned.keys().cloned().collect();
         if !partitions.is_empty() {
-            self.hand_over(&partitions, true);
+            self.revoke(&partitions, true).await;
         }
     }
 
-    fn take_over(&mut self, partitions: &[TopicPartition]) {
-        if let GiveUp::DeadLetter(topic) = &self.settings.policy.give_up
-            && partitions.iter().any(|key| key.0 == *topic)
+    async fn assign(&mut self, partitions: &[TopicPartition]) {
+        let topics = self.assigned.keys().chain(partitions);
+        let topics: BTreeSet<&str> = topics.map(|key| key.0.as_str()).collect();
+        if let Err(error) = (self.run.settings).validate_dead_letter_topics(topics.iter().copied())
         {
-            // Only a pattern gets this far.
-            return self.shared.fail(own_dead_letters(topic));
+            return self.shared.fail(error);
         }
-        let deadline = Instant::now() + LOOKUP_LIMIT.min(self.max_poll_interval / 4);
-        self.check_topics_now(partitions, deadline);
+        let deadline = Instant::now() + LOOKUP_LIMIT.min(self.run.group.max_poll_interval / 4);
+        self.check_topics_now(partitions, deadline).await;
         for key in partitions {
             self.track(key, None);
-            self.inbox.forward(&key.0, key.1);
         }
-        while let Err(error) = self.inherit(partitions, deadline) {
+        while let Err(error) = self.inherit(partitions, deadline).await {
             if Instant::now() >= deadline || self.shared.stopped_at().is_some() {
                 warn!(
                     event = "metadata_ignored",
@@ -78,9 +79,10 @@ impl Poller<'_> {
                 );
                 break;
             }
-            self.fetch(RETRY_PAUSE);
+            self.fetch(RETRY_PAUSE).await;
         }
-        self.shared.metrics.assigned.increment(1);
+        self.last_assigned = Instant::now();
+        self.run.metrics.assigned.increment(1);
         info!(
             event = "assigned",
             partitions = names(partitions),
@@ -90,18 +92,14 @@ impl Poller<'_> {
 
     /// Reads the last owner's commits. The client reads them again for itself, and later, so it
     /// cannot start before these offsets unless the log has jumped back.
-    fn inherit(&mut self, partitions: &[TopicPartition], deadline: Instant) -> KafkaResult<()> {
-        let timeout = LOOKUP_TIMEOUT.min(deadline.saturating_duration_since(Instant::now()));
-        let list = self
-            .client
-            .committed_offsets(list_of(partitions), timeout)?;
-        for (element, metadata) in list.elements().iter().zip(native::metadata(&list)) {
-            element.error()?;
-            let Offset::Offset(offset) = element.offset() else {
-                continue;
-            };
-            let key: TopicPartition = (element.topic().to_owned(), element.partition());
-            let checkpoint = Checkpoint::decode(offset, metadata).unwrap_or_else(|| {
+    async fn inherit(
+        &mut self,
+        partitions: &[TopicPartition],
+        deadline: Instant,
+    ) -> ClientResult<()> {
+        let timeout = || LOOKUP_TIMEOUT.min(deadline - Instant::now());
+        for (key, offset, metadata) in self.client.committed(partitions, timeout()).await? {
+            let checkpoint = Checkpoint::decode(offset, &metadata).unwrap_or_else(|| {
                 if !metadata.is_empty() {
                     warn!(
                         event = "metadata_ignored",
@@ -113,42 +111,58 @@ impl Poller<'_> {
                 }
                 Checkpoint::at(offset)
             });
-            let committed = checkpoint.encode(metadata.len());
-            self.track(&key, Some(checkpoint)).committed = Some(committed);
+            let has_stuck_keys = !checkpoint.marks.is_empty();
+            self.track(&key, Some(checkpoint)).committed = Some(Commit {
+                offset,
+                metadata: String::from_utf8_lossy(&metadata).into_owned(),
+                truncated: false,
+            });
+            // A stuck key can hold the commit until retention passes it. The client would then
+            // reset the offset, and with `latest` skip the other keys' backlog too.
+            if has_stuck_keys
+                && let Ok(start) = self.client.query_log_start(&key, timeout()).await
+                && let Some(assigned) = self.assigned.get_mut(&key).filter(|_| start > offset)
+            {
+                assigned.flow = Flow::Seeking;
+                self.shared.engine().advance(assigned.id, start);
+                self.report_expired(&key, offset..start);
+            }
         }
         Ok(())
     }
 
-    fn hand_over(&mut self, partitions: &[TopicPartition], is_shutdown: bool) {
+    async fn revoke(&mut self, partitions: &[TopicPartition], is_shutdown: bool) {
         let deadlines = self.deadlines();
-        self.drain(partitions, deadlines.drain);
+        self.drain(partitions, deadlines.drain).await;
         if !self.is_lost() {
             // Offsets of a topic that has gone must not be committed for its successor.
-            let halfway =
-                Instant::now() + deadlines.commit.saturating_duration_since(Instant::now()) / 2;
-            self.check_topics_now(&[], halfway);
-            if let Err(error) = self.commit_last(partitions, deadlines.commit, is_shutdown) {
+            let halfway = Instant::now() + (deadlines.commit - Instant::now()) / 2;
+            self.check_topics_now(&[], halfway).await;
+            if let Err(error) = self
+                .commit_last(partitions, deadlines.commit, is_shutdown)
+                .await
+            {
                 warn!(
                     event = "commit_refused",
                     partitions = names(partitions),
                     error,
-                    "the hand-over commit failed: the next owner will repeat what was finished since the last commit"
+                    "the last commit failed: the next owner will repeat what was finished since the last commit"
                 );
             }
         }
         if self.is_lost() {
-            self.shared.metrics.lost.increment(1);
+            self.run.metrics.lost.increment(1);
             warn!(
                 event = "assignment_lost",
                 partitions = names(partitions),
                 "the group has moved on without this consumer: committing nothing, so the next owner will repeat what was finished since the last commit"
             );
         } else {
-            self.shared.metrics.revoked.increment(1);
+            self.run.metrics.revoked.increment(1);
             info!(
                 event = "revoked",
                 partitions = names(partitions),
-                "partitions handed over"
+                "partitions revoked"
             );
         }
         for key in partitions {
@@ -157,52 +171,50 @@ impl Poller<'_> {
     }
 
     fn is_lost(&self) -> bool {
-        self.client.assignment_lost() || self.client.client().fatal_error().is_some()
+        self.client.is_assignment_lost() || self.client.fatal_error().is_some()
     }
 
-    /// The group waits a poll interval for a member that hands over. Half of it is ours.
+    /// The group waits a poll interval for a member that drains. Half of it is ours.
     fn deadlines(&self) -> Deadlines {
         let began = self.shared.stopped_at().unwrap_or_else(Instant::now);
-        let whole = (self.settings.drain_timeout + COMMIT_GRACE).min(self.max_poll_interval / 2);
+        let whole = (self.run.settings.drain_timeout + COMMIT_GRACE)
+            .min(self.run.group.max_poll_interval / 2);
         let drain = self
+            .run
             .settings
             .drain_timeout
-            .min(self.max_poll_interval * 3 / 8);
+            .min(self.run.group.max_poll_interval * 3 / 8);
         Deadlines {
             drain: began + drain,
             commit: began + whole,
         }
     }
 
-    fn drain(&mut self, partitions: &[TopicPartition], deadline: Instant) {
+    async fn drain(&mut self, partitions: &[TopicPartition], deadline: Instant) {
         loop {
-            let mut engine = self.shared.engine();
-            let mut unfinished = 0;
+            let mut active = Active::default();
             for assigned in partitions.iter().filter_map(|key| self.assigned.get(key)) {
-                engine.drain(assigned.id);
-                unfinished += engine.active(assigned.id);
+                active += self.shared.engine().drain(assigned.id);
             }
-            drop(engine);
-            if unfinished == 0 || self.is_lost() {
+            if active == Active::default() || self.is_lost() {
                 return;
             }
             if Instant::now() >= deadline {
-                warn!(
+                return warn!(
                     event = "drain_timed_out",
                     partitions = names(partitions),
-                    unfinished,
-                    "calls were still running at the drain's deadline: the next owner will repeat them"
+                    unfinished = active.attempts + active.dead_letter_writes,
+                    "at the drain's deadline {active}: the next owner will repeat those records"
                 );
-                return;
             }
-            self.fetch(BUSY_POLL);
+            self.fetch(BUSY_POLL).await;
             // For the partitions that stay.
-            self.commit_if_due(Instant::now());
+            self.commit_if_due(Instant::now()).await;
         }
     }
 
     /// Commits until the broker holds the partitions' progress, or there is no hope or time left.
-    fn commit_last(
+    async fn commit_last(
         &mut self,
         partitions: &[TopicPartition],
         deadline: Instant,
@@ -212,7 +224,7 @@ impl Poller<'_> {
         let mut tries_during_rebalance = 0;
         let mut next_try = Instant::now();
         loop {
-            let mut result = self.collect_commit(BUSY_POLL);
+            let mut result = self.collect_commit(BUSY_POLL).await;
             if !self.commits.awaits_answer() && result.is_ok() && Instant::now() >= next_try {
                 let mut changes = self.uncommitted();
                 changes.retain(|key, _| partitions.contains(key));
@@ -244,7 +256,8 @@ impl Poller<'_> {
                 Duration::ZERO
             } else {
                 BUSY_POLL
-            });
+            })
+            .await;
         }
     }
 

@@ -1,105 +1,101 @@
-//! Notices a topic that is missing, or was deleted and made again.
+//! Notices a topic that is missing, or was recreated.
 //!
 //! The client does not: it would carry its old position over to the new log, and skip whatever had
 //! been written before that offset.
 
 use std::collections::{BTreeSet, HashMap};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rdkafka::consumer::Consumer;
 use rdkafka::error::RDKafkaErrorCode;
-use tracing::warn;
+use tokio::time::Instant;
+use tracing::{error, warn};
 
-use super::context::Client;
-use super::{Flow, Poller, TopicPartition};
+use super::{Flow, Poller};
+use crate::client::{Client, TopicId, TopicPartition};
 use crate::engine::Checkpoint;
-use crate::native::{Requests, TopicId};
-use crate::settings::is_pattern;
-use crate::telemetry::Throttle;
+use crate::telemetry::{ErrorLog, LogLimit};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(3);
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a rebalance waits for the check.
 const URGENT_TIMEOUT: Duration = Duration::from_secs(1);
 /// What brokers before Kafka 2.8 answer.
 const NO_ID: TopicId = (0, 0);
 
-pub(super) struct TopicWatch<'a> {
-    requests: Requests<'a>,
-    awaits_answer: bool,
+pub(super) struct TopicWatch {
+    /// While an answer is awaited: those of the topics asked about that are dead-letter topics.
+    asked: Option<BTreeSet<String>>,
     next_check: Instant,
     /// Every id that a topic has had. A broker that lags may still answer with an old one.
     ids: HashMap<String, Vec<TopicId>>,
-    missing: HashMap<String, Throttle>,
+    missing: HashMap<String, LogLimit>,
+    log: ErrorLog,
 }
 
-impl<'a> TopicWatch<'a> {
-    pub(super) fn new(client: &'a Client, now: Instant) -> Self {
+impl TopicWatch {
+    pub(super) fn new(now: Instant) -> Self {
         Self {
-            requests: Requests::new(client),
-            awaits_answer: false,
+            asked: None,
             next_check: now,
             ids: HashMap::new(),
             missing: HashMap::new(),
+            log: ErrorLog::default(),
         }
     }
 }
 
-impl Poller<'_> {
-    pub(super) fn watch_topics(&mut self, now: Instant) {
-        if self.topics.awaits_answer {
-            self.collect_topics(Duration::ZERO);
+impl<C: Client> Poller<'_, C> {
+    pub(super) async fn watch_topics(&mut self, now: Instant) {
+        if self.topics.asked.is_some() {
+            self.collect_topics(Duration::ZERO).await;
         } else if now >= self.topics.next_check {
             self.ask_for_topics(&[]);
         }
     }
 
     /// Checks the topics that are subscribed or assigned, and those of `more`, and waits a little.
-    pub(super) fn check_topics_now(&mut self, more: &[TopicPartition], deadline: Instant) {
+    pub(super) async fn check_topics_now(&mut self, more: &[TopicPartition], deadline: Instant) {
         // An answer that is under way may be from before the change.
-        self.topics.requests = Requests::new(self.client);
         self.ask_for_topics(more);
-        if self.topics.awaits_answer {
-            self.collect_topics(
-                URGENT_TIMEOUT.min(deadline.saturating_duration_since(Instant::now())),
-            );
+        if self.topics.asked.is_some() {
+            let wait = URGENT_TIMEOUT.min(deadline - Instant::now());
+            self.collect_topics(wait).await;
         }
     }
 
     fn ask_for_topics(&mut self, more: &[TopicPartition]) {
-        let subscribed = self
-            .settings
-            .topics
+        let settings = &self.run.settings;
+        let assigned = self.assigned.keys().chain(more).map(|key| key.0.as_str());
+        let mut topics: BTreeSet<&str> = settings.named_topics().chain(assigned).collect();
+        let dead_letters = topics
             .iter()
-            .filter(|topic| !is_pattern(topic));
-        let assigned = self.assigned.keys().chain(more).map(|(topic, _)| topic);
-        let topics: BTreeSet<&str> = subscribed.chain(assigned).map(String::as_str).collect();
-        self.topics.next_check = Instant::now() + CHECK_INTERVAL;
-        self.topics.awaits_answer = !topics.is_empty();
-        if self.topics.awaits_answer {
-            self.topics
-                .requests
-                .describe_topics(topics.into_iter(), REQUEST_TIMEOUT);
+            .filter_map(|it| settings.dead_letter_topic(it));
+        let dead_letters: BTreeSet<String> = dead_letters.collect();
+        topics.extend(dead_letters.iter().map(String::as_str));
+        let is_any = !topics.is_empty();
+        if is_any {
+            self.client.describe_topics(&Vec::from_iter(topics));
         }
+        self.topics.next_check = Instant::now() + CHECK_INTERVAL;
+        self.topics.asked = is_any.then_some(dead_letters);
     }
 
-    fn collect_topics(&mut self, wait: Duration) {
-        let Some(answer) = self.topics.requests.topics_answer(wait) else {
+    async fn collect_topics(&mut self, wait: Duration) {
+        let Some(answer) = self.client.topics_answer(wait).await else {
             return;
         };
-        self.topics.awaits_answer = false;
-        let context = self.client.context();
+        let dead_letters = self.topics.asked.take().unwrap_or_default();
+        self.shared.membership().is_broker_in_reach = answer.is_ok();
         // The client itself takes most of a minute to notice a broker that has gone silent.
         let answer = answer.inspect_err(|&code| {
-            context.log_error(code, &format!("no answer about the topics: {code}"))
+            (self.topics.log).client_error(code, &format!("no answer about the topics: {code}"))
         });
         for (topic, id) in answer.unwrap_or_default() {
+            let is_dead_letter_topic = dead_letters.contains(&topic);
             match id {
-                Ok(NO_ID) => {}
                 Ok(id) => {
                     self.topics.missing.remove(&topic);
                     let ids = self.topics.ids.entry(topic.clone()).or_default();
-                    if !ids.contains(&id) {
+                    if id != NO_ID && !is_dead_letter_topic && !ids.contains(&id) {
                         ids.push(id);
                         if ids.len() > 1 {
                             self.start_over(&topic);
@@ -107,27 +103,36 @@ impl Poller<'_> {
                     }
                 }
                 Err(RDKafkaErrorCode::UnknownTopicOrPartition) => {
-                    let log = self
-                        .topics
-                        .missing
-                        .entry(topic.clone())
-                        .or_insert_with(|| Throttle::new(Duration::from_secs(30)));
-                    if log.admit(Instant::now()).is_some() {
-                        warn!(
-                            event = "topic_missing",
-                            topic, "the topic does not exist: waiting for it"
-                        );
-                    }
+                    self.report_missing(&topic, is_dead_letter_topic);
                 }
-                Err(code) => context.log_error(code, &format!("topic {topic}: {code}")),
+                Err(code) => {
+                    (self.topics.log).client_error(code, &format!("topic {topic}: {code}"))
+                }
             }
+        }
+    }
+
+    fn report_missing(&mut self, topic: &str, is_dead_letter_topic: bool) {
+        let log = self.topics.missing.entry(topic.to_owned());
+        let log = log.or_insert_with(|| LogLimit::new(Duration::from_secs(30)));
+        match log.admit(Instant::now()) {
+            None => {}
+            Some(_) if is_dead_letter_topic => error!(
+                event = "dead_letter_topic_missing",
+                topic,
+                "the dead-letter topic does not exist: create it, or a record that is given up will block its key"
+            ),
+            Some(_) => warn!(
+                event = "topic_missing",
+                topic, "the topic does not exist: waiting for it"
+            ),
         }
     }
 
     fn start_over(&mut self, topic: &str) {
         warn!(
             event = "topic_recreated",
-            topic, "the topic was deleted and made again: reading it from its beginning"
+            topic, "the topic was recreated: reading it from its beginning"
         );
         let partitions: Vec<TopicPartition> = self
             .assigned

@@ -1,4 +1,4 @@
-//! The asynchronous half: takes tasks from the engine, runs them and reports their outcomes.
+//! The asynchronous half: takes work from the engine, does it and reports the results.
 
 mod reporter;
 mod workers;
@@ -6,96 +6,102 @@ mod workers;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
+use tokio::sync::oneshot;
 use tokio::task::coop::has_budget_remaining;
-use tokio::time::{Sleep, sleep, timeout_at};
+use tokio::time::{Instant, Sleep, sleep, timeout_at};
 use tracing::warn;
 
 use self::reporter::{Reporter, Written};
 use self::workers::Workers;
-use crate::dead_letter::DeadLetters;
-use crate::engine::{Outcome, Task, Ticket, Verdict};
-use crate::failure::FailureKind;
-use crate::poller::{COMMIT_GRACE, PollerHandle};
-use crate::settings::Settings;
-use crate::shared::Shared;
-use crate::{Error, Failure, Record};
+use crate::Error;
+use crate::client::DeadLetterWriter;
+use crate::engine::{Active, Work};
+use crate::handler::Handler;
+use crate::poller::{COMMIT_GRACE, PollerSignals};
+use crate::shared::Run;
 
 /// How long the runner keeps its thread before it lets the runtime's other tasks have it.
 const TIME_SLICE: Duration = Duration::from_millis(1);
 /// How long a shutdown waits for the group to hear that we leave.
 const LEAVE_GRACE: Duration = Duration::from_secs(1);
 
-pub(crate) struct Runner<'a, H, F> {
-    shared: &'a Shared,
-    settings: &'a Settings,
-    workers: Workers<H, F>,
-    dead_letters: Option<&'a DeadLetters>,
+/// The other ends of `PollerSignals`.
+pub(crate) struct PollerWatch {
+    committed: oneshot::Receiver<()>,
+    closed: Option<oneshot::Receiver<()>>,
+}
+
+pub(crate) fn watch_poller() -> (PollerSignals, PollerWatch) {
+    let (committed, closed) = (oneshot::channel(), oneshot::channel());
+    let signals = PollerSignals {
+        committed: committed.0,
+        closed: closed.0,
+    };
+    let watch = PollerWatch {
+        committed: committed.1,
+        closed: Some(closed.1),
+    };
+    (signals, watch)
+}
+
+pub(crate) struct Runner<'a, H: Handler, W> {
+    run: &'a Run,
+    workers: Workers<H>,
+    dead_letters: Option<&'a W>,
     writes: FuturesUnordered<BoxFuture<'a, Written>>,
-    outcomes: Vec<(Ticket, Outcome)>,
-    tasks: Vec<Task>,
+    work: Work,
     timer: Pin<Box<Sleep>>,
     reporter: Reporter<'a>,
 }
 
-/// Lets the polling thread commit and leave, also when the future of `run` is dropped.
-impl<H, F> Drop for Runner<'_, H, F> {
+/// Lets the poller commit and leave, also when the future of `run` is dropped.
+impl<H: Handler, W> Drop for Runner<'_, H, W> {
     fn drop(&mut self) {
-        let mut engine = self.shared.engine();
-        for (ticket, _) in self
-            .workers
-            .finished
-            .iter()
-            .filter(|(_, result)| result.is_ok())
-        {
-            engine.report(*ticket, Outcome::Done, Instant::now());
+        let mut engine = self.run.shared.engine();
+        for (id, result) in self.workers.finished.drain(..) {
+            // Nobody is left to log a failure, or to give its record up.
+            if result.is_success() {
+                engine.report(id, result, Instant::now(), &mut Vec::new());
+            }
         }
-        let unfinished = engine.abandon_all();
+        let abandoned = engine.abandon_all();
         drop(engine);
-        self.shared.stop();
-        self.shared.metrics.breaker_open.set(0);
-        if unfinished > 0 {
+        self.run.shared.stop();
+        self.run.metrics.breaker_open.set(0);
+        if abandoned != Active::default() {
             warn!(
                 event = "drain_timed_out",
-                unfinished,
-                "the run ended while calls were running: the next owner will repeat them"
+                unfinished = abandoned.attempts + abandoned.dead_letter_writes,
+                "the run ended while {abandoned}: the next owner will repeat those records"
             );
         }
     }
 }
 
-impl<'a, H, F> Runner<'a, H, F>
-where
-    H: FnMut(Record) -> F,
-    F: Future<Output = Result<(), Failure>>,
-{
-    pub(crate) fn new(
-        shared: &'a Shared,
-        settings: &'a Settings,
-        handler: H,
-        dead_letters: Option<&'a DeadLetters>,
-    ) -> Self {
+impl<'a, H: Handler, W: DeadLetterWriter> Runner<'a, H, W> {
+    pub(crate) fn new(run: &'a Run, handler: H, dead_letters: Option<&'a W>) -> Self {
         Self {
-            shared,
-            settings,
-            workers: Workers::new(handler, settings.policy.attempt_timeout),
+            run,
+            workers: Workers::new(handler, run.settings.policy.attempt_timeout),
             dead_letters,
             writes: FuturesUnordered::new(),
-            outcomes: Vec::new(),
-            tasks: Vec::new(),
+            work: Work::default(),
             timer: Box::pin(sleep(Duration::ZERO)),
-            reporter: Reporter::new(shared, &settings.policy.give_up),
+            reporter: Reporter::new(run),
         }
     }
 
     pub(crate) async fn run(
         mut self,
-        mut poller: PollerHandle,
+        mut poller: PollerWatch,
         shutdown: impl Future,
     ) -> Result<(), Error> {
+        let shared = &self.run.shared;
         let mut shutdown = pin!(shutdown);
         poll_fn(|cx| {
             if shutdown.as_mut().poll(cx).is_ready() {
@@ -103,22 +109,22 @@ where
             }
             self.work(cx);
 
-            match self.shared.stopped_at().is_some() || poller.has_died(cx) {
+            (poller.closed).take_if(|closed| closed.poll_unpin(cx).is_ready());
+            match shared.stopped_at().is_some() || poller.closed.is_none() {
                 true => Poll::Ready(()),
                 false => Poll::Pending,
             }
         })
         .await;
 
-        // The polling thread keeps these deadlines too, but it may be stuck inside the client.
-        let deadline =
-            self.shared.stop() + self.settings.drain_timeout + COMMIT_GRACE + LEAVE_GRACE;
-        let handed_over = poll_fn(|cx| {
-            let result = poller.poll_handed_over(cx);
+        // The poller keeps these deadlines too, but it may be stuck inside the client.
+        let deadline = shared.stop() + self.run.settings.drain_timeout + COMMIT_GRACE + LEAVE_GRACE;
+        let committed = poll_fn(|cx| {
+            let result = poller.committed.poll_unpin(cx);
             self.work(cx);
-            result
+            result.map_err(|_| Error::thread("it panicked"))
         });
-        let result = timeout_at(deadline.into(), handed_over).await.unwrap_or_else(|_| {
+        let result = timeout_at(deadline, committed).await.unwrap_or_else(|_| {
             warn!(
                 event = "commit_refused",
                 "the last commit got no answer before the shutdown deadline: the next owner may \
@@ -126,19 +132,17 @@ where
             );
             Ok(())
         });
-        let error = self.shared.take_error();
+        let error = shared.take_error();
         drop(self);
-        let _ = timeout_at(
-            deadline.min(Instant::now() + LEAVE_GRACE).into(),
-            poller.closed(),
-        )
-        .await;
+        if let Some(closed) = poller.closed {
+            let _ = timeout_at(deadline.min(Instant::now() + LEAVE_GRACE), closed).await;
+        }
         error.map_or(result, Err)
     }
 
     /// Works until there is nothing to do or the time slice is over, and arranges to be woken.
     fn work(&mut self, cx: &mut Context<'_>) {
-        self.shared.runner.register(cx.waker());
+        self.run.shared.runner.register(cx.waker());
         let began = Instant::now();
         let mut now = began;
         loop {
@@ -146,9 +150,8 @@ where
             if !more_woken {
                 self.workers.time_out(now);
             }
-            self.collect_outcomes(cx);
-            let next_wake = self.exchange();
-            let started = self.start_tasks();
+            let next_wake = self.exchange(cx);
+            let started = self.start_work();
             if !more_woken && !started && self.workers.finished.is_empty() {
                 return self.wake_at(next_wake, cx);
             }
@@ -160,99 +163,83 @@ where
     }
 
     fn wake_at(&mut self, next_wake: Option<Instant>, cx: &mut Context<'_>) {
-        let Some(due) = next_wake
-            .into_iter()
-            .chain(self.workers.next_timeout())
-            .min()
-        else {
+        let Some(due) = (next_wake.into_iter().chain(self.workers.next_timeout())).min() else {
             return;
         };
-        if self.timer.deadline() != due.into() {
-            self.timer.as_mut().reset(due.into());
+        if self.timer.deadline() != due {
+            self.timer.as_mut().reset(due);
         }
         if self.timer.as_mut().poll(cx).is_ready() {
             cx.waker().wake_by_ref();
         }
     }
 
-    fn collect_outcomes(&mut self, cx: &mut Context<'_>) {
-        let metrics = &self.shared.metrics;
-        let mut successes = 0;
-        for (ticket, result) in self.workers.finished.drain(..) {
-            let outcome = match result {
-                Ok(()) => {
-                    successes += 1;
-                    Outcome::Done
-                }
-                Err(failure) => {
-                    metrics.failed_attempts(failure.kind).increment(1);
-                    metrics
-                        .filtered
-                        .increment(u64::from(failure.kind == FailureKind::Filtered));
-                    Outcome::Failed(failure.kind, failure.message())
-                }
-            };
-            self.outcomes.push((ticket, outcome));
-        }
-        metrics.successful_attempts.increment(successes);
-        metrics.handled.increment(successes);
-
+    /// Trades all results for new work under one lock, and logs once that is released.
+    fn exchange(&mut self, cx: &mut Context<'_>) -> Option<Instant> {
+        let mut writes = Vec::new();
         while !self.writes.is_empty()
             && let Poll::Ready(Some(written)) = self.writes.poll_next_unpin(cx)
         {
             self.reporter.log_write(&written);
-            let outcome = written
-                .result
-                .map_or(Outcome::DeadLetterFailed, |()| Outcome::Done);
-            self.outcomes.push((written.ticket, outcome));
+            writes.push((written.write.ticket, written.result.is_ok()));
         }
-    }
+        self.count_attempts();
 
-    /// Trades all outcomes for new tasks under one lock, and logs once that is released.
-    fn exchange(&mut self) -> Option<Instant> {
-        let now = Instant::now();
-        let mut engine = self.shared.engine();
-        let report = |(ticket, outcome)| engine.report(ticket, outcome, now);
-        let verdicts: Vec<Verdict> = self.outcomes.drain(..).filter_map(report).collect();
-        engine.start(now, &mut self.tasks);
-        let next_wake = engine.next_wake(now);
-        let stale = engine.take_stale();
-        let is_breaker_open = engine.is_breaker_open();
+        let (now, mut decisions) = (Instant::now(), Vec::new());
+        let mut engine = self.run.shared.engine();
+        for (ticket, is_written) in writes {
+            engine.report_write(ticket, is_written, now);
+        }
+        for (id, result) in self.workers.finished.drain(..) {
+            engine.report(id, result, now, &mut decisions);
+        }
+        engine.start(now, &mut self.work);
+        let (next_wake, tally) = (engine.next_wake(now), engine.take_tally());
+        let (is_breaker_open, rate) = (engine.is_breaker_open(), engine.throttled_rate());
         drop(engine);
 
-        if !stale.is_empty() {
-            self.workers.drop_stale(&stale.into_iter().collect());
-        }
-        for verdict in verdicts {
-            self.reporter.announce(verdict, now);
+        self.run.metrics.handled.increment(tally.handled);
+        self.run.metrics.filtered.increment(tally.filtered);
+        self.run.metrics.skipped.increment(tally.skipped);
+        for decision in decisions {
+            self.reporter.announce(decision, now);
         }
         self.reporter.log_breaker(is_breaker_open, now);
+        self.reporter.log_throttling(rate.is_some());
         next_wake
     }
 
-    fn start_tasks(&mut self) -> bool {
-        let any = !self.tasks.is_empty();
-        for Task {
-            ticket,
-            record,
-            dead_letter,
-        } in self.tasks.drain(..)
-        {
-            // A handler that blocks can make these wait beyond the end of their assignment.
-            if record.source().has_ended() {
-                continue;
+    fn count_attempts(&self) {
+        let finished = self.workers.finished.iter();
+        let mut successes = 0;
+        for result in finished.flat_map(|(_, result)| result.as_slice()) {
+            match result {
+                Ok(()) => successes += 1,
+                Err(failed) => self.run.metrics.failed_attempts(failed.kind).increment(1),
             }
-            match dead_letter.zip(self.dead_letters) {
-                None => self.workers.start(ticket, record),
-                Some((reason, dead_letters)) => self.writes.push(Box::pin(async move {
-                    let result = dead_letters.write(&record, &reason).await;
-                    Written {
-                        ticket,
-                        record,
-                        reason,
-                        result,
-                    }
-                })),
+        }
+        self.run.metrics.successful_attempts.increment(successes);
+    }
+
+    fn start_work(&mut self) -> bool {
+        let work = &mut self.work;
+        let any = !work.calls.is_empty() || !work.dead_letters.is_empty();
+        for id in work.stale_calls.drain(..) {
+            self.workers.cancel(id);
+        }
+        let mut records = work.records.drain(..);
+        for (id, len) in work.calls.drain(..) {
+            self.workers.start(id, &mut records, len);
+        }
+        for write in work.dead_letters.drain(..) {
+            let topic = self.run.settings.dead_letter_topic(write.record.topic());
+            if let Some((writer, topic)) = self.dead_letters.zip(topic)
+                && !write.record.source().has_ended()
+            {
+                self.writes.push(Box::pin(async move {
+                    let result = writer.write(&topic, &write.record, &write.reason).await;
+                    Written { write, result }
+                }));
             }
         }
         any

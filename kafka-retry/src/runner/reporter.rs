@@ -1,59 +1,57 @@
 //! Logs and counts what becomes of records that fail.
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use tokio::time::Instant;
 use tracing::{debug, error, info, warn};
 
-use crate::engine::{Ticket, Verdict};
-use crate::failure::Reason;
-use crate::settings::GiveUp;
-use crate::shared::Shared;
-use crate::telemetry::Throttle;
-use crate::{Error, Record};
+use crate::Error;
+use crate::engine::{DeadLetterWrite, RetryDecision};
+use crate::policy::GiveUp;
+use crate::shared::Run;
+use crate::telemetry::LogLimit;
 
 const REPEAT_INTERVAL: Duration = Duration::from_secs(5);
 const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
 
 /// A dead-letter write that has ended.
 pub(super) struct Written {
-    pub(super) ticket: Ticket,
-    pub(super) record: Record,
-    pub(super) reason: Arc<Reason>,
+    pub(super) write: DeadLetterWrite,
     pub(super) result: Result<(), String>,
 }
 
 pub(super) struct Reporter<'a> {
-    shared: &'a Shared,
-    give_up: &'a GiveUp,
+    run: &'a Run,
+    is_throttled: bool,
     breaker_opened_at: Option<Instant>,
     next_reminder: Instant,
-    failure_log: Throttle,
-    write_log: Throttle,
+    failure_log: LogLimit,
+    write_log: LogLimit,
 }
 
 impl<'a> Reporter<'a> {
-    pub(super) fn new(shared: &'a Shared, give_up: &'a GiveUp) -> Self {
+    pub(super) fn new(run: &'a Run) -> Self {
         Self {
-            shared,
-            give_up,
+            run,
+            is_throttled: false,
             breaker_opened_at: None,
             next_reminder: Instant::now(),
-            failure_log: Throttle::new(REPEAT_INTERVAL),
-            write_log: Throttle::new(REPEAT_INTERVAL),
+            failure_log: LogLimit::new(REPEAT_INTERVAL),
+            write_log: LogLimit::new(REPEAT_INTERVAL),
         }
     }
 
-    pub(super) fn announce(&mut self, verdict: Verdict, now: Instant) {
-        let (Verdict::Retry { record, .. } | Verdict::GaveUp { record, .. }) = &verdict;
+    pub(super) fn announce(&mut self, decision: RetryDecision, now: Instant) {
+        let (RetryDecision::Retry { record, .. } | RetryDecision::GiveUp { record, .. }) =
+            &decision;
         let (topic, partition, offset, attempt) = (
             record.topic(),
             record.partition(),
             record.offset(),
             record.attempt(),
         );
-        match (&verdict, self.give_up) {
-            (Verdict::Retry { delay, message, .. }, _) => {
+        match (&decision, self.run.settings.policy.give_up) {
+            (RetryDecision::Retry { delay, message, .. }, _) => {
                 if self.breaker_opened_at.is_some() && now >= self.next_reminder {
                     self.next_reminder = now + REMINDER_INTERVAL;
                     warn!(
@@ -90,8 +88,8 @@ impl<'a> Reporter<'a> {
                     ),
                 }
             }
-            (Verdict::GaveUp { reason, .. }, GiveUp::Discard) => {
-                self.shared.metrics.discarded.increment(1);
+            (RetryDecision::GiveUp { reason, .. }, GiveUp::Discard) => {
+                self.run.metrics.discarded.increment(1);
                 warn!(
                     event = "discarded",
                     topic,
@@ -102,9 +100,9 @@ impl<'a> Reporter<'a> {
                     "gave up on a record and dropped it"
                 );
             }
-            (Verdict::GaveUp { reason, .. }, GiveUp::Stop) => {
+            (RetryDecision::GiveUp { reason, .. }, GiveUp::Stop) => {
                 let reason = reason.message.clone();
-                self.shared.fail(Error::GaveUp {
+                self.run.shared.fail(Error::GaveUp {
                     topic: topic.to_owned(),
                     partition,
                     offset,
@@ -112,19 +110,12 @@ impl<'a> Reporter<'a> {
                 });
             }
             // Logged when the write is acknowledged.
-            (Verdict::GaveUp { .. }, GiveUp::DeadLetter(_)) => {}
+            (RetryDecision::GiveUp { .. }, GiveUp::DeadLetter) => {}
         }
     }
 
-    pub(super) fn log_write(
-        &mut self,
-        Written {
-            record,
-            reason,
-            result,
-            ..
-        }: &Written,
-    ) {
+    pub(super) fn log_write(&mut self, Written { write, result }: &Written) {
+        let DeadLetterWrite { record, reason, .. } = write;
         let (topic, partition, offset, attempt) = (
             record.topic(),
             record.partition(),
@@ -133,7 +124,7 @@ impl<'a> Reporter<'a> {
         );
         match result {
             Ok(()) => {
-                self.shared.metrics.dead_lettered.increment(1);
+                self.run.metrics.dead_lettered.increment(1);
                 warn!(
                     event = "dead_lettered",
                     topic,
@@ -145,7 +136,7 @@ impl<'a> Reporter<'a> {
                 );
             }
             Err(error) => {
-                self.shared.metrics.dead_letter_failures.increment(1);
+                self.run.metrics.dead_letter_failures.increment(1);
                 if let Some(unlogged) = self.write_log.admit(Instant::now()) {
                     error!(
                         event = "dead_letter_failed",
@@ -154,10 +145,27 @@ impl<'a> Reporter<'a> {
                         offset,
                         unlogged,
                         error,
-                        "could not write a dead letter, will retry the write"
+                        "could not write a dead-letter record, will retry the write"
                     );
                 }
             }
+        }
+    }
+
+    pub(super) fn log_throttling(&mut self, is_throttled: bool) {
+        match (
+            std::mem::replace(&mut self.is_throttled, is_throttled),
+            is_throttled,
+        ) {
+            (false, true) => warn!(
+                event = "throttled",
+                "the service is throttling: slowing down to the rate that it takes"
+            ),
+            (true, false) => info!(
+                event = "unthrottled",
+                "the service keeps up: no longer slowing down"
+            ),
+            _ => {}
         }
     }
 
@@ -181,6 +189,6 @@ impl<'a> Reporter<'a> {
             }
             _ => return,
         }
-        self.shared.metrics.breaker_open.set(u8::from(is_open));
+        self.run.metrics.breaker_open.set(u8::from(is_open));
     }
 }

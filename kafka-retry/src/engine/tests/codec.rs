@@ -1,7 +1,7 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use crate::engine::checkpoint::{Checkpoint, Horizon};
+use crate::engine::checkpoint::{Anchor, Checkpoint, Horizon, KeyMark, hash_prefix};
 
 fn checkpoint(offset: i64, runs: impl IntoIterator<Item = (i64, i64)>) -> Checkpoint {
     let mut end = offset - 1;
@@ -15,9 +15,9 @@ fn checkpoint(offset: i64, runs: impl IntoIterator<Item = (i64, i64)>) -> Checkp
         timestamp: 1_750_000_000_000,
     };
     Checkpoint {
-        offset,
         finished: finished.collect(),
         horizon,
+        ..Checkpoint::at(offset)
     }
 }
 
@@ -40,12 +40,67 @@ fn the_format_is_fixed() {
     assert_eq!(Checkpoint::at(100).encode(4096).metadata, "");
 }
 
+fn with_marks(mut checkpoint: Checkpoint, offsets: impl IntoIterator<Item = i64>) -> Checkpoint {
+    let anchors = [Anchor::Unfinished, Anchor::Passed, Anchor::Missing]
+        .into_iter()
+        .cycle();
+    let marks = offsets
+        .into_iter()
+        .zip(anchors)
+        .map(|(offset, anchor)| KeyMark {
+            offset,
+            anchor,
+            hash: hash_prefix((offset as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15), 48),
+        });
+    checkpoint.marks = marks.collect();
+    checkpoint
+}
+
+#[test]
+fn the_format_with_marks_and_the_hash_of_a_key_are_fixed() {
+    let hash = crate::Record::new("", 0, 0, Some(b"abc"), None)
+        .entry()
+        .key_hash;
+    assert_eq!(hash, 0x78af_5f94_892f_3950, "XXH3, 64 bits, no seed");
+    let mut checkpoint = checkpoint(100, [(1, 9)]);
+    checkpoint.marks = vec![KeyMark {
+        offset: 100,
+        anchor: Anchor::Unfinished,
+        hash: hash_prefix(hash, 48),
+    }];
+    // The runs are 1 0001001. The mark is 1 1, then the hash's 48 bits.
+    let text = "kr2:100:3:1750000000000:iQ:48:3ivX5SJLwA";
+    assert_eq!(checkpoint.encode(4096).metadata, text);
+    assert_eq!(Checkpoint::decode(100, text.as_bytes()), Some(checkpoint));
+}
+
+#[test]
+fn hashes_are_cut_short_before_a_mark_is_left_out() {
+    let stuck = |keys: i64| with_marks(checkpoint(0, [(1, 1 << 40)]), (0..keys).map(|it| it * 3));
+    for (keys, hash_bits, truncated) in [
+        (400, 48, false),
+        (2000, 4, false),
+        (3000, 0, false),
+        (9000, 0, true),
+    ] {
+        let commit = stuck(keys).encode(4096);
+        let read = Checkpoint::decode(0, commit.metadata.as_bytes()).unwrap();
+        assert_eq!((read.hash_bits, commit.truncated), (hash_bits, truncated));
+        // Nothing may count as finished beyond the first mark that was left out.
+        assert!(!truncated || read.finished[0].end <= read.marks.len() as i64 * 3);
+    }
+}
+
 #[test]
 fn what_is_not_exactly_the_format_is_refused() {
     let too_long_a_run = "kr1:100:3:1:AAAAAAAAAACAAAAAAAAAAEA";
     let texts = [
         "",
         "kr2:100:3:1:RHA",
+        "kr2:100:3:1:RHA:49:",
+        "kr2:100:3:1:RHA:48:wA",
+        "kr2:100:3:1:RHA:0:kA",
+        "kr3:100:3:1:RHA",
         "kr1:101:3:1:RHA",
         "kr1:100:3:RHA",
         "kr1:100:3:1:RHA:",
@@ -73,6 +128,19 @@ proptest! {
         prop_assert!(!commit.truncated);
         prop_assert_eq!(Checkpoint::decode(commit.offset + 1, commit.metadata.as_bytes()), None);
         prop_assert_eq!(Checkpoint::decode(commit.offset, commit.metadata.as_bytes()), Some(checkpoint));
+    }
+
+    #[test]
+    fn marks_are_read_back_or_cut_off_with_what_follows_them(checkpoint in any_checkpoint(), limit in 0..3000usize) {
+        let checkpoint = with_marks(checkpoint.clone(), checkpoint.finished.iter().map(|range| range.start));
+        prop_assert_eq!(Checkpoint::decode(checkpoint.offset, checkpoint.encode(1 << 20).metadata.as_bytes()), Some(checkpoint.clone()));
+        let commit = checkpoint.encode(limit);
+        prop_assert!(commit.metadata.len() <= limit);
+        if let Some(read) = Checkpoint::decode(commit.offset, commit.metadata.as_bytes()) {
+            let mut expected = checkpoint.before(read.finished.last().unwrap().end);
+            expected.marks.iter_mut().for_each(|mark| mark.hash = hash_prefix(mark.hash, read.hash_bits));
+            prop_assert_eq!((read.finished, read.marks), (expected.finished, expected.marks));
+        }
     }
 
     #[test]

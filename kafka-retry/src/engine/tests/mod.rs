@@ -1,4 +1,2 @@
 mod codec;
-mod model;
 mod scheduling;
-mod simulation;

@@ -3,18 +3,24 @@
 use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rdkafka::Timestamp;
+use tokio::time::Instant;
 
 use crate::Record;
-use crate::engine::{Backoff, Engine, Margin, Outcome, PartitionId, Policy, Task, Verdict};
+use crate::block::{Block, Fetched, RecordsBuilder, Source};
+use crate::engine::{CallId, CallResult, Engine, Failed, PartitionId, RetryDecision, Work};
 use crate::failure::FailureKind;
-use crate::record::{Batch, BatchBuilder, Fetched, Source};
-use crate::settings::{GiveUp, LONGEST_WAIT, Settings};
-use crate::telemetry::Throttle;
+use crate::policy::{Backoff, GiveUp, LONGEST_WAIT, Policy};
+use crate::telemetry::LogLimit;
 
 const TICK: Duration = Duration::from_millis(10);
+
+struct Task {
+    id: CallId,
+    record: Record,
+}
 
 /// An engine with the default policy, whose every attempt takes one tick.
 struct Rig {
@@ -28,7 +34,7 @@ impl Rig {
     fn new(change: impl FnOnce(&mut Policy)) -> Self {
         let mut policy = Policy {
             give_up: GiveUp::Discard,
-            ..Settings::new(Vec::new()).policy
+            ..Policy::default()
         };
         change(&mut policy);
         let mut engine = Engine::new(policy, 1);
@@ -41,40 +47,45 @@ impl Rig {
         }
     }
 
-    fn push(&mut self, id: PartitionId, offsets: Range<i64>, keys: i64) -> Weak<Batch> {
-        let mut batch = BatchBuilder::default();
+    /// As many of these records as there is room for.
+    fn push(&mut self, id: PartitionId, offsets: Range<i64>, keys: i64) -> Weak<Block> {
+        let mut records = RecordsBuilder::default();
         for offset in offsets {
             let key = (offset % keys).to_be_bytes();
-            batch.push(
-                Fetched {
-                    offset,
-                    timestamp: Timestamp::NotAvailable,
-                    leader_epoch: 0,
-                    key: Some(&key),
-                    value: None,
-                },
-                [],
-            );
+            let fetched = Fetched {
+                offset,
+                timestamp: Timestamp::NotAvailable,
+                leader_epoch: 0,
+                key: Some(&key),
+                value: None,
+            };
+            records.push(fetched, []);
         }
-        let batch = batch.seal(&Source::new("", id as i32), self.now);
-        self.engine.push(id, Arc::clone(&batch));
-        Arc::downgrade(&batch)
+        let records = records.seal();
+        let records = records.slice(0..self.engine.room_for(id, &records.entries));
+        let block = Block::new(&Source::new("", id as i32), self.now, records);
+        self.engine.push(id, Arc::clone(&block));
+        Arc::downgrade(&block)
     }
 
     fn start(&mut self) -> Vec<Task> {
-        let mut tasks = Vec::new();
-        self.engine.start(self.now, &mut tasks);
-        tasks
+        let mut work = Work::default();
+        self.engine.start(self.now, &mut work);
+        let calls = work.calls.into_iter().zip(work.records);
+        calls.map(|((id, _), record)| Task { id, record }).collect()
     }
 
-    fn end(&mut self, task: Task, fails: bool) {
-        let outcome = if fails {
-            Outcome::Failed(FailureKind::Retry, String::new())
-        } else {
-            Outcome::Done
-        };
-        let verdict = self.engine.report(task.ticket, outcome, self.now);
-        self.given_up += usize::from(matches!(verdict, Some(Verdict::GaveUp { .. })));
+    fn end(&mut self, task: Task, failure: Option<(FailureKind, &str)>) {
+        let failed = failure.map(|(kind, message)| Failed {
+            kind,
+            delay: None,
+            message: message.to_owned(),
+        });
+        let result = CallResult::Whole(failed.map_or(Ok(()), |failed| Err(failed.into())));
+        let mut decisions = Vec::new();
+        self.engine
+            .report(task.id, result, self.now, &mut decisions);
+        self.given_up += usize::from(matches!(decisions[..], [RetryDecision::GiveUp { .. }]));
         self.calls.push(task.record);
     }
 
@@ -84,7 +95,7 @@ impl Rig {
             self.now += TICK;
             for task in tasks {
                 let fails = fails(&task.record);
-                self.end(task, fails);
+                self.end(task, fails.then_some((FailureKind::Retry, "")));
             }
         }
     }
@@ -127,14 +138,8 @@ fn in_an_outage_five_probes_a_second_go_to_changing_keys_and_spend_nothing() {
 
     rig.run(600, |_| true);
     assert_eq!((rig.calls.len(), rig.given_up), (3000, 0));
-    assert_eq!(
-        rig.calls[..50]
-            .iter()
-            .map(Record::key)
-            .collect::<HashSet<_>>()
-            .len(),
-        50
-    );
+    let keys: HashSet<_> = rig.calls[..200].iter().map(Record::key).collect();
+    assert_eq!(keys.len(), 50);
 
     rig.run(5, |_| false);
     assert!(!rig.engine.is_breaker_open());
@@ -160,22 +165,30 @@ fn four_bad_keys_do_not_open_the_breaker() {
 #[test]
 fn a_healthy_record_gets_through_a_breaker_that_bad_keys_opened() {
     let mut rig = Rig::new(|_| ());
-    rig.push(0, 0..500, 1000);
-    rig.run(200, |_| true);
-    assert!(rig.engine.is_breaker_open());
-    rig.push(0, 500..1000, 1000);
-    rig.run(1, |record| record.offset() < 500);
-    assert_eq!(rig.engine.load.records, 500);
+    rig.push(0, 0..5000, 10_000);
+    rig.run(2, |_| true);
+    assert!(
+        rig.engine.is_breaker_open() && rig.calls.len() < 100,
+        "most are untried"
+    );
+    rig.push(0, 5000..5001, 10_000);
+    rig.calls.clear();
+    rig.run(1, |record| record.offset() < 5000);
+    let healthy = rig.calls.iter().position(|record| record.offset() == 5000);
+    assert!(matches!(healthy, Some(0 | 1)), "it was call {healthy:?}");
+    assert_eq!(rig.engine.load.records, 5000);
 }
 
 #[test]
-fn it_keeps_up_when_three_calls_in_four_fail() {
-    let mut rig = Rig::new(|policy| policy.backoff.max = Duration::from_secs(2));
-    let mut random = fastrand::Rng::with_seed(1);
-    for second in 0..1000 {
-        rig.push(0, second * 10..second * 10 + 10, 100);
-        rig.run(1, |_| random.u8(..4) > 0);
-        assert!(rig.engine.load.records < 100, "behind after {second} s");
+fn the_thresholds_of_the_breaker_are_settings() {
+    for (failures, keys, opens) in [(10, 10, true), (11, 10, false), (10, 11, false)] {
+        let mut rig = Rig::new(|policy| {
+            (policy.failures_to_open, policy.keys_to_open) = (failures, keys);
+            policy.max_attempts = Some(1);
+        });
+        rig.push(0, 0..10, 10);
+        rig.run(1, |_| true);
+        assert_eq!(rig.engine.is_breaker_open(), opens);
     }
 }
 
@@ -219,29 +232,28 @@ fn stuck_partitions_leave_the_last_one_its_share() {
         rig.engine.assign(None),
         rig.engine.assign(None),
     ];
-    let rooms = ids.map(|id| {
-        let room = rig.engine.room(id, Margin::None).records;
-        rig.push(id, 0..room as i64, 1);
-        room
+    let held = ids.map(|id| {
+        rig.push(id, 0..1000, 1);
+        rig.engine.partitions[id].load.records
     });
-    assert_eq!(rooms, [400, 100, 100, 100]);
+    assert_eq!(held, [600, 50, 50, 50]);
 }
 
 #[test]
-fn a_record_that_waits_does_not_pin_its_batch() {
+fn a_record_that_waits_does_not_pin_its_block() {
     let mut rig = Rig::new(|_| ());
-    let batch = rig.push(0, 0..100, 50);
+    let block = rig.push(0, 0..100, 50);
     rig.run(1, |record| record.offset() == 7);
     rig.calls.clear();
     assert_eq!(rig.engine.load.records, 2);
-    assert!(batch.upgrade().is_none());
+    assert!(block.upgrade().is_none());
 }
 
 #[test]
-fn a_throttle_lets_one_event_through_per_interval_and_counts_the_rest() {
-    let (mut throttle, start) = (Throttle::new(TICK * 3), Instant::now());
+fn a_log_limit_lets_one_event_through_per_interval_and_counts_the_rest() {
+    let (mut limit, start) = (LogLimit::new(TICK * 3), Instant::now());
     assert_eq!(
-        [0, 1, 2, 3, 4].map(|ticks| throttle.admit(start + TICK * ticks)),
+        [0, 1, 2, 3, 4].map(|ticks| limit.admit(start + TICK * ticks)),
         [Some(0), None, None, Some(2), None]
     );
 }
@@ -255,8 +267,7 @@ fn filtered_records_do_not_close_the_breaker_or_use_up_its_probes() {
     rig.now += Duration::from_secs(1);
     for _ in 0..2 {
         let probe = rig.start().remove(0);
-        let filtered = Outcome::Failed(FailureKind::Filtered, String::new());
-        assert!(rig.engine.report(probe.ticket, filtered, rig.now).is_none());
+        rig.end(probe, Some((FailureKind::Filtered, "")));
     }
     assert!(rig.engine.is_breaker_open());
     assert_eq!(rig.engine.load.records, 58);
@@ -279,16 +290,11 @@ fn probes_that_hang_leave_a_worker_for_the_next_until_they_time_out() {
 
 #[test]
 fn the_reasons_of_waiting_dead_letters_are_bounded() {
-    let mut rig = Rig::new(|policy| {
-        (policy.give_up, policy.concurrency) = (GiveUp::DeadLetter(String::new()), 20_000)
-    });
+    let mut rig =
+        Rig::new(|policy| (policy.give_up, policy.concurrency) = (GiveUp::DeadLetter, 20_000));
     rig.push(0, 0..20_000, 20_000);
     for task in rig.start() {
-        rig.engine.report(
-            task.ticket,
-            Outcome::Failed(FailureKind::Permanent, "x".repeat(1000)),
-            rig.now,
-        );
+        rig.end(task, Some((FailureKind::Permanent, &"x".repeat(1000))));
     }
     let held: usize = rig
         .engine

@@ -3,6 +3,7 @@
 
 use std::ffi::{CStr, CString, c_char};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rdkafka::TopicPartitionList;
@@ -11,25 +12,15 @@ use rdkafka::consumer::{BaseConsumer, ConsumerContext};
 use rdkafka::error::RDKafkaErrorCode;
 
 use super::{Queue, check, elements, slice};
+use crate::client::{CommitAnswer, TopicAnswer};
 
-/// A topic's UUID, which changes when the topic is deleted and made again.
-pub(crate) type TopicId = (i64, i64);
-
-type TopicAnswer = (String, Result<TopicId, RDKafkaErrorCode>);
-
-pub(crate) struct Requests<'a>(Queue<'a>);
+pub(crate) struct Requests<C: ConsumerContext>(Queue<C>);
 
 /// Frees an event when it is dropped.
 struct Event(NonNull<sys::rd_kafka_event_t>);
 
-/// A commit's error for each partition that has one, or for the whole request.
-pub(crate) struct CommitAnswer {
-    pub(crate) whole: Result<(), RDKafkaErrorCode>,
-    pub(crate) refused: Vec<(String, i32, RDKafkaErrorCode)>,
-}
-
-impl<'a> Requests<'a> {
-    pub(crate) fn new<C: ConsumerContext>(consumer: &'a BaseConsumer<C>) -> Self {
+impl<C: ConsumerContext> Requests<C> {
+    pub(crate) fn new(consumer: &Arc<BaseConsumer<C>>) -> Self {
         Self(Queue::new(consumer))
     }
 
@@ -37,7 +28,7 @@ impl<'a> Requests<'a> {
         // SAFETY: client and queue are alive, and the list is copied.
         check(unsafe {
             sys::rd_kafka_commit_queue(
-                self.0.client,
+                self.0.client(),
                 offsets.ptr(),
                 self.0.queue,
                 None,
@@ -53,11 +44,8 @@ impl<'a> Requests<'a> {
             let list = sys::rd_kafka_event_topic_partition_list(event.0.as_ptr());
             let refused = elements(list).iter().filter_map(|element| {
                 let code = check(element.err).err()?;
-                Some((
-                    CStr::from_ptr(element.topic).to_string_lossy().into_owned(),
-                    element.partition,
-                    code,
-                ))
+                let topic = CStr::from_ptr(element.topic).to_string_lossy();
+                Some(((topic.into_owned(), element.partition), code))
             });
             Some(CommitAnswer {
                 whole: check(sys::rd_kafka_event_error(event.0.as_ptr())),
@@ -66,20 +54,15 @@ impl<'a> Requests<'a> {
         }
     }
 
-    pub(crate) fn describe_topics<'t>(
-        &self,
-        topics: impl Iterator<Item = &'t str>,
-        timeout: Duration,
-    ) {
-        let names: Vec<CString> = topics
-            .filter_map(|topic| CString::new(topic).ok())
-            .collect();
+    pub(crate) fn describe_topics(&self, topics: &[&str], timeout: Duration) {
+        let names = topics.iter().filter_map(|topic| CString::new(*topic).ok());
+        let names: Vec<CString> = names.collect();
         let mut pointers: Vec<*const c_char> = names.iter().map(|name| name.as_ptr()).collect();
         // SAFETY: the names outlive the calls, which copy them and the options. No error text is
         // asked for, and its buffer's size is given as 0.
         unsafe {
             let options = sys::rd_kafka_AdminOptions_new(
-                self.0.client,
+                self.0.client(),
                 sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS,
             );
             sys::rd_kafka_AdminOptions_set_request_timeout(
@@ -90,7 +73,7 @@ impl<'a> Requests<'a> {
             );
             let collection =
                 sys::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
-            sys::rd_kafka_DescribeTopics(self.0.client, collection, options, self.0.queue);
+            sys::rd_kafka_DescribeTopics(self.0.client(), collection, options, self.0.queue);
             sys::rd_kafka_TopicCollection_destroy(collection);
             sys::rd_kafka_AdminOptions_destroy(options);
         }

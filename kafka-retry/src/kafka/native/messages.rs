@@ -4,10 +4,10 @@
 //! more than all that this crate does with it. The batch call cannot serve the consumer's own
 //! queue, where it would swallow rebalances, so the partitions are forwarded to another.
 
-use std::borrow::Cow;
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rdkafka::Timestamp;
@@ -17,18 +17,25 @@ use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::message::BorrowedMessage;
 
 use super::{Queue, check, slice};
-use crate::record::{Fetched, Header};
+use crate::block::{Fetched, RawHeader};
+use crate::client::TopicPartition;
 
 /// Receives the messages, and the fetch errors, of the partitions that are forwarded to it.
-pub(crate) struct Inbox<'a>(Queue<'a>);
+pub(crate) struct Inbox<C: ConsumerContext>(Queue<C>);
 
 /// Messages that were taken together, and are freed together.
 pub(crate) struct Messages<'a> {
     messages: Vec<*mut sys::rd_kafka_message_t>,
-    _consumer: PhantomData<&'a ()>,
+    _inbox: PhantomData<&'a ()>,
 }
 
-/// A record, or an error in its place.
+pub(crate) enum Polled<'a> {
+    Record(Message<'a>),
+    EndOfLog(TopicPartition, i64),
+    Error(RDKafkaErrorCode, String),
+}
+
+/// A message that is known to be a record. Only such a one has a topic, a timestamp and headers.
 #[derive(Clone, Copy)]
 pub(crate) struct Message<'a> {
     /// Not a reference: librdkafka reaches through it to memory around it, and writes there.
@@ -36,22 +43,27 @@ pub(crate) struct Message<'a> {
     _owner: PhantomData<&'a ()>,
 }
 
-impl<'a> Inbox<'a> {
-    pub(crate) fn new<C: ConsumerContext>(consumer: &'a BaseConsumer<C>) -> Self {
+impl<C: ConsumerContext> Inbox<C> {
+    pub(crate) fn new(consumer: &Arc<BaseConsumer<C>>) -> Self {
         Self(Queue::new(consumer))
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        // SAFETY: the queue is alive.
+        unsafe { sys::rd_kafka_queue_length(self.0.queue) }
     }
 
     /// To be called before the partition is assigned. Should the client ever forget this, the
     /// partition's records come through its ordinary poll.
-    pub(crate) fn forward(&self, topic: &str, partition: i32) {
-        let Ok(topic) = CString::new(topic) else {
+    pub(crate) fn forward(&self, (topic, partition): &TopicPartition) {
+        let Ok(topic) = CString::new(&**topic) else {
             return;
         };
         // SAFETY: client and queue are alive. Destroying the handle leaves the partition's queue,
         // which holds a reference of its own to ours.
         unsafe {
             let source =
-                sys::rd_kafka_queue_get_partition(self.0.client, topic.as_ptr(), partition);
+                sys::rd_kafka_queue_get_partition(self.0.client(), topic.as_ptr(), *partition);
             if !source.is_null() {
                 sys::rd_kafka_queue_forward(source, self.0.queue);
                 sys::rd_kafka_queue_destroy(source);
@@ -59,40 +71,30 @@ impl<'a> Inbox<'a> {
         }
     }
 
-    /// Waits for one message, and adds those that are at hand, up to `most` in all.
-    pub(crate) fn take(&self, most: usize, wait: Duration) -> Messages<'a> {
+    /// Waits until there are `most` messages, or the wait is over.
+    pub(crate) fn take(&self, most: usize, wait: Duration) -> Messages<'_> {
         let mut messages = vec![ptr::null_mut(); most];
-        let fill = |space: &mut [*mut sys::rd_kafka_message_t], wait: Duration| {
-            // SAFETY: the queue is alive, and the call writes no more than `space` holds.
-            let count = unsafe {
-                sys::rd_kafka_consume_batch_queue(
-                    self.0.queue,
-                    wait.as_millis() as i32,
-                    space.as_mut_ptr(),
-                    space.len(),
-                )
-            };
-            usize::try_from(count).unwrap_or(0)
+        let wait = i32::try_from(wait.as_millis()).unwrap_or(i32::MAX);
+        // SAFETY: the queue is alive, and the call writes no more than `most` pointers.
+        let count = unsafe {
+            sys::rd_kafka_consume_batch_queue(self.0.queue, wait, messages.as_mut_ptr(), most)
         };
-        // The call waits until its space is full, so the wait is for a space of one.
-        let mut count = fill(&mut messages[..1], wait);
-        if count == 1 {
-            count += fill(&mut messages[1..], Duration::ZERO);
-        }
-        messages.truncate(count);
+        messages.truncate(usize::try_from(count).unwrap_or(0));
         Messages {
             messages,
-            _consumer: PhantomData,
+            _inbox: PhantomData,
         }
     }
 }
 
 impl Messages<'_> {
-    pub(crate) fn iter(&self) -> impl Iterator<Item = Message<'_>> {
-        self.messages.iter().map(|&message| Message {
-            raw: message,
-            _owner: PhantomData,
-        })
+    pub(crate) fn len(&self) -> usize {
+        self.messages.len()
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = Polled<'_>> {
+        // SAFETY: the messages live for as long as `self` is borrowed.
+        (self.messages.iter()).map(|&message| unsafe { Polled::new(message) })
     }
 }
 
@@ -105,11 +107,33 @@ impl Drop for Messages<'_> {
     }
 }
 
-impl<'a> From<&'a BorrowedMessage<'_>> for Message<'a> {
+impl<'a> From<&'a BorrowedMessage<'_>> for Polled<'a> {
     fn from(message: &'a BorrowedMessage<'_>) -> Self {
-        Self {
-            raw: message.ptr(),
+        // SAFETY: the message is borrowed for `'a`.
+        unsafe { Self::new(message.ptr()) }
+    }
+}
+
+impl Polled<'_> {
+    /// # Safety
+    /// The message lives for as long as the result does.
+    unsafe fn new(raw: *const sys::rd_kafka_message_t) -> Self {
+        let message = Message {
+            raw,
             _owner: PhantomData,
+        };
+        let fields = message.fields();
+        match (check(fields.err), fields.rkt.is_null()) {
+            (Ok(()), false) => Self::Record(message),
+            (Ok(()), true) => Self::Error(RDKafkaErrorCode::BadMessage, "it has no topic".into()),
+            (Err(RDKafkaErrorCode::PartitionEOF), false) => {
+                Self::EndOfLog(message.partition(), fields.offset)
+            }
+            (Err(code), _) => {
+                // SAFETY: an error has a text, which belongs to the message.
+                let reason = unsafe { CStr::from_ptr(sys::rd_kafka_message_errstr(raw)) };
+                Self::Error(code, reason.to_string_lossy().into_owned())
+            }
         }
     }
 }
@@ -120,25 +144,13 @@ impl<'a> Message<'a> {
         unsafe { &*self.raw }
     }
 
-    /// The methods below are for a message that is no error.
-    pub(crate) fn error(self) -> Option<(RDKafkaErrorCode, String)> {
-        let code = check(self.fields().err).err()?;
-        // SAFETY: an error has a text, which belongs to the message.
-        let reason = unsafe { CStr::from_ptr(sys::rd_kafka_message_errstr(self.raw)) };
-        Some((code, reason.to_string_lossy().into_owned()))
-    }
-
-    pub(crate) fn topic(self) -> Cow<'a, str> {
-        // SAFETY: a record holds a reference to its topic, which owns the name.
-        unsafe { CStr::from_ptr(sys::rd_kafka_topic_name(self.fields().rkt)) }.to_string_lossy()
-    }
-
-    pub(crate) fn partition(self) -> i32 {
-        self.fields().partition
-    }
-
-    pub(crate) fn offset(self) -> i64 {
-        self.fields().offset
+    pub(crate) fn partition(self) -> TopicPartition {
+        // SAFETY: the message holds a reference to its topic, which owns the name.
+        let topic = unsafe { CStr::from_ptr(sys::rd_kafka_topic_name(self.fields().rkt)) };
+        (
+            topic.to_string_lossy().into_owned(),
+            self.fields().partition,
+        )
     }
 
     /// Without the headers.
@@ -148,10 +160,8 @@ impl<'a> Message<'a> {
 
     /// Whether this is a later record of the same partition.
     pub(crate) fn follows(self, other: Self) -> bool {
-        check(self.fields().err).is_ok()
-            && (self.fields().rkt, self.fields().partition)
-                == (other.fields().rkt, other.fields().partition)
-            && self.fields().offset > other.fields().offset
+        let (this, other) = (self.fields(), other.fields());
+        (this.rkt, this.partition) == (other.rkt, other.partition) && this.offset > other.offset
     }
 
     pub(crate) fn record(self) -> Fetched<'a> {
@@ -177,7 +187,7 @@ impl<'a> Message<'a> {
     }
 
     /// rdkafka's accessors would panic on a name that is not UTF-8.
-    pub(crate) fn headers(self) -> impl Iterator<Item = Header<'a>> {
+    pub(crate) fn headers(self) -> impl Iterator<Item = RawHeader<'a>> {
         let mut list = ptr::null_mut();
         // SAFETY: the message is alive and keeps the list. Without headers the pointer stays null.
         unsafe { sys::rd_kafka_message_headers(self.raw, &mut list) };
@@ -191,10 +201,7 @@ impl<'a> Message<'a> {
                     list, index, &mut name, &mut value, &mut len,
                 ))
                 .ok()?;
-                Some(Header {
-                    name: CStr::from_ptr(name).to_bytes(),
-                    value: slice(value.cast(), len),
-                })
+                Some((CStr::from_ptr(name).to_bytes(), slice(value.cast(), len)))
             }
         })
     }

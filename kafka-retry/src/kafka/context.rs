@@ -1,10 +1,11 @@
 //! What librdkafka reports from inside a poll.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
+use std::error::Error;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
 
+use rdkafka::client::OAuthToken;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, RebalanceProtocol};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
@@ -12,31 +13,32 @@ use rdkafka::types::RDKafkaRespErr;
 use rdkafka::{ClientContext, TopicPartitionList};
 use tracing::{debug, warn};
 
-use super::TopicPartition;
+use super::config::Login;
+use crate::client::{Rebalance, TopicPartition};
 use crate::shared::lock;
-use crate::telemetry::Throttle;
+use crate::telemetry::ErrorLog;
 
-/// With the broker down, the client reports about twenty errors a second.
-const REPEAT_INTERVAL: Duration = Duration::from_secs(10);
-
-pub(super) type Client = BaseConsumer<Context>;
-
-/// A change of assignment. The group waits until it is acknowledged.
-pub(super) struct Rebalance {
-    pub(super) is_assign: bool,
-    pub(super) partitions: Vec<TopicPartition>,
-}
-
-#[derive(Default)]
 pub(super) struct Context {
+    login: Login,
     rebalances: Mutex<VecDeque<Rebalance>>,
     last_error: Mutex<String>,
-    throttles: Mutex<HashMap<String, Throttle>>,
+    log: Mutex<ErrorLog>,
     was_called: AtomicBool,
     closing: AtomicBool,
 }
 
 impl Context {
+    pub(super) fn new(login: &Login) -> Self {
+        Self {
+            login: login.clone(),
+            rebalances: Mutex::default(),
+            last_error: Mutex::default(),
+            log: Mutex::default(),
+            was_called: AtomicBool::new(false),
+            closing: AtomicBool::new(false),
+        }
+    }
+
     pub(super) fn next_rebalance(&self) -> Option<Rebalance> {
         lock(&self.rebalances).pop_front()
     }
@@ -52,40 +54,26 @@ impl Context {
     }
 
     pub(super) fn log_error(&self, code: RDKafkaErrorCode, reason: &str) {
-        match self.admit(code.to_string()) {
-            Some(unlogged) => warn!(event = "client_error", unlogged, "Kafka: {reason}"),
-            None => debug!(event = "client_error", "Kafka: {reason}"),
-        }
+        lock(&self.log).client_error(code, reason);
     }
 
-    /// From now on nothing is left to hand over, and every rebalance is acknowledged at once.
-    pub(super) fn begin_closing(&self, client: &Client) {
+    /// From now on nothing is left to commit, and every rebalance is acknowledged at once.
+    pub(super) fn begin_closing(&self, consumer: &BaseConsumer<Self>) {
         self.closing.store(true, Relaxed);
+        lock(&self.log).silence();
         while let Some(rebalance) = self.next_rebalance() {
-            let _ = rebalance.acknowledge(client);
+            let _ = acknowledge(consumer, &rebalance);
         }
-    }
-
-    fn admit(&self, kind: String) -> Option<u64> {
-        let mut throttles = lock(&self.throttles);
-        let throttle = throttles
-            .entry(kind)
-            .or_insert_with(|| Throttle::new(REPEAT_INTERVAL));
-        throttle
-            .admit(Instant::now())
-            .filter(|_| !self.closing.load(Relaxed))
     }
 }
 
-impl Rebalance {
-    pub(super) fn acknowledge(&self, client: &Client) -> KafkaResult<()> {
-        let list = list_of(&self.partitions);
-        match (client.rebalance_protocol(), self.is_assign) {
-            (RebalanceProtocol::Cooperative, true) => client.incremental_assign(&list),
-            (RebalanceProtocol::Cooperative, false) => client.incremental_unassign(&list),
-            (_, true) => client.assign(&list),
-            (_, false) => client.unassign(),
-        }
+pub(super) fn acknowledge(consumer: &BaseConsumer<Context>, change: &Rebalance) -> KafkaResult<()> {
+    let list = list_of(&change.partitions);
+    match (consumer.rebalance_protocol(), change.is_assign) {
+        (RebalanceProtocol::Cooperative, true) => consumer.incremental_assign(&list),
+        (RebalanceProtocol::Cooperative, false) => consumer.incremental_unassign(&list),
+        (_, true) => consumer.assign(&list),
+        (_, false) => consumer.unassign(),
     }
 }
 
@@ -102,11 +90,18 @@ pub(super) fn list_of<'a>(
 }
 
 impl ClientContext for Context {
+    const ENABLE_REFRESH_OAUTH_TOKEN: bool = true;
+
+    fn generate_oauth_token(&self, _: Option<&str>) -> Result<OAuthToken, Box<dyn Error>> {
+        self.was_called.store(true, Relaxed);
+        self.login.token()
+    }
+
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
         self.was_called.store(true, Relaxed);
         // A failed connection is reported as an error too.
         let matters = level as i32 <= RDKafkaLogLevel::Warning as i32 && facility != "FAIL";
-        match matters.then(|| self.admit(facility.to_owned())).flatten() {
+        match matters.then(|| lock(&self.log).admit(facility)).flatten() {
             Some(unlogged) => warn!(event = "client_log", facility, unlogged, "{message}"),
             None => debug!(event = "client_log", facility, "{message}"),
         }
@@ -133,8 +128,13 @@ impl ClientContext for Context {
 }
 
 impl ConsumerContext for Context {
-    /// Only takes note, so that the hand-over runs outside the callback and can keep polling.
-    fn rebalance(&self, client: &Client, code: RDKafkaRespErr, list: &mut TopicPartitionList) {
+    /// Only takes note, so that the drain runs outside the callback and can keep polling.
+    fn rebalance(
+        &self,
+        consumer: &BaseConsumer<Self>,
+        code: RDKafkaRespErr,
+        list: &mut TopicPartitionList,
+    ) {
         let rebalance = Rebalance {
             is_assign: code == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS,
             partitions: list
@@ -145,7 +145,7 @@ impl ConsumerContext for Context {
         };
         lock(&self.rebalances).push_back(rebalance);
         if self.closing.load(Relaxed) {
-            self.begin_closing(client);
+            self.begin_closing(consumer);
         }
     }
 }

@@ -1,0 +1,184 @@
+//! How a checkpoint is written into a commit's metadata. `docs/library.md` has the formats.
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+
+use super::checkpoint::{Anchor, Checkpoint, Horizon, KeyMark, MAX_HASH_BITS};
+
+/// A checkpoint as the broker stores it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Commit {
+    pub(crate) offset: i64,
+    pub(crate) metadata: String,
+    /// Whether finished records were left out, which the next owner would repeat.
+    pub(crate) truncated: bool,
+}
+
+impl Checkpoint {
+    /// Writes as much as fits into `max_bytes`: it shortens the hashes first, and then leaves
+    /// off the end.
+    pub(crate) fn encode(&self, max_bytes: usize) -> Commit {
+        let fits = |text: &String| text.len() <= max_bytes;
+        let longest_hashes = |checkpoint: &Self| {
+            let lengths: Vec<u32> = (1..=self.hash_bits).collect();
+            let bits = lengths.partition_point(|bits| fits(&checkpoint.text(*bits)));
+            checkpoint.text(bits as u32)
+        };
+        let (whole, truncated) = (self.text(self.hash_bits), !fits(&self.text(0)));
+        let metadata = if fits(&whole) {
+            whole
+        } else if !truncated {
+            longest_hashes(self)
+        } else {
+            let range_ends = self.finished.iter().map(|range| range.end);
+            let marks = self.marks.iter().map(|mark| mark.offset);
+            let mut ends: Vec<i64> = range_ends.chain(marks).collect();
+            ends.sort_unstable();
+            let fitting = ends.partition_point(|end| fits(&self.before(*end).text(0)));
+            let end = ends[..fitting].last().copied().unwrap_or(self.offset);
+            longest_hashes(&self.before(end))
+        };
+        Commit {
+            offset: self.offset,
+            metadata,
+            truncated,
+        }
+    }
+
+    /// Without marks it is `kr1`, which every release reads.
+    fn text(&self, hash_bits: u32) -> String {
+        if self.finished.is_empty() {
+            return String::new();
+        }
+        let mut runs = BitWriter::default();
+        let mut previous_end = self.offset - 1;
+        for range in &self.finished {
+            runs.put_gamma(range.start.abs_diff(previous_end));
+            runs.put_gamma(range.end.abs_diff(range.start));
+            previous_end = range.end;
+        }
+        let (epoch, timestamp) = (self.horizon.leader_epoch, self.horizon.timestamp);
+        let fields = format!("{}:{epoch}:{timestamp}:{}", self.offset, runs.base64());
+        if self.marks.is_empty() {
+            return format!("kr1:{fields}");
+        }
+
+        let mut marks = BitWriter::default();
+        let mut previous = self.offset;
+        for mark in &self.marks {
+            marks.put_gamma(mark.offset.abs_diff(previous) + 1);
+            marks.put_gamma(mark.anchor as u64);
+            marks.put(mark.hash.unbounded_shr(64 - hash_bits), hash_bits);
+            previous = mark.offset;
+        }
+        format!("kr2:{fields}:{hash_bits}:{}", marks.base64())
+    }
+
+    /// Reads metadata that was committed with `offset`. `None` unless it is in one of our formats,
+    /// whole, and was written for that very offset.
+    pub(crate) fn decode(offset: i64, metadata: &[u8]) -> Option<Self> {
+        let fields: Vec<&str> = str::from_utf8(metadata).ok()?.split(':').collect();
+        let (&[version, written_for, leader_epoch, timestamp, runs], more) =
+            fields.split_first_chunk()?;
+        let (hash_bits, marks) = match (version, more) {
+            ("kr1", []) => (MAX_HASH_BITS, ""),
+            ("kr2", &[hash_bits, marks]) => (hash_bits.parse().ok()?, marks),
+            _ => return None,
+        };
+        if offset < 0 || written_for.parse() != Ok(offset) || hash_bits > MAX_HASH_BITS {
+            return None;
+        }
+        let mut checkpoint = Self {
+            hash_bits,
+            horizon: Horizon {
+                leader_epoch: leader_epoch.parse().ok()?,
+                timestamp: timestamp.parse().ok()?,
+            },
+            ..Self::at(offset)
+        };
+
+        let (mut bits, mut end) = (BitReader::new(runs)?, offset - 1);
+        while !bits.only_padding_is_left() {
+            let start = end.checked_add_unsigned(bits.take_gamma()?)?;
+            end = start.checked_add_unsigned(bits.take_gamma()?)?;
+            checkpoint.finished.push(start..end);
+        }
+        let (mut bits, mut offset) = (BitReader::new(marks)?, offset);
+        while !bits.only_padding_is_left() {
+            offset = offset.checked_add_unsigned(bits.take_gamma()? - 1)?;
+            let code = bits.take_gamma()?;
+            let anchors = [Anchor::Unfinished, Anchor::Passed, Anchor::Missing];
+            checkpoint.marks.push(KeyMark {
+                offset,
+                anchor: anchors.into_iter().find(|anchor| *anchor as u64 == code)?,
+                hash: bits.take(0, hash_bits)?.unbounded_shl(64 - hash_bits),
+            });
+        }
+        Some(checkpoint)
+    }
+}
+
+#[derive(Default)]
+struct BitWriter {
+    bytes: Vec<u8>,
+    len: usize,
+}
+
+impl BitWriter {
+    /// An Elias gamma code: the number in binary, after one zero for each digit but the first.
+    /// Runs so written are close to a bitmap where they are short, and far smaller elsewhere.
+    fn put_gamma(&mut self, number: u64) {
+        self.put(0, number.ilog2());
+        self.put(number, number.ilog2() + 1);
+    }
+
+    fn put(&mut self, number: u64, digits: u32) {
+        self.len += digits as usize;
+        self.bytes.resize(self.len.div_ceil(8), 0);
+        for digit in (0..digits as usize).filter(|digit| number >> digit & 1 == 1) {
+            let position = self.len - 1 - digit;
+            self.bytes[position / 8] |= 0x80 >> (position % 8);
+        }
+    }
+
+    fn base64(&self) -> String {
+        URL_SAFE_NO_PAD.encode(&self.bytes)
+    }
+}
+
+struct BitReader {
+    bytes: Vec<u8>,
+    position: usize,
+}
+
+impl BitReader {
+    fn new(base64: &str) -> Option<Self> {
+        let bytes = URL_SAFE_NO_PAD.decode(base64).ok()?;
+        Some(Self { bytes, position: 0 })
+    }
+
+    /// Appends so many digits to `number`.
+    fn take(&mut self, number: u64, digits: u32) -> Option<u64> {
+        (0..digits).try_fold(number, |number, _| {
+            let bit = self.bytes.get(self.position / 8)? & (0x80 >> (self.position % 8));
+            self.position += 1;
+            Some(number.checked_mul(2)? | u64::from(bit != 0))
+        })
+    }
+
+    fn take_gamma(&mut self) -> Option<u64> {
+        let mut zeros = 0;
+        while self.take(0, 1)? == 0 {
+            zeros += 1;
+        }
+        self.take(1, zeros)
+    }
+
+    fn only_padding_is_left(&self) -> bool {
+        match self.bytes[self.position / 8..] {
+            [] => true,
+            [last] => !self.position.is_multiple_of(8) && last << (self.position % 8) == 0,
+            _ => false,
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! The client properties that follow from the user's, and the login.
+
+use std::error::Error as StdError;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rdkafka::ClientConfig;
+use rdkafka::client::OAuthToken;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::error::KafkaError;
+
+use crate::Error;
+use crate::policy::{FETCHES_PER_BUFFER, Load};
+use crate::settings::Group;
+
+/// Properties that the user may override.
+const DEFAULTS: [(&str, &str); 7] = [
+    // librdkafka's `latest` would drop whatever was written before the group's first start.
+    ("auto.offset.reset", "earliest"),
+    // The client's own prefetch comes on top of our buffer, and has to fit into a quarter of it.
+    ("queued.max.messages.kbytes", "2048"),
+    ("queued.min.messages", "15000"),
+    // So small a queue runs dry if it is refilled only once a second.
+    ("fetch.queue.backoff.ms", "2"),
+    // A resumed partition waits for the fetch that is under way.
+    ("fetch.wait.max.ms", "100"),
+    // New topics and partitions are otherwise found after five minutes.
+    ("topic.metadata.refresh.interval.ms", "5000"),
+    ("metadata.max.age.ms", "900000"),
+];
+
+/// Properties that the promises rest on.
+const FIXED: [(&str, &str); 3] = [
+    ("enable.auto.commit", "false"),
+    ("enable.auto.offset.store", "false"),
+    ("enable.partition.eof", "false"),
+];
+
+pub(super) fn for_member(user: &ClientConfig, buffer: Load) -> ClientConfig {
+    let mut config = user.clone();
+    for (name, value) in DEFAULTS {
+        if user.get(name).is_none() {
+            config.set(name, value);
+        }
+    }
+    let sizes = ["fetch.max.bytes", "queued.max.messages.kbytes"];
+    if sizes.iter().all(|name| user.get(name).is_none()) {
+        let size = (buffer.bytes / FETCHES_PER_BUFFER).clamp(16 << 10, 2 << 20);
+        config.set("fetch.max.bytes", size.to_string());
+        // To a consumer this is only the least `fetch.max.bytes`. Larger records still come.
+        config.set("message.max.bytes", size.to_string());
+    }
+    // rdkafka takes the level from the `log` crate, and so would drop the warning of an offset
+    // reset. What reaches the log is for the `tracing` subscriber to decide.
+    config.set_log_level(RDKafkaLogLevel::Debug);
+    for (name, value) in FIXED {
+        config.set(name, value);
+    }
+    config
+}
+
+/// It keeps `group.id`, without which librdkafka assigns nothing, but never joins or commits.
+pub(super) fn for_rereader(member: &ClientConfig) -> ClientConfig {
+    let mut config = member.clone();
+    config.remove("group.instance.id");
+    config.set("auto.offset.reset", "earliest");
+    config.set("enable.partition.eof", "true");
+    config
+}
+
+/// Asks librdkafka, which knows the defaults and checks every property on the way.
+pub(crate) fn read_group(config: &ClientConfig) -> Result<Group, Error> {
+    let id = config.get("group.id").filter(|id| !id.is_empty());
+    let id = id.ok_or_else(|| Error::config("group.id is not set"))?;
+    let native = config.create_native_config().map_err(config_error)?;
+    let servers = native.get("metadata.broker.list").unwrap_or_default();
+    if servers.trim_matches(['\0', ' ']).is_empty() {
+        return Err(Error::config("bootstrap.servers is not set"));
+    }
+    let millis = native.get("max.poll.interval.ms").map_err(config_error)?;
+    let millis = millis.trim_end_matches('\0').parse();
+    let millis = millis.map_err(|error| Error::config(format!("max.poll.interval.ms: {error}")))?;
+    Ok(Group {
+        id: id.to_owned(),
+        max_poll_interval: Duration::from_millis(millis),
+    })
+}
+
+pub(crate) fn config_error(error: KafkaError) -> Error {
+    Error::config(match error {
+        // rdkafka's own text would repeat the value, which may be a secret.
+        KafkaError::ClientConfig(_, reason, name, _) => format!("{name}: {reason}"),
+        other => other.to_string(),
+    })
+}
+
+type TokenSource = dyn Fn() -> Result<OAuthToken, Box<dyn StdError + Send + Sync>> + Send + Sync;
+
+/// Where OAUTHBEARER tokens come from.
+#[derive(Clone, Default)]
+pub(crate) struct Login(pub(crate) Option<Arc<TokenSource>>);
+
+impl Login {
+    pub(super) fn token(&self) -> Result<OAuthToken, Box<dyn StdError>> {
+        let source = self.0.as_deref().ok_or(
+            "OAUTHBEARER needs a token: give one with Builder::oauth_token, \
+             or set sasl.oauthbearer.method=oidc",
+        )?;
+        // A panic inside the client's poll would make closing it hang.
+        let token = catch_unwind(AssertUnwindSafe(source));
+        let token = token.map_err(|_| "the oauth_token callback panicked")?;
+        token.map_err(|error| error as Box<dyn StdError>)
+    }
+}

@@ -1,0 +1,90 @@
+//! Publishes the engine's state, and warns when healthy work waits for room.
+
+use std::time::Duration;
+
+use metrics::Gauge;
+use tokio::time::Instant;
+use tracing::warn;
+
+use super::Poller;
+use crate::client::Client;
+use crate::telemetry::key_text;
+
+const INTERVAL: Duration = Duration::from_millis(500);
+/// Longer than it takes to leave a stuck key's records in the log, which is the usual cure.
+const WARN_AFTER: Duration = Duration::from_secs(5);
+const WARN_EVERY: Duration = Duration::from_secs(30);
+
+pub(super) struct Gauges {
+    next: Instant,
+    /// While workers are idle for want of room.
+    next_warning: Option<Instant>,
+    held_by: Option<Gauge>,
+}
+
+impl Gauges {
+    pub(super) fn new(now: Instant) -> Self {
+        Self {
+            next: now,
+            next_warning: None,
+            held_by: None,
+        }
+    }
+
+    pub(super) fn are_due(&self, now: Instant) -> bool {
+        now >= self.next
+    }
+
+    fn blame(&mut self, holder: Option<Gauge>) {
+        std::mem::replace(&mut self.held_by, holder).inspect(|gauge| gauge.set(0));
+        self.held_by.as_ref().inspect(|gauge| gauge.set(1));
+    }
+}
+
+impl<C: Client> Poller<'_, C> {
+    pub(super) fn publish_gauges(&mut self, now: Instant) {
+        self.gauges.next = now + INTERVAL;
+        let mut engine = self.shared.engine();
+        engine.set_wall_clock(now, self.client.unix_time());
+        let (load, in_flight, keys) =
+            (engine.load(), engine.in_flight(), engine.keys_left_in_log());
+        let (oldest, rate) = (engine.oldest_unfinished(), engine.throttled_rate());
+        let is_kept_waiting = |key| engine.could_use_more(self.assigned[key].id);
+        let waits_for_room = self.paused.iter().any(is_kept_waiting) || self.rereading.lacks_room();
+        let is_held_up = waits_for_room && !engine.is_saturated() && !self.assigned.is_empty();
+        drop(engine);
+
+        let metrics = &self.run.metrics;
+        metrics.in_flight.set(in_flight as f64);
+        metrics.buffered_records.set(load.records as f64);
+        metrics.buffered_bytes.set(load.bytes as f64);
+        metrics.keys_left_in_log.set(keys as f64);
+        metrics.throttled_rate.set(rate.unwrap_or(0.0));
+        (metrics.oldest_unfinished).set(oldest.map_or(Duration::ZERO, |it| now - it.fetched_at()));
+
+        if !is_held_up {
+            self.gauges.next_warning = None;
+            self.gauges.blame(None);
+        } else if now >= *self.gauges.next_warning.get_or_insert(now + WARN_AFTER) {
+            self.gauges.next_warning = Some(now + WARN_EVERY);
+            self.warn_of_full_buffer();
+        }
+    }
+
+    fn warn_of_full_buffer(&mut self) {
+        let Some(record) = self.shared.engine().biggest_holder() else {
+            return;
+        };
+        warn!(
+            event = "buffer_full",
+            topic = record.topic(),
+            partition = record.partition(),
+            offset = record.offset(),
+            key = key_text(&record),
+            paused = self.paused.len(),
+            "workers are idle while records wait for room in the buffer, and this key holds the most of it"
+        );
+        let gauge = self.run.metrics.buffer_held_by(&record);
+        self.gauges.blame(Some(gauge));
+    }
+}

@@ -1,0 +1,19 @@
+//! Drives the poller, the runner and the engine that ship over the Kafka in memory, on a virtual
+//! clock. Only the client is replaced.
+
+mod features;
+mod histories;
+mod oracle;
+mod stuck_keys;
+mod traffic;
+mod world;
+
+use std::time::Duration;
+
+fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+fn secs(seconds: u64) -> Duration {
+    Duration::from_secs(seconds)
+}

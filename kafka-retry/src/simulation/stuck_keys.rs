@@ -1,0 +1,163 @@
+//! Keys that always fail, with far more records than the buffer holds.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::sync::{Arc, Mutex};
+
+use tokio::time::sleep;
+
+use super::world::{World, builder, service, simulate};
+use super::{ms, secs};
+use crate::Record;
+
+const RECORDS: usize = 12_000;
+
+fn is_stuck(record: &Record) -> bool {
+    record.key().is_some_and(|key| key.starts_with(b"stuck"))
+}
+
+/// Every third record has a stuck key. Returns the cure.
+fn stuck_world(stuck_keys: usize, buffer: usize) -> (World, Rc<Cell<bool>>) {
+    let is_cured = Rc::new(Cell::new(false));
+    let cured = Rc::clone(&is_cured);
+    let answer = move |record: &Record| match is_stuck(record) && !cured.get() {
+        true => Err("500".into()),
+        false => Ok(()),
+    };
+    let builder = builder()
+        .max_buffered_records(buffer)
+        .backoff(ms(100), secs(2));
+    let world = World::new(builder, 1, 0, service(ms(2), answer));
+    world.broker.lock().0.fetch_bytes = 400;
+    produce(&world, stuck_keys, RECORDS);
+    (world, is_cured)
+}
+
+fn produce(world: &World, stuck_keys: usize, records: usize) {
+    for number in 0..records {
+        let key = match number % 3 {
+            0 => format!("stuck{}", number / 3 % stuck_keys),
+            _ => (number % 1000).to_string(),
+        };
+        world.produce(0, Some(&key), 10);
+    }
+}
+
+async fn expect_healthy_records_done(world: &World) {
+    let is_done =
+        |world: &World| world.oracle(|it| it.all().all(|it| it.is_done || is_stuck(&it.record)));
+    world
+        .expect("healthy records finish", secs(30), is_done)
+        .await;
+}
+
+#[derive(Clone, Default)]
+struct Events(Arc<Mutex<Vec<u8>>>);
+
+impl Events {
+    fn capture() -> (Self, impl Drop) {
+        let (events, subscriber) = (Self::default(), tracing_subscriber::fmt().with_ansi(false));
+        let writer = events.clone();
+        let subscriber = subscriber.with_writer(move || writer.clone()).finish();
+        (events, tracing::subscriber::set_default(subscriber))
+    }
+
+    fn named(&self, event: &str) -> Vec<String> {
+        let text = String::from_utf8(self.0.lock().unwrap().clone()).unwrap();
+        let lines = text
+            .lines()
+            .filter(|line| line.contains(&format!("event=\"{event}\"")));
+        lines.map(str::to_owned).collect()
+    }
+}
+
+impl std::io::Write for Events {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.lock().unwrap().write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn healthy_records_finish_and_nothing_is_repeated_after_a_restart_a_crash_and_a_cure() {
+    for (stuck_keys, buffer) in [(1, 400), (50, 400), (1000, 4000)] {
+        simulate(async {
+            let (mut world, is_cured) = stuck_world(stuck_keys, buffer);
+            let first = world.join([0]);
+            expect_healthy_records_done(&world).await;
+            world.stop(first).await;
+
+            let second = world.join([0]);
+            produce(&world, stuck_keys, 300);
+            expect_healthy_records_done(&world).await;
+            sleep(secs(2)).await;
+            world.crash(second).await;
+
+            let third = world.join([0]);
+            sleep(secs(20)).await;
+            is_cured.set(true);
+            let is_halfway =
+                |world: &World| world.oracle(|it| it.all().filter(|it| !it.is_done).count() < 2000);
+            world
+                .expect("half of the stuck records finish", secs(20), is_halfway)
+                .await;
+            world.stop(third).await;
+
+            world.join([0]);
+            world.expect_no_lag(secs(30)).await;
+            let repeats = world.oracle(|oracle| oracle.repeats);
+            assert_eq!(repeats, 0, "with {stuck_keys} keys");
+        });
+    }
+}
+
+#[test]
+fn records_that_retention_deletes_while_they_wait_are_reported_and_passed() {
+    for has_owner_meanwhile in [true, false] {
+        let (events, _guard) = Events::capture();
+        simulate(async {
+            let (mut world, is_cured) = stuck_world(1, 400);
+            let member = world.join([0]);
+            expect_healthy_records_done(&world).await;
+            if !has_owner_meanwhile {
+                world.stop(member).await;
+            }
+            world.delete_before(0, 6000);
+            if !has_owner_meanwhile {
+                world.join([0]);
+            }
+            sleep(secs(1)).await;
+            is_cured.set(true);
+            world.expect_no_lag(secs(30)).await;
+            assert!(world.oracle(|it| it.repeats == 0 && it.all().skip(6000).all(|it| it.is_done)));
+        });
+        let expired = events.named("records_expired");
+        let from = if has_owner_meanwhile { 3 } else { 0 };
+        assert_eq!(expired.len(), 1);
+        assert!(
+            expired[0].contains(&format!("from={from} to=5999")),
+            "{expired:?}"
+        );
+    }
+}
+
+#[test]
+fn a_slow_key_that_holds_the_buffer_is_named() {
+    let (events, _guard) = Events::capture();
+    simulate(async {
+        let builder = builder().max_buffered_records(100);
+        let mut world = World::new(builder, 2, 0, service(secs(1), |_| Ok(())));
+        (0..500).for_each(|_| world.produce(1, Some("slow\n"), 10));
+        world.join([0, 1]);
+        sleep(secs(10)).await;
+    });
+    let warnings = events.named("buffer_full");
+    assert_eq!(warnings.len(), 1);
+    assert!(
+        warnings[0].contains("partition=1") && warnings[0].contains(r#"key="slow\\n""#),
+        "{warnings:?}"
+    );
+}
