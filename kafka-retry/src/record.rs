@@ -149,6 +149,15 @@ impl Record {
         &self.block.source
     }
 
+    /// Whether most of its block is finished, if the others that hold the block are of its size.
+    pub(crate) fn is_left_behind(&self) -> bool {
+        let (holders, all) = (
+            Arc::strong_count(&self.block),
+            Entry::load_of(&self.block.records.entries),
+        );
+        holders * 2 < all.records || holders * 2 * self.entry().load().bytes < all.bytes
+    }
+
     /// Moves to a block of its own, so that a record that waits does not pin finished neighbours.
     pub(crate) fn detach(&mut self) {
         if self.block.records.entries.len() > 1 {

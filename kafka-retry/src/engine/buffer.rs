@@ -19,6 +19,7 @@ const HIGH: f64 = 0.5;
 /// For an idle worker's sake it is worth fetching into less room than from `LOW` on.
 const NEARLY_HIGH: f64 = 0.4;
 const COMMON: f64 = 0.75;
+const SWEEP_EVERY: f64 = 0.125;
 /// A partition that holds nothing may take one record beyond the limit, or it would never move.
 /// Many partitions with large records must not add up without bound, though.
 pub(super) const OVERDRAWN: f64 = 2.0;
@@ -69,6 +70,15 @@ impl Engine {
         self.partitions[id].load += load;
         self.partitions[id].tracker.push(block);
         self.enter_rotation(id);
+
+        // A record that waits pins its block. Copying each at once would cost more than handling it.
+        self.pushed_since_sweep += load;
+        if self.share(self.pushed_since_sweep) >= SWEEP_EVERY {
+            self.pushed_since_sweep = Load::default();
+            let jobs = self.jobs.iter_mut().map(|(_, job)| &mut job.record);
+            jobs.filter(|record| record.is_left_behind())
+                .for_each(Record::detach);
+        }
     }
 
     /// Whether it is time to stop fetching.

@@ -207,6 +207,7 @@ pub(crate) struct Engine {
     reason_bytes: usize,
     load: Load,
     reread: Load,
+    pushed_since_sweep: Load,
     tally: Tally,
     /// An instant, and the time since 1970 at that instant.
     wall_clock: Option<(Instant, Duration)>,
@@ -240,6 +241,7 @@ impl Engine {
             reason_bytes: 0,
             load: Load::default(),
             reread: Load::default(),
+            pushed_since_sweep: Load::default(),
             tally: Tally::default(),
             wall_clock: None,
             paused: false,

@@ -260,7 +260,6 @@ impl Engine {
                     if previous.is_none_or(|job| self.jobs[job].activity == Activity::Gathered) {
                         return Some(job);
                     }
-                    self.jobs[job].record.detach();
                 }
             }
         }

@@ -241,11 +241,12 @@ fn stuck_partitions_leave_the_last_one_its_share() {
 
 #[test]
 fn a_record_that_waits_does_not_pin_its_block() {
-    let mut rig = Rig::new(|_| ());
+    let mut rig = Rig::new(|policy| policy.buffer.records = 800);
     let block = rig.push(0, 0..100, 50);
     rig.run(1, |record| record.offset() == 7);
     rig.calls.clear();
     assert_eq!(rig.engine.load.records, 2);
+    rig.push(0, 100..200, 50);
     assert!(block.upgrade().is_none());
 }
 
