@@ -1,12 +1,11 @@
-//! The handler of every Rust subject. `Handler.java` is the same for the peers.
+//! The handler of every Rust subject. `Handler.java` and `handler.go` are the same for the peers.
 
-use std::cell::{Cell, OnceCell, RefCell};
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::Sender;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
-use tokio::sync::Notify;
-
-use crate::plan::{Measurement, Trial, VALUE_BYTES};
+use crate::plan::{Trial, VALUE_BYTES};
 
 /// A record's value starts with its number and the time when it was sent.
 pub(crate) fn value(number: u64) -> [u8; VALUE_BYTES] {
@@ -31,173 +30,112 @@ fn unix_micros() -> u64 {
         .as_micros() as u64
 }
 
+/// Each step needs the one before, so no compiler can do a chain of them faster than another.
+fn mix(bits: u64) -> u64 {
+    (bits ^ (bits >> 32)).wrapping_mul(0x9E37_79B9_7F4A_7C15)
+}
+
 /// Whether a call fails follows from the record and the attempt, so all subjects make the same calls.
-pub(crate) fn fails(number: u64, attempt: u64, percent: u64) -> bool {
-    let mixed = (number * 64 + attempt).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-    ((mixed ^ (mixed >> 32)).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 33) % 100 < percent
+fn fails(number: u64, attempt: u64, percent: u64) -> bool {
+    (mix(mix(number * 64 + attempt)) >> 33) % 100 < percent
 }
 
-#[derive(Clone, Copy)]
+/// A subject that keeps key order never has two threads at one of these.
 struct Key {
-    next: u64,
-    attempt: u64,
+    next: AtomicU64,
+    attempt: AtomicU64,
 }
 
-#[derive(Clone, Copy)]
-struct Mark {
-    at: Instant,
-    cpu_seconds: f64,
-    handled: u64,
+/// For one pass over the topic.
+pub(crate) struct Handler {
+    trial: Trial,
+    keys: Vec<Key>,
+    has_begun: AtomicBool,
+    unfinished_keys: AtomicU64,
+    faults: AtomicU64,
+    latencies: Mutex<Vec<u64>>,
+    /// Told of the first call, and then of the topic's last record.
+    progress: Sender<()>,
 }
 
-pub(crate) struct Handler<'a> {
-    trial: &'a Trial,
-    keys: Vec<Cell<Key>>,
-    handled: Cell<u64>,
-    faults: Cell<u64>,
-    latencies: RefCell<Vec<u64>>,
-    began: OnceCell<Mark>,
-    ended: OnceCell<Mark>,
-    progress: Notify,
-}
-
-impl<'a> Handler<'a> {
-    pub(crate) fn new(trial: &'a Trial) -> Self {
+impl Handler {
+    pub(crate) fn new(trial: &Trial, progress: Sender<()>) -> Self {
+        let key = |first: u64| Key {
+            next: first.into(),
+            attempt: 0.into(),
+        };
         Self {
-            trial,
-            keys: (0..trial.keys)
-                .map(|next| Cell::new(Key { next, attempt: 0 }))
-                .collect(),
-            handled: Cell::new(0),
-            faults: Cell::new(0),
-            latencies: RefCell::default(),
-            began: OnceCell::new(),
-            ended: OnceCell::new(),
-            progress: Notify::new(),
+            trial: trial.clone(),
+            keys: (0..trial.keys).map(key).collect(),
+            has_begun: false.into(),
+            unfinished_keys: trial.keys.min(trial.records).into(),
+            faults: 0.into(),
+            latencies: Mutex::default(),
+            progress,
         }
     }
 
     /// Says whether the call succeeded.
     pub(crate) async fn call(&self, value: &[u8]) -> bool {
         if self.trial.call_ms > 0 {
-            self.begin();
             tokio::time::sleep(Duration::from_millis(self.trial.call_ms)).await;
         }
         self.answer(value)
     }
 
-    /// The end of a call, and all of one that takes no time.
+    /// The end of a call, and all of one that does not wait.
     pub(crate) fn answer(&self, value: &[u8]) -> bool {
-        self.begin();
-        let number = field(value, 0);
-        let index = number % self.trial.keys;
-        let key = &self.keys[index as usize];
-        let Key { next, attempt } = key.get();
-        if number != next {
-            self.faults.update(|faults| faults + 1);
+        if !self.has_begun.load(Relaxed) && !self.has_begun.swap(true, Relaxed) {
+            let _ = self.progress.send(());
         }
-        let percent = self.trial.failure_percent;
-        if (percent > 0 && fails(number, attempt, percent))
-            || (self.trial.steady && index.is_multiple_of(100))
+        let (trial, number) = (&self.trial, field(value, 0));
+        if trial.cpu_steps > 0 {
+            std::hint::black_box((0..trial.cpu_steps).fold(number, |bits, _| mix(bits)));
+        }
+        let index = number % trial.keys;
+        let key = &self.keys[index as usize];
+        if number != key.next.load(Relaxed) {
+            self.faults.fetch_add(1, Relaxed);
+        }
+        let attempt = key.attempt.load(Relaxed);
+        if (trial.failure_percent > 0 && fails(number, attempt, trial.failure_percent))
+            || (trial.steady && index.is_multiple_of(100))
         {
-            key.set(Key {
-                next,
-                attempt: attempt + 1,
-            });
+            key.attempt.store(attempt + 1, Relaxed);
             return false;
         }
-        key.set(Key {
-            next: number.wrapping_add(self.trial.keys),
-            attempt: 0,
-        });
-        if self.trial.steady {
-            self.latencies
-                .borrow_mut()
-                .push(unix_micros().saturating_sub(field(value, 1)));
+        let next = number.saturating_add(trial.keys);
+        key.next.store(next, Relaxed);
+        key.attempt.store(0, Relaxed);
+        if trial.steady {
+            let latency = unix_micros().saturating_sub(field(value, 1));
+            self.latencies_in_micros().push(latency);
         }
-        self.count();
+        if next >= trial.records && self.unfinished_keys.fetch_sub(1, Relaxed) == 1 {
+            let _ = self.progress.send(());
+        }
         true
     }
 
-    pub(crate) fn begin(&self) {
-        self.began.get_or_init(|| self.mark());
+    /// Summed from the keys, since a shared counter would slow the subjects that have many threads.
+    pub(crate) fn handled(&self) -> u64 {
+        let of_key = |key: &Key| key.next.load(Relaxed) / self.trial.keys;
+        self.keys.iter().map(of_key).sum()
     }
 
-    pub(crate) fn count(&self) {
-        self.handled.update(|handled| handled + 1);
-        if self.handled.get() == self.trial.records {
-            self.ended.get_or_init(|| self.mark());
-        }
+    pub(crate) fn is_finished(&self) -> bool {
+        self.unfinished_keys.load(Relaxed) == 0
     }
 
-    pub(crate) fn is_done(&self) -> bool {
-        self.ended.get().is_some()
+    pub(crate) fn faults(&self) -> u64 {
+        self.faults.load(Relaxed)
     }
 
-    fn mark(&self) -> Mark {
-        self.progress.notify_one();
-        Mark {
-            at: Instant::now(),
-            cpu_seconds: cpu_seconds().unwrap_or(f64::NAN),
-            handled: self.handled.get(),
-        }
+    pub(crate) fn latencies_in_micros(&self) -> MutexGuard<'_, Vec<u64>> {
+        self.latencies
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
-
-    /// Waits until all records are handled or the time is up.
-    pub(crate) async fn measure(&self) -> Result<Measurement> {
-        let first_call = tokio::time::timeout(Duration::from_secs(60), self.progress.notified());
-        first_call.await.context("no record came within a minute")?;
-        let mut began = *self.began.get().context("no record came")?;
-        if self.trial.steady {
-            tokio::time::sleep(Duration::from_secs_f64(self.trial.warm_up_seconds)).await;
-            self.latencies.take();
-            began = self.mark();
-        }
-        let deadline = began.at + Duration::from_secs_f64(self.trial.limit_seconds);
-        while !self.is_done()
-            && tokio::time::timeout_at(deadline.into(), self.progress.notified())
-                .await
-                .is_ok()
-        {}
-        let ended = *self.ended.get_or_init(|| self.mark());
-
-        let mut latencies = self.latencies.take();
-        latencies.sort_unstable();
-        Ok(Measurement {
-            records: ended.handled - began.handled,
-            seconds: (ended.at - began.at).as_secs_f64(),
-            cpu_seconds: ended.cpu_seconds - began.cpu_seconds,
-            peak_rss_mb: peak_rss_mb().context("the benchmark needs Linux's /proc")?,
-            p99_ms: latencies
-                .get(latencies.len() * 99 / 100)
-                .map(|micros| *micros as f64 / 1000.0),
-            faults: self.faults.get(),
-        })
-    }
-}
-
-/// User and system time of all threads. Linux gives it in hundredths of a second.
-fn cpu_seconds() -> Option<f64> {
-    let stat = std::fs::read_to_string("/proc/self/stat").ok()?;
-    let ticks = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(2);
-    Some(
-        ticks
-            .map(|ticks| ticks.parse::<f64>().ok())
-            .sum::<Option<f64>>()?
-            / 100.0,
-    )
-}
-
-fn peak_rss_mb() -> Option<f64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kibibytes: f64 = status
-        .split_once("VmHWM:")?
-        .1
-        .split_whitespace()
-        .next()?
-        .parse()
-        .ok()?;
-    Some(kibibytes * 1024.0 / 1e6)
 }
 
 #[cfg(test)]
@@ -205,35 +143,44 @@ mod tests {
     use super::*;
     use crate::plan::Subject;
 
-    fn faults_in(numbers: &[u64]) -> u64 {
+    fn after(numbers: &[u64]) -> Handler {
         let trial = Trial {
             subject: Subject::Limit,
             bootstrap_server: String::new(),
             topic: String::new(),
             group: String::new(),
             records: 6,
-            limit_seconds: 1.0,
+            seconds: 1.0,
             warm_up_seconds: 0.0,
+            whole_topic: false,
             call_ms: 0,
+            cpu_steps: 0,
             failure_percent: 0,
             steady: false,
             keys: 2,
             concurrency: 1,
             backoff_ms: 0,
         };
-        let handler = Handler::new(&trial);
+        let handler = Handler::new(&trial, std::sync::mpsc::channel().0);
         numbers
             .iter()
             .for_each(|number| assert!(handler.answer(&value(*number))));
-        handler.faults.get()
+        handler
     }
 
     #[test]
     fn a_skipped_repeated_or_reordered_record_is_a_fault() {
-        assert_eq!(faults_in(&[1, 0, 2, 4, 3, 5]), 0);
-        assert_eq!(faults_in(&[0, 1, 4]), 1);
-        assert_eq!(faults_in(&[0, 1, 1]), 1);
-        assert_eq!(faults_in(&[2, 0]), 2);
+        assert_eq!(after(&[1, 0, 2, 4, 3, 5]).faults(), 0);
+        assert_eq!(after(&[0, 1, 4]).faults(), 1);
+        assert_eq!(after(&[0, 1, 1]).faults(), 1);
+        assert_eq!(after(&[2, 0]).faults(), 2);
+    }
+
+    #[test]
+    fn a_pass_is_finished_by_the_last_record_of_the_last_key() {
+        let (most, all) = (after(&[1, 0, 3, 5, 2]), after(&[1, 0, 3, 5, 2, 4]));
+        assert_eq!((most.handled(), most.is_finished()), (5, false));
+        assert_eq!((all.handled(), all.is_finished()), (6, true));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Medians, as a table and as JSON.
+//! Medians and ratios, as Markdown and as JSON.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ pub(crate) struct Row {
     workload: Workload,
     subject: Subject,
     records_per_second: f64,
-    /// For `records`, which are fewer than the topic's for a peer that ran out of time.
+    /// For `records`: those that were handled while the run was timed.
     cpu_seconds: f64,
     peak_rss_mb: f64,
     records: u64,
@@ -37,52 +37,122 @@ fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
 pub(crate) fn rows(results: &Results) -> Vec<Row> {
     let row = |(&(workload, subject), rounds): (&(Workload, Subject), &Vec<Measurement>)| {
         let of = |figure: fn(&Measurement) -> f64| median(rounds.iter().map(figure));
-        let rate = |round: &Measurement| round.records as f64 / round.seconds;
         Some(Row {
             workload,
             subject,
-            records_per_second: of(rate)?,
+            records_per_second: of(Measurement::rate)?,
             cpu_seconds: of(|round| round.cpu_seconds)?,
             peak_rss_mb: of(|round| round.peak_rss_mb)?,
             records: of(|round| round.records as f64)? as u64,
             seconds: of(|round| round.seconds)?,
             records_per_cpu_second: of(|round| round.records as f64 / round.cpu_seconds)?,
             p99_ms: median(rounds.iter().filter_map(|round| round.p99_ms)),
-            records_per_second_by_round: rounds.iter().map(rate).collect(),
+            records_per_second_by_round: rounds.iter().map(Measurement::rate).collect(),
         })
     };
     results.iter().filter_map(row).collect()
 }
 
-pub(crate) fn print(rows: &[Row]) {
-    println!(
-        "| workload  | subject            | records/s | of limit | records/CPU s |  records | seconds | CPU s | peak MB | p99 ms |"
-    );
-    println!(
-        "|-----------|--------------------|----------:|---------:|--------------:|---------:|--------:|------:|--------:|-------:|"
-    );
-    for row in rows {
-        let limit = rows
-            .iter()
-            .find(|other| (other.workload, other.subject) == (row.workload, Subject::Limit));
-        let share =
-            limit.map(|limit| format!("{:.3}", row.records_per_second / limit.records_per_second));
-        println!(
-            "| {:9} | {:18} | {:9.0} | {:>8} | {:13.0} | {:8} | {:7.1} | {:5.1} | {:7.0} | {:>6} |",
+pub(crate) fn markdown(rows: &[Row]) -> String {
+    let mut lines = vec![
+        "| workload | subject | records/s | of limit | records/CPU s | peak MB | p99 ms | rounds |"
+            .to_owned(),
+        "|---|---|--:|--:|--:|--:|--:|--:|".to_owned(),
+    ];
+    lines.extend(rows.iter().map(|row| {
+        let limit = rivals(rows, row).find(|other| other.subject == Subject::Limit);
+        format!(
+            "| {} | {} | {:.0} | {} | {:.0} | {:.0} | {} | {} |",
             name(&row.workload),
             name(&row.subject),
             row.records_per_second,
-            share.unwrap_or_default(),
+            limit.map_or_else(String::new, |limit| ratio(row, limit)),
             row.records_per_cpu_second,
-            row.records,
-            row.seconds,
-            row.cpu_seconds,
             row.peak_rss_mb,
             row.p99_ms
-                .map(|p99| format!("{p99:.1}"))
-                .unwrap_or_default(),
-        );
+                .map_or_else(String::new, |p99| format!("{p99:.1}")),
+            row.records_per_second_by_round.len(),
+        )
+    }));
+    let ratios: Vec<String> = comparisons(rows)
+        .map(|(row, other)| {
+            format!(
+                "| {} | {} | {} | {} |",
+                name(&row.workload),
+                name(&row.subject),
+                name(&other.subject),
+                ratio(row, other)
+            )
+        })
+        .collect();
+    if !ratios.is_empty() {
+        lines.push("\n| workload | subject | against | ratio |\n|---|---|---|--:|".to_owned());
+        lines.extend(ratios);
     }
+    lines.join("\n") + "\n"
+}
+
+/// The other subjects of a row's workload.
+fn rivals<'a>(rows: &'a [Row], row: &'a Row) -> impl Iterator<Item = &'a Row> {
+    rows.iter()
+        .filter(|other| other.workload == row.workload && other.subject != row.subject)
+}
+
+/// The library against the best peer, against Spring's batches, and against itself on one core.
+fn comparisons(rows: &[Row]) -> impl Iterator<Item = (&Row, &Row)> {
+    // On bad-keys the producer sets the rate.
+    let ours = rows.iter().filter(|row| {
+        !row.subject.is_peer() && row.subject != Subject::Limit && row.workload != Workload::BadKeys
+    });
+    ours.flat_map(|row| {
+        let best_peer = rivals(rows, row)
+            .filter(|other| other.subject.is_peer())
+            .max_by(|one, other| one.records_per_second.total_cmp(&other.records_per_second))
+            .map(|peer| peer.subject);
+        let counterpart = match row.subject {
+            Subject::KafkaRetry => Some(Subject::KafkaRetryOneCore),
+            Subject::KafkaRetryBatch => Some(Subject::SpringKafkaBatch),
+            _ => None,
+        };
+        rivals(rows, row)
+            .filter(move |other| [best_peer, counterpart].contains(&Some(other.subject)))
+            .map(move |other| (row, other))
+    })
+}
+
+fn ratio(row: &Row, other: &Row) -> String {
+    ratio_with_spread(
+        &row.records_per_second_by_round,
+        &other.records_per_second_by_round,
+    )
+}
+
+/// Rates of the same round are divided, since they saw the machine in the same state. A single
+/// rate in `others` stands for every round.
+fn ratio_with_spread(rates: &[f64], others: &[f64]) -> String {
+    let ratios = || {
+        let pairs = rates.iter().zip(others.iter().cycle());
+        pairs.map(|(rate, other)| rate / other)
+    };
+    let middle = median(ratios()).unwrap_or(f64::NAN);
+    let digits = if middle < 0.1 { 3 } else { 2 };
+    if rates.len() == 1 {
+        return format!("{middle:.digits$}");
+    }
+    let lowest = ratios().fold(middle, f64::min);
+    let highest = ratios().fold(middle, f64::max);
+    format!("{middle:.digits$} ({lowest:.digits$} to {highest:.digits$})")
+}
+
+#[test]
+fn a_ratio_is_taken_within_each_round() {
+    let rates = [10.0, 40.0, 18.0];
+    assert_eq!(
+        ratio_with_spread(&rates, &[20.0, 50.0, 20.0]),
+        "0.80 (0.50 to 0.90)"
+    );
+    assert_eq!(ratio_with_spread(&rates, &[10.0]), "1.80 (1.00 to 4.00)");
+    assert_eq!(ratio_with_spread(&[1.0], &[250.0, 9.0]), "0.004");
 }
 
 #[test]

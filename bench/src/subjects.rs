@@ -1,73 +1,89 @@
 //! The Rust subjects: the library, and the limits that it is held against.
 
-use std::cell::{Cell, OnceCell};
-use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use kafka_retry::{Consumer, Failure, Record};
+use anyhow::{Result, bail};
+use kafka_retry::{Builder, Consumer, Failure, Record};
 use rdkafka::consumer::{BaseConsumer, Consumer as _};
 use rdkafka::{ClientConfig, Message};
-use tokio::task::LocalSet;
+use tokio::runtime::Runtime;
+use tokio::sync::oneshot::Receiver;
 
-use crate::handler::{Handler, fails};
-use crate::plan::{Measurement, Subject, Trial};
+use crate::handler::Handler;
+use crate::plan::{Subject, Trial};
 
-/// librdkafka allocates each record on one thread and frees it on another, which glibc's allocator
-/// does under a lock. The `override` feature replaces it for C code too.
-#[cfg(feature = "mimalloc")]
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+const BATCH_SIZE: usize = 1000;
+const BATCH_WAIT: Duration = Duration::from_millis(5);
 
-pub(crate) fn run(trial: Trial) -> Result<Measurement> {
-    // The process ends with this trial, and tasks need what lives for good.
-    let trial: &Trial = Box::leak(Box::new(trial));
-    let handler: &Handler = Box::leak(Box::new(Handler::new(trial)));
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_time()
-        .build()?;
+/// One pass over the topic. `stopped` comes only after its last record.
+pub(crate) fn run(
+    trial: &'static Trial,
+    group: &str,
+    handler: &'static Handler,
+    stopped: Receiver<()>,
+) -> Result<()> {
+    let computes = trial.cpu_steps > 0;
+    let call = move |record: Record| async move {
+        outcome(handler.call(record.value().unwrap_or_default()).await)
+    };
+    let builder = builder(trial, group);
     match trial.subject {
-        Subject::KafkaRetry => runtime.block_on(kafka_retry(trial, handler)),
-        Subject::Limit if trial.call_ms == 0 => {
-            bare_poll_loop(trial, handler)?;
-            runtime.block_on(handler.measure())
+        Subject::Limit if computes => calls_from_memory(trial, handler, &Runtime::new()?, stopped),
+        Subject::Limit if trial.call_ms > 0 => {
+            calls_from_memory(trial, handler, &one_thread()?, stopped);
         }
-        Subject::Limit => LocalSet::new().block_on(&runtime, calls_from_memory(trial, handler)),
-        peer => bail!("{peer:?} runs in Java"),
+        Subject::Limit => bare_poll_loop(trial, group, handler)?,
+        Subject::KafkaRetry if computes => {
+            Runtime::new()?.block_on(builder.build_parallel(call)?.run(stopped))?;
+        }
+        Subject::KafkaRetry | Subject::KafkaRetryDefaultAllocator | Subject::KafkaRetryOneCore => {
+            one_thread()?.block_on(builder.build(call)?.run(stopped))?;
+        }
+        Subject::KafkaRetryBatch => {
+            let answer =
+                |record: &Record| outcome(handler.answer(record.value().unwrap_or_default()));
+            let calls = async |records: Vec<Record>| Ok(records.iter().map(answer).collect());
+            let consumer = builder.build_batch(BATCH_SIZE, BATCH_WAIT, calls)?;
+            one_thread()?.block_on(consumer.run(stopped))?;
+        }
+        peer => bail!("{peer:?} is not written in Rust"),
+    }
+    Ok(())
+}
+
+fn one_thread() -> std::io::Result<Runtime> {
+    tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .build()
+}
+
+fn outcome(succeeded: bool) -> Result<(), Failure> {
+    match succeeded {
+        true => Ok(()),
+        false => Err(Failure::retry("the call failed")),
     }
 }
 
-fn config(trial: &Trial) -> ClientConfig {
+fn config(trial: &Trial, group: &str) -> ClientConfig {
     let mut config = ClientConfig::new();
     config
         .set("bootstrap.servers", &trial.bootstrap_server)
-        .set("group.id", &trial.group);
+        .set("group.id", group);
     config
 }
 
 /// All settings but the workload's concurrency and backoff are the defaults.
-async fn kafka_retry(trial: &Trial, handler: &Handler<'_>) -> Result<Measurement> {
+fn builder(trial: &Trial, group: &str) -> Builder {
     // A quarter more leaves room for the jitter, so that a first retry waits `backoff` on average.
     let backoff = Duration::from_millis(trial.backoff_ms);
-    let builder = Consumer::builder(config(trial), [&trial.topic])
+    Consumer::builder(config(trial, group), [&trial.topic])
         .concurrency(trial.concurrency)
-        .backoff(backoff, backoff * 5 / 4);
-    let consumer = builder.build(async |record: Record| {
-        match handler.call(record.value().unwrap_or_default()).await {
-            true => Ok(()),
-            false => Err(Failure::retry("the call failed")),
-        }
-    })?;
-    let mut measurement = OnceCell::new();
-    consumer
-        .run(async { measurement.set(handler.measure().await) })
-        .await?;
-    measurement.take().context("the run ended by itself")?
+        .backoff(backoff, backoff * 5 / 4)
 }
 
 /// No commits, no order, no retries: only the client, with fetch settings that keep it fed.
-fn bare_poll_loop(trial: &Trial, handler: &Handler<'_>) -> Result<()> {
-    let consumer: BaseConsumer = config(trial)
+fn bare_poll_loop(trial: &Trial, group: &str, handler: &Handler) -> Result<()> {
+    let consumer: BaseConsumer = config(trial, group)
         .set("auto.offset.reset", "earliest")
         .set("enable.auto.commit", "false")
         .set("enable.auto.offset.store", "false")
@@ -75,38 +91,28 @@ fn bare_poll_loop(trial: &Trial, handler: &Handler<'_>) -> Result<()> {
         .set("fetch.wait.max.ms", "10")
         .create()?;
     consumer.subscribe(&[&trial.topic])?;
-    let mut empty_polls = 0;
-    while !handler.is_done() {
-        match consumer.poll(Duration::from_secs(1)).transpose()? {
-            Some(message) => _ = handler.answer(message.payload().unwrap_or_default()),
-            None if empty_polls < 60 => empty_polls += 1,
-            None => bail!("the records stopped coming"),
+    while !handler.is_finished() {
+        if let Some(message) = consumer.poll(Duration::from_secs(1)).transpose()? {
+            handler.answer(message.payload().unwrap_or_default());
         }
     }
     Ok(())
 }
 
-/// The same calls with every worker always busy: no Kafka, no order and no backoff to wait for.
-async fn calls_from_memory(
+/// The same calls with every worker always busy: no Kafka, and no backoff to wait for.
+fn calls_from_memory(
     trial: &'static Trial,
-    handler: &'static Handler<'_>,
-) -> Result<Measurement> {
-    let next = Rc::new(Cell::new(0));
-    handler.begin();
-    for _ in 0..trial.concurrency {
-        let next = Rc::clone(&next);
-        tokio::task::spawn_local(async move {
-            while next.get() < trial.records {
-                let number = next.replace(next.get() + 1);
-                for attempt in 0.. {
-                    tokio::time::sleep(Duration::from_millis(trial.call_ms)).await;
-                    if !fails(number, attempt, trial.failure_percent) {
-                        break;
-                    }
-                }
-                handler.count();
+    handler: &'static Handler,
+    runtime: &Runtime,
+    stopped: Receiver<()>,
+) {
+    // The keys are a multiple of the workers, so each key has one worker and stays in order.
+    for first in 0..trial.concurrency as u64 {
+        runtime.spawn(async move {
+            for number in (first..trial.records).step_by(trial.concurrency) {
+                while !handler.call(&number.to_be_bytes()).await {}
             }
         });
     }
-    handler.measure().await
+    let _ = runtime.block_on(stopped);
 }

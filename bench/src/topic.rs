@@ -11,13 +11,15 @@ use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 
 use crate::handler::value;
-use crate::plan::{KEYS, PARTITIONS};
+use crate::plan::PARTITIONS;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A topic of our own, deleted when this is dropped.
 pub(crate) struct Topic {
     pub(crate) name: String,
+    /// Record `n` has the key `n % keys`, so each key's next record is known.
+    pub(crate) keys: u64,
     config: ClientConfig,
     producer: BaseProducer,
 }
@@ -33,7 +35,7 @@ pub(crate) fn unique_name() -> String {
 }
 
 impl Topic {
-    pub(crate) fn create(bootstrap_server: &str, linger_ms: u32) -> Result<Self> {
+    pub(crate) fn create(bootstrap_server: &str, keys: u64, linger_ms: u32) -> Result<Self> {
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", bootstrap_server);
         let name = unique_name();
@@ -52,6 +54,7 @@ impl Topic {
             .create()?;
         let topic = Self {
             name,
+            keys,
             config,
             producer,
         };
@@ -89,7 +92,7 @@ impl Topic {
     }
 
     fn send(&self, number: u64) -> Result<()> {
-        let key = (number % KEYS) as i32;
+        let key = (number % self.keys) as i32;
         let (key_bytes, value) = (key.to_be_bytes(), value(number));
         loop {
             let record = BaseRecord::to(&self.name)

@@ -1,0 +1,159 @@
+//! Writes the topics, and has the subjects take turns on them.
+
+use std::process::Stdio;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use crate::Options;
+use crate::plan::{BACKOFF_MS, CONCURRENCY, Measurement, Subject, Trial, Workload, name};
+use crate::programs::{self, Program};
+use crate::report::Results;
+use crate::topic::{self, Topic};
+
+const STEADY_RECORDS_PER_SECOND: u32 = 5000;
+/// Of five cycles each.
+const CPU_STEPS: u32 = 20_000;
+
+pub(crate) struct Bench<'a> {
+    pub(crate) options: &'a Options,
+    pub(crate) bootstrap_server: String,
+}
+
+impl Bench<'_> {
+    pub(crate) fn run(&self, plan: &[(Workload, Vec<Subject>)]) -> Result<Results> {
+        let mut results = Results::new();
+        let shape = |workload: Workload| (workload.keys(), self.records(workload));
+        for alike in plan.chunk_by(|one, next| shape(one.0) == shape(next.0)) {
+            let backlog = self.backlog(alike[0].0)?;
+            for (workload, subjects) in alike {
+                self.run_workload(*workload, subjects, backlog.as_ref(), &mut results)?;
+            }
+        }
+        Ok(results)
+    }
+
+    fn records(&self, workload: Workload) -> u64 {
+        match workload {
+            Workload::BadKeys => i64::MAX as u64,
+            Workload::NoOp10x => self.options.records * 10,
+            _ => self.options.records,
+        }
+    }
+
+    fn backlog(&self, workload: Workload) -> Result<Option<Topic>> {
+        if workload == Workload::BadKeys {
+            return Ok(None);
+        }
+        let records = self.records(workload);
+        eprintln!("{}: writing {records} records", name(&workload));
+        let topic = Topic::create(&self.bootstrap_server, workload.keys(), 5)?;
+        topic.fill(records)?;
+        Ok(Some(topic))
+    }
+
+    /// The subjects take turns, so that a slow minute of the machine does not fall on one of them.
+    fn run_workload(
+        &self,
+        workload: Workload,
+        subjects: &[Subject],
+        backlog: Option<&Topic>,
+        results: &mut Results,
+    ) -> Result<()> {
+        for round in 1..=self.options.rounds {
+            for &subject in subjects {
+                if round > 1 && workload.is_run_once_by(subject) {
+                    continue;
+                }
+                let label = format!("{}, round {round}, {}", name(&workload), name(&subject));
+                let measurement = match backlog {
+                    Some(topic) => self.run_trial(workload, subject, topic),
+                    None => self.run_steady_trial(workload, subject),
+                };
+                let measurement = measurement.context(label.clone())?;
+                eprintln!("{label}: {:.0} records/s", measurement.rate());
+                results
+                    .entry((workload, subject))
+                    .or_default()
+                    .push(measurement);
+            }
+        }
+        Ok(())
+    }
+
+    fn run_steady_trial(&self, workload: Workload, subject: Subject) -> Result<Measurement> {
+        let topic = Topic::create(&self.bootstrap_server, workload.keys(), 1)?;
+        let stop = AtomicBool::new(false);
+        std::thread::scope(|scope| {
+            let feeder = scope.spawn(|| topic.feed(STEADY_RECORDS_PER_SECOND, &stop));
+            let measurement = self.run_trial(workload, subject, &topic);
+            stop.store(true, Relaxed);
+            feeder
+                .join()
+                .map_err(|_| anyhow!("the producer panicked"))?
+                .and(measurement)
+        })
+    }
+
+    fn run_trial(
+        &self,
+        workload: Workload,
+        subject: Subject,
+        topic: &Topic,
+    ) -> Result<Measurement> {
+        let cpu_steps = match workload {
+            Workload::Cpu => CPU_STEPS,
+            _ => 0,
+        };
+        let trial = Trial {
+            subject,
+            bootstrap_server: self.bootstrap_server.clone(),
+            topic: topic.name.clone(),
+            group: topic::unique_name(),
+            records: self.records(workload),
+            seconds: self.options.seconds.into(),
+            warm_up_seconds: warm_up_seconds(workload, subject),
+            whole_topic: workload == Workload::NoOp10x,
+            call_ms: workload.call_ms(),
+            cpu_steps,
+            failure_percent: if workload == Workload::Flaky { 10 } else { 0 },
+            steady: workload == Workload::BadKeys,
+            keys: topic.keys,
+            concurrency: CONCURRENCY,
+            backoff_ms: BACKOFF_MS,
+        };
+        let output = programs::command(subject)?
+            .arg(serde_json::to_string(&trial)?)
+            .stderr(Stdio::inherit())
+            .output()?;
+        ensure!(
+            output.status.success(),
+            "the subject ended with {}",
+            output.status
+        );
+        let measurement: Measurement =
+            serde_json::from_slice(&output.stdout).context("the subject printed no measurement")?;
+        ensure!(
+            measurement.faults == 0,
+            "{} records were skipped, repeated or out of order",
+            measurement.faults
+        );
+        ensure!(
+            measurement.records > 0,
+            "no record was handled after the warm-up"
+        );
+        Ok(measurement)
+    }
+}
+
+fn warm_up_seconds(workload: Workload, subject: Subject) -> f64 {
+    match (Program::of(subject), workload) {
+        (_, Workload::NoOp10x) => 0.0,
+        // A cold JVM falls behind a steady producer, and that backlog must not count as latency.
+        (Program::Java, Workload::BadKeys) => 20.0,
+        // Spring's three threads sleep through these, compiled or not.
+        (Program::Java, _) if subject == Subject::SpringKafka && workload.call_ms() > 0 => 1.0,
+        (Program::Java, _) => 5.0,
+        _ => 1.0,
+    }
+}
