@@ -7,7 +7,7 @@ use rdkafka::ClientConfig;
 use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 
-use crate::support::{Broker, Cluster, Ledger, Member, PATIENCE, Protocol, all, ms, wait_until};
+use crate::support::{Broker, Cluster, Ledger, Member, Protocol, TIMEOUT, all, ms, wait_until};
 
 /// Far above the 3 s that are promised, and far below the session time-out, which a blocking
 /// commit or close would take.
@@ -18,7 +18,7 @@ fn assert_stops_in_time(cluster: &Cluster, break_the_broker: impl FnOnce()) {
     let ledger = Ledger::default();
     let builder = cluster
         .builder()
-        .commit_interval(PATIENCE * 10)
+        .commit_interval(TIMEOUT * 10)
         .drain_timeout(ms(500));
     let mut member = Member::noting(
         builder.dead_letter_topic(&cluster.dead_letter_topic),
@@ -46,10 +46,7 @@ fn a_shutdown_keeps_its_deadline_with_the_broker_gone() {
 fn a_shutdown_keeps_its_deadline_with_the_broker_silent() {
     let cluster = Cluster::mock(1);
     assert_stops_in_time(&cluster, || {
-        cluster
-            .faults()
-            .broker_round_trip_time(1, PATIENCE)
-            .unwrap()
+        cluster.faults().broker_round_trip_time(1, TIMEOUT).unwrap()
     });
 }
 
@@ -146,8 +143,8 @@ fn dropping_the_run_still_commits_what_was_finished() {
         calls.clone(),
         cluster
             .builder()
-            .commit_interval(PATIENCE * 10)
-            .drain_timeout(PATIENCE * 2),
+            .commit_interval(TIMEOUT * 10)
+            .drain_timeout(TIMEOUT * 2),
     );
     let mut member = Member::run(async move |stopped| {
         let handler = async |record| {
@@ -264,10 +261,7 @@ fn a_broker_that_goes_silent_is_logged_before_the_client_notices() {
     let cluster = Cluster::mock(1);
     let member = Member::noting(cluster.builder(), &Ledger::default());
     member.wait_for_event("assigned");
-    cluster
-        .faults()
-        .broker_round_trip_time(1, PATIENCE)
-        .unwrap();
+    cluster.faults().broker_round_trip_time(1, TIMEOUT).unwrap();
     assert!(
         member
             .wait_for_event("client_error")

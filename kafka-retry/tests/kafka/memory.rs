@@ -1,98 +1,130 @@
-//! With the service down, a process with the default settings stays small whatever the backlog.
+//! A process with the default buffer stays small, whatever waits for it. The peak comes from `/proc`.
 #![cfg(target_os = "linux")]
 
 use std::process::Command;
 
-use kafka_retry::Consumer;
-use rdkafka::ClientConfig;
-use rdkafka::producer::BaseRecord;
+use kafka_retry::Failure;
 
-use crate::support::{Cluster, Member, ms, wait_until};
+use crate::support::{Cluster, Deliveries, Process, Protocol, child, ms};
 
-const TEST: &str = "memory::long_the_peak_stays_under_100_mb_whatever_the_backlog";
-const PARTITIONS: i32 = 12;
+struct Backlog {
+    partitions: i32,
+    megabytes: usize,
+    record_size: usize,
+    compression: &'static str,
+}
 
-/// A peak belongs to a process, so this test starts itself again for each measurement.
+impl Backlog {
+    fn of(partitions: i32, megabytes: usize, record_size: usize) -> Self {
+        Self {
+            partitions,
+            megabytes,
+            record_size,
+            compression: "none",
+        }
+    }
+
+    fn zstd(megabytes: usize) -> Self {
+        Self {
+            compression: "zstd",
+            ..Self::of(12, megabytes, 1000)
+        }
+    }
+
+    /// The peak of a member that meets this backlog and finishes none of it.
+    fn peak_mb(&self, member: Command, seconds: u64) -> usize {
+        let cluster = Cluster::real(self.partitions);
+        let settings = [
+            ("compression.type", self.compression),
+            ("linger.ms", "100"),
+            ("message.max.bytes", "1048576"),
+        ];
+        cluster.produce_with(&settings, |producer| {
+            for number in 0..self.megabytes * 1_000_000 / self.record_size {
+                cluster.send(producer, number, number % 6000, self.record_size);
+            }
+        });
+        let member = Process::start(member, &cluster, Protocol::Consumer, 0, &Deliveries::new());
+        member.wait_for_event("attempt_failed");
+        // A consumer without a bound would read hundreds of megabytes in this time.
+        std::thread::sleep(ms(seconds * 1000));
+        let peak = member.peak_mb();
+        member.stop();
+        let Self {
+            partitions,
+            megabytes,
+            record_size,
+            compression,
+        } = self;
+        println!(
+            "{megabytes} MB in records of {record_size} B on {partitions} partitions, compression {compression}: peak {peak} MB"
+        );
+        peak
+    }
+}
+
+fn consume_during_an_outage() {
+    child::consume(
+        |builder| builder,
+        async || Err(Failure::unavailable("down")),
+    );
+}
+
+#[test]
+#[ignore = "needs a real broker: make test-kafka"]
+fn real_kafka_an_outage_with_a_compressed_backlog_stays_under_150_mb() {
+    if child::is_child() {
+        return consume_during_an_outage();
+    }
+    let member = Process::rerun(real_kafka_an_outage_with_a_compressed_backlog_stays_under_150_mb);
+    assert!(Backlog::zstd(300).peak_mb(member, 4) < 150);
+}
+
+#[test]
+#[ignore = "needs a real broker: make test-kafka"]
+fn real_kafka_an_outage_with_large_records_on_many_partitions_stays_under_150_mb() {
+    if child::is_child() {
+        return consume_during_an_outage();
+    }
+    let member = Process::rerun(
+        real_kafka_an_outage_with_large_records_on_many_partitions_stays_under_150_mb,
+    );
+    assert!(Backlog::of(200, 200, 1_000_000).peak_mb(member, 4) < 150);
+}
+
+#[test]
+#[ignore = "needs a real broker and 1 GB of disk: make test-long"]
+fn long_an_outage_stays_under_150_mb_with_compressed_or_large_records() {
+    if child::is_child() {
+        return consume_during_an_outage();
+    }
+    let member =
+        || Process::rerun(long_an_outage_stays_under_150_mb_with_compressed_or_large_records);
+    let backlogs = [Backlog::zstd(800), Backlog::of(300, 900, 1_000_000)];
+    let peaks = backlogs.map(|backlog| backlog.peak_mb(member(), 20));
+    assert!(peaks.iter().all(|peak| *peak < 150));
+}
+
+/// Without the breaker every record is tried and waits for a retry, which takes the most memory.
 #[test]
 #[ignore = "needs a real broker and 4 GB of disk: make test-long"]
 fn long_the_peak_stays_under_100_mb_whatever_the_backlog() {
-    if let Ok(topic) = std::env::var("MEASURED_TOPIC") {
-        return consume_during_an_outage(&topic);
+    if child::is_child() {
+        return child::consume(
+            |builder| builder.circuit_breaker(false),
+            async || Err("down".into()),
+        );
     }
-    let cluster = Cluster::real(PARTITIONS);
-    let small = add_backlog_and_measure(&cluster, 300, 1000);
-    let large = add_backlog_and_measure(&cluster, 2700, 1000);
-    drop(cluster);
-    let others = [20, 100, 500_000]
-        .map(|size| add_backlog_and_measure(&Cluster::real(PARTITIONS), size.min(300), size));
-    println!(
-        "peak MB: 1 kB records {small} (300 MB) and {large} (3 GB); 20 B, 100 B, 500 kB: {others:?}"
-    );
-    assert!(
-        others
-            .iter()
-            .chain([&small, &large])
-            .all(|peak| *peak < 100)
-    );
-    assert!(large < small + 15);
-}
-
-fn add_backlog_and_measure(cluster: &Cluster, megabytes: usize, record_size: usize) -> usize {
-    let value = vec![b'x'; record_size];
-    let settings = [("queue.buffering.max.kbytes", "65536"), ("linger.ms", "50")];
-    cluster.produce_with(&settings, |producer| {
-        for number in 0..megabytes * 1_000_000 / record_size {
-            let key = (number % 6000).to_string();
-            let record = || BaseRecord::to(&cluster.topic).key(&key).payload(&value);
-            while producer
-                .send(record().partition(number as i32 % PARTITIONS))
-                .is_err()
-            {
-                producer.poll(ms(5));
-            }
-        }
-    });
-    let mut child = Command::new(std::env::current_exe().unwrap());
-    child
-        .args([TEST, "--exact", "--ignored", "--nocapture"])
-        .env("MEASURED_TOPIC", &cluster.topic);
-    let output = child.output().unwrap();
-    let stdout = String::from_utf8_lossy(&output.stdout);
-    let peak = stdout
-        .split_once("VmHWM:")
-        .unwrap_or_else(|| panic!("{output:?}"))
-        .1;
-    peak.split_whitespace()
-        .next()
-        .unwrap()
-        .parse::<usize>()
-        .unwrap()
-        * 1024
-        / 1_000_000
-}
-
-fn consume_during_an_outage(topic: &str) {
-    let mut config = ClientConfig::new();
-    config.set(
-        "bootstrap.servers",
-        std::env::var("TEST_BOOTSTRAP_SERVER").unwrap(),
-    );
-    config.set("group.id", format!("{topic}-{}", std::process::id()));
-    // The breaker would leave most records in their batches. Without it each is copied to wait in
-    // its key's queue, which takes more memory.
-    let builder = Consumer::builder(config, [topic]).circuit_breaker(false);
-    let member = Member::run(async |stopped| {
-        let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
-        builder
-            .build(async |_| Err("down".into()))?
-            .run(stopped)
-            .await
-    });
-    wait_until("half of the buffer is full", || {
-        member.metric("buffered_records") >= 50_000.0
-            || member.metric("buffered_bytes") >= f64::from(16 << 20)
-    });
-    // A consumer without a bound would read hundreds of megabytes more in this time.
-    std::thread::sleep(ms(5000));
-    println!("{}", std::fs::read_to_string("/proc/self/status").unwrap());
+    let member = || Process::rerun(long_the_peak_stays_under_100_mb_whatever_the_backlog);
+    let backlogs = [
+        (300, 1000),
+        (3000, 1000),
+        (20, 20),
+        (100, 100),
+        (300, 500_000),
+    ];
+    let peaks =
+        backlogs.map(|(megabytes, size)| Backlog::of(12, megabytes, size).peak_mb(member(), 8));
+    assert!(peaks.iter().all(|peak| *peak < 100));
+    assert!(peaks[1] < peaks[0] + 15);
 }

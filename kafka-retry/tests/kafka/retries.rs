@@ -1,13 +1,15 @@
 //! At least once, never evicted, order, retries, the breaker and the buffer.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Instant;
 
 use kafka_retry::{Failure, Ordering};
 use rdkafka::producer::Producer;
 
-use crate::support::{Cluster, Ledger, Member, PATIENCE, Protocol, all, ms, number, wait_until};
+use crate::support::{
+    Cluster, Fault, Ledger, Member, Protocol, TIMEOUT, all, ms, number, wait_until,
+};
 
 #[test]
 fn a_flaky_handler_gets_every_record_once_in_key_order_within_the_concurrency() {
@@ -124,13 +126,13 @@ fn a_panic_a_hang_and_a_retry_after_are_failed_attempts() {
 fn an_outage_opens_the_breaker_and_gives_up_nothing() {
     let cluster = Cluster::any(2);
     cluster.produce(0..500, 100);
-    let (ledger, is_down) = (Ledger::default(), Arc::new(AtomicBool::new(true)));
+    let (ledger, outage) = (Ledger::default(), Fault::default());
     let (down, builder) = (
-        Arc::clone(&is_down),
+        outage.clone(),
         cluster.builder().max_attempts(2).discard_failed(),
     );
     let member = Member::failing(builder.backoff(ms(1500), ms(1500)), &ledger, move |_| {
-        down.load(SeqCst)
+        down.lasts()
     });
     member.wait_for_event("breaker_opened");
     let opened_with = member.metric("attempts_total:retry");
@@ -139,7 +141,7 @@ fn an_outage_opens_the_breaker_and_gives_up_nothing() {
     });
     assert_eq!(member.metric("breaker_open"), 1.0);
 
-    is_down.store(false, SeqCst);
+    outage.cure();
     cluster.wait_for_no_lag();
     assert_eq!(ledger.numbers(), all(0..500));
     assert_eq!(member.events("breaker_closed").len(), 1);
@@ -150,20 +152,17 @@ fn an_outage_opens_the_breaker_and_gives_up_nothing() {
 fn a_stuck_partition_stays_within_the_buffer_and_leaves_room_for_the_other() {
     let cluster = Cluster::any(2);
     cluster.produce(0..4000, 2);
-    let (ledger, is_stuck) = (Ledger::default(), Arc::new(AtomicBool::new(true)));
-    let (stuck, builder) = (
-        Arc::clone(&is_stuck),
-        cluster.builder().max_buffered_records(400),
-    );
+    let (ledger, fault) = (Ledger::default(), Fault::default());
+    let (stuck, builder) = (fault.clone(), cluster.builder().max_buffered_records(400));
     let member = Member::failing(builder, &ledger, move |record| {
-        record.partition() == 0 && stuck.load(SeqCst)
+        record.partition() == 0 && stuck.lasts()
     });
     ledger.wait_for(2000);
     wait_until("only the stuck partition's share is buffered", || {
         (100.0..=200.0).contains(&member.metric("buffered_records"))
     });
 
-    is_stuck.store(false, SeqCst);
+    fault.cure();
     cluster.wait_for_no_lag();
     assert_eq!(ledger.numbers(), all(0..4000));
     ledger.assert_in_key_order();
@@ -174,14 +173,15 @@ fn a_stuck_partition_stays_within_the_buffer_and_leaves_room_for_the_other() {
 fn real_kafka_lag_reaches_zero_across_the_gaps_of_transactions() {
     let cluster = Cluster::real(1);
     cluster.produce_with(&[("transactional.id", &cluster.group)], |producer| {
-        producer.init_transactions(PATIENCE).unwrap();
+        producer.init_transactions(TIMEOUT).unwrap();
         for round in 0..4 {
             producer.begin_transaction().unwrap();
-            cluster.send_numbers(producer, round * 10..round * 10 + 10, 5);
-            producer.flush(PATIENCE).unwrap();
+            (round * 10..round * 10 + 10)
+                .for_each(|number| cluster.send(producer, number, number % 5, 0));
+            producer.flush(TIMEOUT).unwrap();
             match round % 2 {
-                0 => producer.commit_transaction(PATIENCE).unwrap(),
-                _ => producer.abort_transaction(PATIENCE).unwrap(),
+                0 => producer.commit_transaction(TIMEOUT).unwrap(),
+                _ => producer.abort_transaction(TIMEOUT).unwrap(),
             }
         }
     });

@@ -1,11 +1,14 @@
-//! The consumer and its dead-letter producer over SASL_SSL.
+//! The consumer and its dead-letter producer log in: over SASL_SSL, and with OAUTHBEARER.
 
 use std::process::Command;
+use std::time::{Duration, SystemTime};
 
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use kafka_retry::{Error, Failure};
+use rdkafka::client::OAuthToken;
 use rdkafka::error::RDKafkaErrorCode;
 
-use crate::support::{Broker, Cluster, Ledger, Member, Protocol, all, number};
+use crate::support::{Broker, Cluster, Fault, Ledger, Member, Protocol, all, number, wait_until};
 
 /// Starts a broker with a SASL_SSL listener on its spare port. Returns its certificate's path.
 fn start_secured(broker: &mut Broker) -> String {
@@ -49,8 +52,7 @@ fn start_secured(broker: &mut Broker) -> String {
 fn tls_records_and_dead_letters_pass_over_sasl_ssl_and_a_wrong_password_ends_the_run() {
     let mut broker = Broker::new();
     let certificate = start_secured(&mut broker);
-    let cluster = Cluster::at(&broker.address(), 1);
-    cluster.create_topic(&cluster.dead_letter_topic, 1, &[]);
+    let cluster = Cluster::at(&broker.address(), 1).with_dead_letter_topic();
     cluster.produce(0..10, 10);
     let builder = |password: &str| {
         let mut config = cluster.config(Protocol::Cooperative);
@@ -95,4 +97,111 @@ fn tls_records_and_dead_letters_pass_over_sasl_ssl_and_a_wrong_password_ends_the
     cluster.wait_for_no_lag();
     assert_eq!(ledger.numbers(), all(0..9));
     assert_eq!(cluster.read(&cluster.dead_letter_topic).len(), 1);
+}
+
+const TOKEN_LIFETIME: Duration = Duration::from_secs(4);
+
+/// An unsigned JWT, which the broker's validator for tests accepts until it expires.
+fn token(issued: SystemTime) -> OAuthToken {
+    let issued = issued.duration_since(SystemTime::UNIX_EPOCH).unwrap();
+    let expires = issued + TOKEN_LIFETIME;
+    let (iat, exp) = (issued.as_secs_f64(), expires.as_secs_f64());
+    let claims = format!(r#"{{"sub":"billing","iat":{iat:.3},"exp":{exp:.3}}}"#);
+    let [header, claims] =
+        [r#"{"alg":"none"}"#, &claims].map(|json| BASE64_URL_SAFE_NO_PAD.encode(json));
+    OAuthToken {
+        token: format!("{header}.{claims}."),
+        principal_name: "billing".into(),
+        lifetime_ms: expires.as_millis() as i64,
+    }
+}
+
+#[test]
+#[ignore = "needs Java and Maven, for a broker of its own: make test-tls"]
+fn tls_an_oauth_token_is_renewed_for_the_consumer_and_its_dead_letter_producer() {
+    let broker = Broker::new();
+    let (plain, controller, secure) = (broker.port, broker.port + 1, broker.port + 2);
+    let listeners = format!("PLAINTEXT://127.0.0.1:{plain},SASL_PLAINTEXT://127.0.0.1:{secure}");
+    // With connections.max.reauth.ms, the broker closes a connection that outlives its token.
+    broker.set_properties(&format!(
+        "listeners={listeners},CONTROLLER://127.0.0.1:{controller}
+         advertised.listeners={listeners}
+         connections.max.reauth.ms=60000
+         sasl.enabled.mechanisms=OAUTHBEARER
+         listener.name.sasl_plaintext.oauthbearer.sasl.jaas.config=\
+         org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required \
+         unsecuredLoginStringClaim_sub=\"broker\";\n"
+    ));
+    broker.run("start");
+    let cluster = Cluster::at(&broker.address(), 1).with_dead_letter_topic();
+    let mut config = cluster.config(Protocol::Cooperative);
+    config
+        .set("bootstrap.servers", format!("127.0.0.1:{secure}"))
+        .set("security.protocol", "SASL_PLAINTEXT")
+        .set("sasl.mechanism", "OAUTHBEARER");
+    let builder = cluster
+        .builder_with(config)
+        .max_buffered_records(200)
+        .dead_letter_topic(&cluster.dead_letter_topic);
+    let ledger = Ledger::default();
+
+    // The broker does check: it refuses an expired token that the client takes for valid.
+    let expired = || {
+        let lifetime_ms = token(SystemTime::now()).lifetime_ms;
+        Ok(OAuthToken {
+            lifetime_ms,
+            ..token(SystemTime::now() - 10 * TOKEN_LIFETIME)
+        })
+    };
+    let error = Member::noting(builder.clone().oauth_token(expired), &ledger)
+        .result()
+        .unwrap_err();
+    assert!(
+        matches!(
+            error,
+            Error::Kafka {
+                code: RDKafkaErrorCode::Authentication,
+                ..
+            }
+        ),
+        "{error}"
+    );
+
+    // Key 0 is stuck at first, so that its records are read from the log a second time too.
+    let (done, fault) = (ledger.clone(), Fault::default());
+    let stuck = fault.clone();
+    let mut member = Member::start(
+        builder.oauth_token(|| Ok(token(SystemTime::now()))),
+        async move |record| {
+            match number(&record) {
+                0 if stuck.lasts() => return Err(Failure::retry("locked")),
+                9 | 1009 => return Err(Failure::permanent("malformed")),
+                _ => done.note(&record),
+            }
+            Ok(())
+        },
+    );
+    cluster.produce(0..1000, 2);
+    ledger.wait_for(499);
+    wait_until("the first dead-letter record is written", || {
+        cluster.dead_letter_numbers() == [9]
+    });
+
+    std::thread::sleep(2 * TOKEN_LIFETIME);
+    fault.cure();
+    cluster.produce(1000..1010, 2);
+    cluster.wait_for_no_lag();
+    member.stop();
+    assert_eq!(
+        ledger.numbers(),
+        all((0..1009).filter(|number| *number != 9))
+    );
+    assert_eq!(cluster.dead_letter_numbers(), [9, 1009]);
+    assert_eq!(member.events("assigned").len(), 1);
+    assert!(
+        !member
+            .log()
+            .concat()
+            .contains(&BASE64_URL_SAFE_NO_PAD.encode(r#"{"alg":"none"}"#))
+    );
 }

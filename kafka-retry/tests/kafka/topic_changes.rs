@@ -2,9 +2,8 @@
 
 use rdkafka::admin::NewPartitions;
 use rdkafka::producer::BaseRecord;
-use rdkafka::{Offset, TopicPartitionList};
 
-use crate::support::{Cluster, Ledger, Member, Protocol, all, number, wait_until};
+use crate::support::{Cluster, Ledger, Member, Protocol, all, for_each, number, wait_until};
 
 /// The old log has a stuck record with finished ones beyond it. None of that may touch the new one.
 fn recreate(protocol: Protocol, new_records: usize) {
@@ -30,58 +29,45 @@ fn recreate(protocol: Protocol, new_records: usize) {
 #[test]
 #[ignore = "needs a real broker: make test-kafka"]
 fn real_kafka_a_recreated_topic_that_is_longer_is_read_from_its_beginning() {
-    std::thread::scope(|scope| {
-        for protocol in [Protocol::Eager, Protocol::Cooperative, Protocol::Consumer] {
-            scope.spawn(move || recreate(protocol, 300));
-        }
-    });
+    for_each(Protocol::ALL, |protocol| recreate(protocol, 300));
 }
 
 #[test]
 #[ignore = "needs a real broker: make test-kafka"]
 fn real_kafka_a_recreated_topic_that_is_shorter_is_read_from_its_beginning() {
-    std::thread::scope(|scope| {
-        for protocol in [Protocol::Eager, Protocol::Cooperative, Protocol::Consumer] {
-            scope.spawn(move || recreate(protocol, 30));
-        }
-    });
+    for_each(Protocol::ALL, |protocol| recreate(protocol, 30));
 }
 
 #[test]
 #[ignore = "needs a real broker: make test-kafka"]
 fn real_kafka_a_missing_topic_is_logged_and_found_when_it_comes_or_grows() {
-    std::thread::scope(|scope| {
-        for protocol in [Protocol::Eager, Protocol::Consumer] {
-            scope.spawn(move || {
-                let cluster = Cluster::real(1);
-                cluster.delete_topic(&cluster.topic);
-                let ledger = Ledger::default();
-                let member =
-                    Member::noting(cluster.builder_with(cluster.config(protocol)), &ledger);
-                member.wait_for_event("topic_missing");
+    for_each([Protocol::Eager, Protocol::Consumer], |protocol| {
+        let cluster = Cluster::real(1);
+        cluster.delete_topic(&cluster.topic);
+        let ledger = Ledger::default();
+        let member = Member::noting(cluster.builder_with(cluster.config(protocol)), &ledger);
+        member.wait_for_event("topic_missing");
 
-                cluster.create_topic(&cluster.topic, 1, &[]);
-                cluster.produce(0..5, 5);
-                ledger.wait_for(5);
+        cluster.create_topic(&cluster.topic, 1, &[]);
+        cluster.produce(0..5, 5);
+        ledger.wait_for(5);
 
-                let more = NewPartitions::new(&cluster.topic, 2);
-                cluster
-                    .admin(async |admin, options| admin.create_partitions([&more], options).await)
-                    .unwrap();
-                wait_until("the new partition is assigned", || {
-                    member
-                        .events("assigned")
-                        .concat()
-                        .contains(&format!("{}-1", cluster.topic))
-                });
-                let record = BaseRecord::<(), str>::to(&cluster.topic)
-                    .partition(1)
-                    .payload("5");
-                cluster.produce_with(&[], |producer| producer.send(record).unwrap());
-                ledger.wait_for(6);
-                assert_eq!(ledger.numbers(), all(0..6));
-            });
-        }
+        let more = NewPartitions::new(&cluster.topic, 2);
+        cluster
+            .admin(async |admin, options| admin.create_partitions([&more], options).await)
+            .unwrap();
+        wait_until("the new partition is assigned", || {
+            member
+                .events("assigned")
+                .concat()
+                .contains(&format!("{}-1", cluster.topic))
+        });
+        let record = BaseRecord::<(), str>::to(&cluster.topic)
+            .partition(1)
+            .payload("5");
+        cluster.produce_with(&[], |producer| producer.send(record).unwrap());
+        ledger.wait_for(6);
+        assert_eq!(ledger.numbers(), all(0..6));
     });
 }
 
@@ -91,7 +77,7 @@ fn real_kafka_records_deleted_before_they_were_fetched_are_logged_and_passed() {
     let cluster = Cluster::real(1);
     cluster.produce(0..100, 10);
     cluster.commit(20, "");
-    delete_records_before(&cluster, 60);
+    cluster.delete_records_before(60);
 
     let mut strict = cluster.config(Protocol::Consumer);
     strict.set("auto.offset.reset", "error");
@@ -134,7 +120,7 @@ fn real_kafka_a_log_that_ends_before_the_commit_is_read_again_without_its_metada
 fn real_kafka_a_paused_partition_of_a_recreated_topic_starts_at_its_first_record() {
     let cluster = Cluster::real(1);
     cluster.produce(0..200, 1);
-    delete_records_before(&cluster, 50);
+    cluster.delete_records_before(50);
     let ledger = Ledger::default();
     let builder = cluster
         .builder_with(cluster.config(Protocol::Eager))
@@ -148,13 +134,4 @@ fn real_kafka_a_paused_partition_of_a_recreated_topic_starts_at_its_first_record
     member.wait_for_event("topic_recreated");
     cluster.wait_for_no_lag();
     assert_eq!(ledger.numbers(), all(1000..1300));
-}
-
-fn delete_records_before(cluster: &Cluster, offset: i64) {
-    let mut list = TopicPartitionList::new();
-    list.add_partition_offset(&cluster.topic, 0, Offset::Offset(offset))
-        .unwrap();
-    cluster
-        .admin(async |admin, options| admin.delete_records(&list, options).await.map(drop))
-        .unwrap();
 }

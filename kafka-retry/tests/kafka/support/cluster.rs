@@ -5,18 +5,26 @@ use kafka_retry::{Builder, Consumer};
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer as _};
+use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::message::OwnedMessage;
 use rdkafka::mocking::MockCluster;
 use rdkafka::producer::{BaseProducer, BaseRecord, DefaultProducerContext, Producer};
-use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
-use super::{PATIENCE, ms, wait_until};
+use super::child::leading_number;
+use super::{TIMEOUT, ms, wait_until};
+
+const BROKER_DEFAULT: i32 = -1;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Protocol {
     Eager,
     Cooperative,
     Consumer,
+}
+
+impl Protocol {
+    pub(crate) const ALL: [Self; 3] = [Self::Eager, Self::Cooperative, Self::Consumer];
 }
 
 type Mock = MockCluster<'static, DefaultProducerContext>;
@@ -26,7 +34,7 @@ pub(crate) struct Cluster {
     pub(crate) topic: String,
     pub(crate) dead_letter_topic: String,
     pub(crate) group: String,
-    partitions: i32,
+    pub(crate) partitions: i32,
     servers: String,
     created: RefCell<Vec<String>>,
     observer: BaseConsumer,
@@ -78,6 +86,11 @@ impl Cluster {
         cluster
     }
 
+    pub(crate) fn with_dead_letter_topic(self) -> Self {
+        self.create_topic(&self.dead_letter_topic, 1, &[]);
+        self
+    }
+
     pub(crate) fn faults(&self) -> &Mock {
         self.mock.as_ref().unwrap()
     }
@@ -114,6 +127,14 @@ impl Cluster {
             .commit_interval(ms(50))
     }
 
+    /// The settings of `resilient-consumer` with `KAFKA_NUMBER_RETRY=2`.
+    pub(crate) fn builder_with_two_retries(&self) -> Builder {
+        self.builder()
+            .backoff(ms(100), ms(2000))
+            .max_attempts(3)
+            .dead_letter_topic(&self.dead_letter_topic)
+    }
+
     pub(crate) fn admin<T>(
         &self,
         call: impl AsyncFnOnce(&AdminClient<DefaultClientContext>, &AdminOptions) -> T,
@@ -124,7 +145,7 @@ impl Cluster {
             .unwrap();
         runtime.block_on(call(
             &admin,
-            &AdminOptions::new().operation_timeout(Some(PATIENCE)),
+            &AdminOptions::new().operation_timeout(Some(TIMEOUT)),
         ))
     }
 
@@ -132,7 +153,7 @@ impl Cluster {
         if let Some(mock) = &self.mock {
             return mock.create_topic(name, partitions, 1).unwrap();
         }
-        let mut topic = NewTopic::new(name, partitions, TopicReplication::Fixed(1));
+        let mut topic = NewTopic::new(name, partitions, TopicReplication::Fixed(BROKER_DEFAULT));
         topic.config = settings.to_vec();
         self.admin(async |admin, options| admin.create_topics([&topic], options).await)
             .unwrap()
@@ -159,37 +180,68 @@ impl Cluster {
         self.created.borrow_mut().retain(|topic| topic != name);
     }
 
-    /// Record `n` has the value `n` and the key `n % keys`, which also picks its partition.
-    pub(crate) fn produce(&self, numbers: Range<usize>, keys: usize) {
-        self.produce_with(&[], |producer| self.send_numbers(producer, numbers, keys));
+    pub(crate) fn delete_records_before(&self, offset: i64) {
+        let mut list = TopicPartitionList::new();
+        list.add_partition_offset(&self.topic, 0, Offset::Offset(offset))
+            .unwrap();
+        self.admin(async |admin, options| admin.delete_records(&list, options).await.map(drop))
+            .unwrap();
     }
 
-    pub(crate) fn send_numbers(&self, producer: &BaseProducer, numbers: Range<usize>, keys: usize) {
-        for number in numbers {
-            let (key, value) = ((number % keys).to_string(), number.to_string());
-            let record = BaseRecord::to(&self.topic).key(&key).payload(&value);
-            producer
-                .send(record.partition((number % keys) as i32 % self.partitions))
-                .unwrap();
+    /// Record `n` has the value `n` and the key `n % keys`, which also picks its partition.
+    pub(crate) fn produce(&self, numbers: Range<usize>, keys: usize) {
+        self.produce_padded(numbers, 0, |number| number % keys);
+    }
+
+    /// Likewise, with any keys, and with spaces that fill each value up to `size`.
+    pub(crate) fn produce_padded(
+        &self,
+        numbers: Range<usize>,
+        size: usize,
+        key: impl Fn(usize) -> usize,
+    ) {
+        self.produce_with(&[], |producer| {
+            numbers.for_each(|number| self.send(producer, number, key(number), size));
+        });
+    }
+
+    pub(crate) fn send(&self, producer: &BaseProducer, number: usize, key: usize, size: usize) {
+        let mut value = number.to_string();
+        value += &" ".repeat(size.saturating_sub(value.len()));
+        let (partition, key) = (key as i32 % self.partitions, key.to_string());
+        let mut record = BaseRecord::to(&self.topic)
+            .partition(partition)
+            .key(&key)
+            .payload(&value);
+        while let Err((error, unsent)) = producer.send(record) {
+            assert_eq!(
+                error.rdkafka_error_code(),
+                Some(RDKafkaErrorCode::QueueFull)
+            );
+            producer.poll(ms(5));
+            record = unsent;
         }
     }
 
     pub(crate) fn produce_with(&self, settings: &[(&str, &str)], send: impl FnOnce(&BaseProducer)) {
         let mut config = self.client_config();
-        config.set("max.in.flight", "1");
+        config
+            .set("delivery.report.only.error", "true")
+            .set("enable.idempotence", "true")
+            .set("queue.buffering.max.kbytes", "65536");
         for (name, value) in settings {
             config.set(*name, *value);
         }
         let producer: BaseProducer = config.create().unwrap();
         send(&producer);
-        producer.flush(PATIENCE).unwrap();
+        producer.flush(TIMEOUT).unwrap();
     }
 
     /// The partition's committed offset and its metadata.
     pub(crate) fn committed(&self, partition: i32) -> Option<(i64, String)> {
         let mut list = TopicPartitionList::new();
         list.add_partition(&self.topic, partition);
-        let list = self.observer.committed_offsets(list, PATIENCE).ok()?;
+        let list = self.observer.committed_offsets(list, TIMEOUT).ok()?;
         let element = &list.elements()[0];
         match element.offset() {
             Offset::Offset(offset) => Some((offset, element.metadata().to_owned())),
@@ -232,15 +284,27 @@ impl Cluster {
         });
     }
 
+    /// Sorted, with any duplicates.
+    pub(crate) fn dead_letter_numbers(&self) -> Vec<usize> {
+        let number = |record: &OwnedMessage| leading_number(record.payload()) as usize;
+        let mut numbers: Vec<usize> = self
+            .read(&self.dead_letter_topic)
+            .iter()
+            .map(number)
+            .collect();
+        numbers.sort_unstable();
+        numbers
+    }
+
     /// All of a topic's partition 0.
     pub(crate) fn read(&self, topic: &str) -> Vec<OwnedMessage> {
-        let (_, end) = self.observer.fetch_watermarks(topic, 0, PATIENCE).unwrap();
+        let (_, end) = self.observer.fetch_watermarks(topic, 0, TIMEOUT).unwrap();
         let mut list = TopicPartitionList::new();
         list.add_partition_offset(topic, 0, Offset::Beginning)
             .unwrap();
         self.observer.assign(&list).unwrap();
         let messages = (0..end)
-            .map(|_| self.observer.poll(PATIENCE).unwrap().unwrap().detach())
+            .map(|_| self.observer.poll(TIMEOUT).unwrap().unwrap().detach())
             .collect();
         self.observer.unassign().unwrap();
         messages

@@ -1,4 +1,6 @@
+use std::collections::HashMap;
 use std::io::Write;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
@@ -9,12 +11,12 @@ use tokio::sync::oneshot;
 
 use super::{Ledger, wait_until};
 
-/// A consumer on a current-thread runtime of its own, with its log and its metrics.
+/// A consumer on a runtime of its own, with its log and its metrics.
 pub(crate) struct Member {
     stop: Option<oneshot::Sender<()>>,
     thread: Option<JoinHandle<Result<(), Error>>>,
-    log: Log,
-    metrics: Metrics,
+    log: Arc<Log>,
+    metrics: Arc<Metrics>,
 }
 
 impl Member {
@@ -49,22 +51,23 @@ impl Member {
     pub(crate) fn run(
         run: impl AsyncFnOnce(oneshot::Receiver<()>) -> Result<(), Error> + Send + 'static,
     ) -> Self {
+        Self::run_on(tokio::runtime::Builder::new_current_thread(), run)
+    }
+
+    pub(crate) fn run_on(
+        mut runtime: tokio::runtime::Builder,
+        run: impl AsyncFnOnce(oneshot::Receiver<()>) -> Result<(), Error> + Send + 'static,
+    ) -> Self {
         let (stop, stopped) = oneshot::channel();
-        let (log, metrics) = (Log::default(), Metrics::default());
-        let (writer, recorder) = (log.clone(), metrics.clone());
+        let (log, metrics) = (Arc::<Log>::default(), Arc::<Metrics>::default());
+        let (writer, recorder) = (Arc::clone(&log), Arc::clone(&metrics));
         let thread = std::thread::spawn(move || {
             let subscriber = tracing_subscriber::fmt()
                 .with_ansi(false)
                 .with_max_level(tracing::Level::DEBUG);
-            let _log = tracing::subscriber::set_default(
-                subscriber.with_writer(move || writer.clone()).finish(),
-            );
+            let _log = tracing::subscriber::set_default(subscriber.with_writer(writer).finish());
             let _metrics = metrics::set_default_local_recorder(&recorder);
-            let runtime = tokio::runtime::Builder::new_current_thread()
-                .enable_time()
-                .build()
-                .unwrap();
-            runtime.block_on(run(stopped))
+            runtime.enable_all().build().unwrap().block_on(run(stopped))
         });
         Self {
             stop: Some(stop),
@@ -98,14 +101,9 @@ impl Member {
     /// The log's lines with this `event` field.
     pub(crate) fn events(&self, event: &str) -> Vec<String> {
         let field = format!("event={event:?}");
-        self.log
-            .0
-            .lock()
-            .unwrap()
-            .iter()
-            .filter(|line| line.contains(&field))
-            .cloned()
-            .collect()
+        let log = self.log.0.lock().unwrap();
+        let lines = log.iter().filter(|line| line.contains(&field));
+        lines.cloned().collect()
     }
 
     #[track_caller]
@@ -116,45 +114,35 @@ impl Member {
         self.events(event).remove(0)
     }
 
-    /// By the name after `kafka_retry_`, and after a colon the value of a label other than `group`.
+    /// By the name after `kafka_retry_`, and after a colon each the values of its labels but `group`.
     pub(crate) fn metric(&self, name: &str) -> f64 {
-        let metrics = self.metrics.0.lock().unwrap();
-        metrics
-            .iter()
-            .find(|(key, _)| key == name)
-            .map_or(f64::NAN, |(_, read)| read())
+        match self.metrics.0.lock().unwrap().get(name) {
+            Some(counter) if name.contains("_total") => counter.load(SeqCst) as f64,
+            Some(gauge) => f64::from_bits(gauge.load(SeqCst)),
+            None => f64::NAN,
+        }
     }
 }
 
 impl Drop for Member {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let log = self.log();
-            let notable: Vec<&String> = log
-                .iter()
-                .filter(|line| !line.contains("attempt_failed"))
-                .collect();
-            notable
-                .iter()
-                .rev()
-                .take(30)
-                .rev()
-                .for_each(|line| eprint!("{line}"));
+            let mut log = self.log();
+            log.retain(|line| !line.contains("attempt_failed") && !line.contains("client_stats"));
+            eprint!("{}", log[log.len().saturating_sub(30)..].concat());
         } else if self.thread.is_some() {
             self.stop();
         }
     }
 }
 
-#[derive(Clone, Default)]
-struct Log(Arc<Mutex<Vec<String>>>);
+#[derive(Default)]
+struct Log(Mutex<Vec<String>>);
 
-impl Write for Log {
+impl Write for &Log {
     fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
-        self.0
-            .lock()
-            .unwrap()
-            .push(String::from_utf8_lossy(line).into_owned());
+        let text = String::from_utf8_lossy(line).into_owned();
+        self.0.lock().unwrap().push(text);
         Ok(line.len())
     }
 
@@ -163,25 +151,16 @@ impl Write for Log {
     }
 }
 
-type Reader = Box<dyn Fn() -> f64 + Send>;
-
-#[derive(Clone, Default)]
-struct Metrics(Arc<Mutex<Vec<(String, Reader)>>>);
+#[derive(Default)]
+struct Metrics(Mutex<HashMap<String, Arc<AtomicU64>>>);
 
 impl Metrics {
-    fn register(&self, key: &Key, convert: fn(u64) -> f64) -> Arc<AtomicU64> {
-        assert_eq!(key.labels().next().unwrap().key(), "group");
-        let labels = key
-            .labels()
-            .skip(1)
-            .map(|label| format!(":{}", label.value()));
-        let name = key.name().strip_prefix("kafka_retry_").unwrap().to_owned()
-            + &labels.collect::<String>();
-        let cell = Arc::new(AtomicU64::new(0));
-        let reader = Arc::clone(&cell);
-        let read = move || convert(reader.load(std::sync::atomic::Ordering::SeqCst));
-        self.0.lock().unwrap().push((name, Box::new(read)));
-        cell
+    fn cell(&self, key: &Key) -> Arc<AtomicU64> {
+        let mut labels = key.labels();
+        assert_eq!(labels.next().unwrap().key(), "group");
+        let name = key.name().strip_prefix("kafka_retry_").unwrap().to_owned();
+        let name = labels.fold(name, |name, label| name + ":" + label.value());
+        Arc::clone(self.0.lock().unwrap().entry(name).or_default())
     }
 }
 
@@ -191,11 +170,11 @@ impl Recorder for Metrics {
     fn describe_histogram(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
 
     fn register_counter(&self, key: &Key, _: &Metadata<'_>) -> Counter {
-        Counter::from_arc(self.register(key, |count| count as f64))
+        Counter::from_arc(self.cell(key))
     }
 
     fn register_gauge(&self, key: &Key, _: &Metadata<'_>) -> Gauge {
-        Gauge::from_arc(self.register(key, f64::from_bits))
+        Gauge::from_arc(self.cell(key))
     }
 
     fn register_histogram(&self, _: &Key, _: &Metadata<'_>) -> Histogram {

@@ -1,7 +1,10 @@
 mod broker;
+pub(crate) mod child;
 mod cluster;
 mod member;
+mod process;
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -9,9 +12,10 @@ pub(crate) use broker::Broker;
 pub(crate) use cluster::{Cluster, Protocol};
 use kafka_retry::Record;
 pub(crate) use member::Member;
+pub(crate) use process::{Deliveries, Process};
 
 /// Generous, since only a failing test waits this long.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
@@ -19,11 +23,34 @@ pub(crate) fn ms(millis: u64) -> Duration {
 
 #[track_caller]
 pub(crate) fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !condition() {
         assert!(Instant::now() < deadline, "timed out waiting until {what}");
         std::thread::sleep(ms(20));
     }
+}
+
+/// A fault that lasts from the start until the test cures it.
+#[derive(Clone, Default)]
+pub(crate) struct Fault(Arc<AtomicBool>);
+
+impl Fault {
+    pub(crate) fn lasts(&self) -> bool {
+        !self.0.load(SeqCst)
+    }
+
+    pub(crate) fn cure(&self) {
+        self.0.store(true, SeqCst);
+    }
+}
+
+/// Runs the cases side by side, since each mostly waits.
+pub(crate) fn for_each<T: Send>(cases: impl IntoIterator<Item = T>, test: impl Fn(T) + Sync) {
+    std::thread::scope(|scope| {
+        for case in cases {
+            scope.spawn(|| test(case));
+        }
+    });
 }
 
 /// The records that a handler has noted, in the order in which it did.
@@ -72,12 +99,20 @@ impl Ledger {
 
 /// The number that `Cluster::produce` gave a record as its value.
 pub(crate) fn number(record: &Record) -> usize {
-    str::from_utf8(record.value().unwrap())
-        .unwrap()
-        .parse()
-        .unwrap()
+    child::leading_number(record.value()) as usize
 }
 
 pub(crate) fn all(numbers: impl IntoIterator<Item = usize>) -> Vec<usize> {
     numbers.into_iter().collect()
+}
+
+/// A field of a log line. Its value must have no space.
+#[track_caller]
+pub(crate) fn field<'a>(line: &'a str, name: &str) -> &'a str {
+    let value = line
+        .split_whitespace()
+        .find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
+    value
+        .unwrap_or_else(|| panic!("no {name} in {line}"))
+        .trim_matches('"')
 }

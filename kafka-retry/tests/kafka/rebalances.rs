@@ -5,21 +5,23 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 
-use crate::support::{Cluster, Ledger, Member, PATIENCE, Protocol, all, ms, number, wait_until};
+use crate::support::{
+    Cluster, Fault, Ledger, Member, Protocol, TIMEOUT, all, ms, number, wait_until,
+};
 
 /// Members join and leave while calls run and every partition has a stuck key, so that each
-/// hand-over has finished records beyond its commit. Only hand-overs commit.
+/// revoke has finished records beyond its commit. Only revokes commit.
 fn members_come_and_go(protocol: Protocol) {
     let cluster = Cluster::real(4);
-    let (ledger, is_stuck) = (Ledger::default(), Arc::new(AtomicBool::new(true)));
+    let (ledger, fault) = (Ledger::default(), Fault::default());
     let join = || {
-        let (done, stuck) = (ledger.clone(), Arc::clone(&is_stuck));
+        let (done, stuck) = (ledger.clone(), fault.clone());
         let builder = cluster
             .builder_with(cluster.config(protocol))
             .concurrency(16)
-            .commit_interval(PATIENCE * 10);
+            .commit_interval(TIMEOUT * 10);
         let member = Member::start(builder, async move |record| {
-            if fastrand::u8(0..5) == 0 || (number(&record) % 100 < 4 && stuck.load(SeqCst)) {
+            if fastrand::u8(0..5) == 0 || (number(&record) % 100 < 4 && stuck.lasts()) {
                 return Err("unavailable".into());
             }
             // The service has done the work some time before the consumer hears of it.
@@ -46,7 +48,7 @@ fn members_come_and_go(protocol: Protocol) {
     first.stop();
     keep_busy();
     second.stop();
-    is_stuck.store(false, SeqCst);
+    fault.cure();
     wait_until("all records are handled", || {
         let mut numbers = ledger.numbers();
         numbers.dedup();
@@ -62,19 +64,19 @@ fn members_come_and_go(protocol: Protocol) {
 
 #[test]
 #[ignore = "needs a real broker: make test-kafka"]
-fn real_kafka_eager_hand_over_repeats_nothing() {
+fn real_kafka_eager_rebalances_repeat_nothing() {
     members_come_and_go(Protocol::Eager);
 }
 
 #[test]
 #[ignore = "needs a real broker: make test-kafka"]
-fn real_kafka_cooperative_hand_over_repeats_nothing() {
+fn real_kafka_cooperative_rebalances_repeat_nothing() {
     members_come_and_go(Protocol::Cooperative);
 }
 
 #[test]
 #[ignore = "needs a real broker: make test-kafka"]
-fn real_kafka_consumer_protocol_hand_over_repeats_nothing() {
+fn real_kafka_consumer_protocol_rebalances_repeat_nothing() {
     members_come_and_go(Protocol::Consumer);
 }
 
@@ -84,7 +86,7 @@ fn leave_one_unfinished(cluster: &Cluster, before_stop: impl FnOnce()) -> Member
     let ledger = Ledger::default();
     let builder = cluster
         .builder()
-        .commit_interval(PATIENCE * 10)
+        .commit_interval(TIMEOUT * 10)
         .drain_timeout(ms(1000));
     let mut member = Member::failing(builder, &ledger, |record| number(record) == 10);
     ledger.wait_for(99);
@@ -114,14 +116,14 @@ fn real_kafka_metadata_is_ignored_with_another_offset_or_from_another_program() 
     let cluster = Cluster::real(1);
     leave_one_unfinished(&cluster, || ());
     let (_, metadata) = cluster.committed(0).unwrap();
-    for metadata in [metadata.as_str(), "kr2:5:0:0:gA", "someone else's"] {
+    for metadata in [metadata.as_str(), "kr9:5:0:0:gA", "someone else's"] {
         cluster.commit(5, metadata);
         assert_eq!(handled_by_the_next_owner(&cluster), all(5..100));
     }
 }
 
 #[test]
-fn a_refused_hand_over_commit_is_tried_again() {
+fn a_refused_commit_at_shutdown_is_tried_again() {
     let cluster = Cluster::mock(1);
     let errors = [RDKafkaRespErr::RD_KAFKA_RESP_ERR_STALE_MEMBER_EPOCH; 3];
     let member = leave_one_unfinished(&cluster, || {
@@ -134,7 +136,7 @@ fn a_refused_hand_over_commit_is_tried_again() {
 }
 
 #[test]
-fn a_hand_over_commit_that_stays_refused_is_logged_and_costs_only_duplicates() {
+fn a_last_commit_that_stays_refused_is_logged_and_costs_only_duplicates() {
     let cluster = Cluster::mock(1);
     let errors = [RDKafkaRespErr::RD_KAFKA_RESP_ERR_STALE_MEMBER_EPOCH; 200];
     let member = leave_one_unfinished(&cluster, || {
@@ -172,7 +174,7 @@ fn a_lost_assignment_commits_nothing_and_the_member_joins_again() {
     cluster.produce(0..10, 10);
     let ledger = Ledger::default();
     let builder = cluster.builder_with(cluster.config(Protocol::Eager));
-    let member = Member::noting(builder.commit_interval(PATIENCE * 10), &ledger);
+    let member = Member::noting(builder.commit_interval(TIMEOUT * 10), &ledger);
     ledger.wait_for(10);
     let fenced = [RDKafkaRespErr::RD_KAFKA_RESP_ERR_ILLEGAL_GENERATION];
     cluster
@@ -223,7 +225,7 @@ fn real_kafka_a_revoke_drops_a_hanging_call_within_half_the_poll_interval() {
     cluster.produce(0..2, 2);
     let mut config = cluster.config(Protocol::Eager);
     config.set("max.poll.interval.ms", "6000");
-    let builder = cluster.builder_with(config).drain_timeout(PATIENCE * 10);
+    let builder = cluster.builder_with(config).drain_timeout(TIMEOUT * 10);
     let (calls, done) = (Ledger::default(), Ledger::default());
     let (started, finished) = (calls.clone(), done.clone());
     let first = Member::start(builder.clone(), async move |record| {
