@@ -43,7 +43,7 @@ impl FailureKind {
 
     /// Whether one of a batch's records may be the cause.
     pub(crate) fn blames_records(self) -> bool {
-        self.may_be_an_outage() || self == Self::Permanent
+        !matches!(self, Self::Throttled | Self::Cancelled)
     }
 }
 

@@ -100,6 +100,8 @@ struct Job {
     is_reread: bool,
     activity: Activity,
     trouble: Option<Box<Trouble>>,
+    /// Set if the records before it in its lane were given up.
+    key_failing_since: Option<Instant>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -12,7 +12,7 @@ use crate::policy::{GiveUp, LONGEST_WAIT};
 use crate::record::Record;
 
 const DEAD_LETTER_RETRY: Duration = Duration::from_secs(1);
-/// How long a record that found the service unavailable waits for another call to succeed.
+/// How long a record that found the service unavailable waits for another call to start.
 const SUSPECT_FOR: Duration = Duration::from_secs(3);
 /// While many dead letters wait, their reasons are cut short, since the buffer does not count them.
 const MAX_REASON_BYTES: usize = 8 << 20;
@@ -82,7 +82,7 @@ impl Engine {
                     self.tally.handled += 1;
                     self.finish(ticket.job);
                 }
-                Err(failed) if failed.kind == FailureKind::Filtered => {
+                Err(failed) if failed.kind == FailureKind::Filtered && !failed_as_one => {
                     self.tally.filtered += 1;
                     self.finish(ticket.job);
                 }
@@ -186,8 +186,10 @@ impl Engine {
         // The service was there just after these failed, so that attempt was theirs.
         let failed_before = |suspect: &mut Suspect| suspect.last_call < call.number;
         while let Some(suspect) = self.suspects.pop_front_if(failed_before) {
-            self.trouble(suspect.job, now).failed_alone = true;
-            self.spend_attempt(suspect.job);
+            if call.started <= suspect.deadline {
+                self.trouble(suspect.job, now).failed_alone = true;
+                self.spend_attempt(suspect.job);
+            }
             self.backoffs.push(Reverse((suspect.retry_at, suspect.job)));
         }
     }
@@ -248,12 +250,15 @@ impl Engine {
             return Some(RetryDecision::GiveUp { record, reason });
         }
 
+        // The same for all records of a call, so that they come back as one batch.
+        let mut jitter = fastrand::Rng::with_seed(self.random.get_seed() ^ call.number);
         let delay = match (failed.kind, failed.delay) {
-            (FailureKind::Permanent, _) => Duration::ZERO,
+            (FailureKind::Permanent | FailureKind::Filtered, _) => Duration::ZERO,
             // The pace does the rest, and a growing backoff would leave the service idle.
             (FailureKind::Throttled, Some(asked)) => asked.max(self.policy.backoff.initial),
-            (_, asked) => (self.policy.backoff.delay(failures, &mut self.random))
-                .max(asked.unwrap_or_default()),
+            (_, asked) => {
+                (self.policy.backoff.delay(failures, &mut jitter)).max(asked.unwrap_or_default())
+            }
         };
         let retry_at = now + delay.min(LONGEST_WAIT);
         if is_suspect {
@@ -323,6 +328,8 @@ impl Engine {
         if let Some(id) = job.next_in_lane {
             let next = &mut self.jobs[id];
             next.is_first_in_lane = true;
+            let given_up = job.trouble.as_ref().filter(|it| it.reason.is_some());
+            next.key_failing_since = given_up.map(|it| job.key_failing_since.unwrap_or(it.since));
             match (next.activity, &next.trouble) {
                 (Activity::Waiting, None) => partition.ready.push_back(id),
                 (Activity::Waiting, Some(_)) => self.due_retries.push_back(id),

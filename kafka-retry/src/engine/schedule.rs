@@ -15,6 +15,7 @@ use crate::record::Record;
 
 /// Each write holds a second copy of its record, in the producer.
 const MAX_DEAD_LETTER_WRITES: usize = 64;
+const LONGEST_AWAITED_CALL: Duration = Duration::from_secs(60);
 const LONGEST_PROBE_INTERVAL: Duration = Duration::from_secs(10);
 
 /// What the runner is to do.
@@ -40,7 +41,9 @@ impl Engine {
     pub(crate) fn start(&mut self, now: Instant, work: &mut Work) {
         work.stale_calls.append(&mut self.stale_calls);
         // No call has succeeded since these failed, so it may well have been the service.
-        while let Some(suspect) = self.suspects.pop_front_if(|next| next.deadline <= now) {
+        while self.suspect_deadline(now).is_some_and(|due| due <= now)
+            && let Some(suspect) = self.suspects.pop_front()
+        {
             self.backoffs.push(Reverse((suspect.retry_at, suspect.job)));
         }
         while let Some(&Reverse((due, id))) = self.backoffs.peek()
@@ -69,9 +72,22 @@ impl Engine {
     /// When `start` may have more to give although nothing was fetched or reported.
     pub(crate) fn next_wake(&self, now: Instant) -> Option<Instant> {
         let backoff = self.backoffs.peek().map(|Reverse((due, _))| *due);
-        let suspect = self.suspects.front().map(|suspect| suspect.deadline);
+        let suspect = self.suspect_deadline(now);
         let times = [backoff, suspect, self.next_call(), self.batch_deadline()];
         times.into_iter().flatten().filter(|due| *due > now).min()
+    }
+
+    /// The first suspect also waits for the end of the calls that started in time.
+    fn suspect_deadline(&self, now: Instant) -> Option<Instant> {
+        let suspect = self.suspects.front()?;
+        let may_tell =
+            |call: &Call| call.number > suspect.last_call && call.started <= suspect.deadline;
+        Some(
+            match suspect.deadline <= now && self.calls.iter().any(|(_, call)| may_tell(call)) {
+                true => suspect.deadline + LONGEST_AWAITED_CALL,
+                false => suspect.deadline,
+            },
+        )
     }
 
     fn next_call(&self) -> Option<Instant> {
@@ -283,6 +299,7 @@ impl Engine {
             is_reread: false,
             activity: Activity::Waiting,
             trouble: None,
+            key_failing_since: None,
         });
         (job, previous)
     }

@@ -81,8 +81,12 @@ pub(crate) fn read_group(config: &ClientConfig) -> Result<Group, Error> {
     let millis = native.get("max.poll.interval.ms").map_err(config_error)?;
     let millis = millis.trim_end_matches('\0').parse();
     let millis = millis.map_err(|error| Error::config(format!("max.poll.interval.ms: {error}")))?;
+    let reset = config.get("auto.offset.reset").unwrap_or_default().trim();
     Ok(Group {
         id: id.to_owned(),
+        resets_to_latest: ["latest", "largest", "end"]
+            .iter()
+            .any(|it| it.eq_ignore_ascii_case(reset)),
         max_poll_interval: Duration::from_millis(millis),
     })
 }

@@ -119,7 +119,9 @@ impl Rereader for Connection {
             list.add_partition_offset(&partition.0, partition.1, Offset::Offset(offset))?;
             self.consumer.incremental_assign(&list)
         };
-        assign().map_err(code_of)
+        assign().map_err(code_of)?;
+        self.inbox.forward(partition);
+        Ok(())
     }
 
     fn stop(&self, partition: &TopicPartition) -> ClientResult<()> {

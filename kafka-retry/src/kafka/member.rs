@@ -122,11 +122,12 @@ impl Client for Member {
     }
 
     fn acknowledge(&self, rebalance: &Rebalance) -> Result<(), String> {
-        if rebalance.is_assign {
-            let partitions = rebalance.partitions.iter();
-            partitions.for_each(|partition| self.connection.inbox.forward(partition));
-        }
-        acknowledge(self.consumer(), rebalance).map_err(|error| error.to_string())
+        let assigned = rebalance.partitions.iter().filter(|_| rebalance.is_assign);
+        let forward = |partition| self.connection.inbox.forward(partition);
+        assigned.clone().for_each(forward);
+        acknowledge(self.consumer(), rebalance).map_err(|error| error.to_string())?;
+        assigned.for_each(forward);
+        Ok(())
     }
 
     fn is_assignment_lost(&self) -> bool {

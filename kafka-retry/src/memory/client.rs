@@ -220,6 +220,8 @@ impl<O: Observer> Client for MemoryClient<O> {
                 .commit
                 .as_ref()
                 .map_or(log.start, |commit| commit.offset);
+            let skips = committed < log.start && member.resets_to_latest;
+            let committed = if skips { log.end } else { committed };
             connection.purge(partition);
             match rebalance.is_assign {
                 true => connection.positions.insert(partition.clone(), committed),

@@ -57,6 +57,7 @@ pub(crate) struct Cluster {
 pub(crate) struct Member {
     pub(crate) rebalances: VecDeque<Rebalance>,
     pub(crate) is_assignment_lost: bool,
+    resets_to_latest: bool,
     pub(crate) connection: Connection,
     rereader: Connection,
 }
@@ -109,6 +110,7 @@ impl<O: Observer> Broker<O> {
         handler: impl Handler,
         shutdown: impl Future,
     ) -> Result<(), Error> {
+        self.lock().0.members[member].resets_to_latest = run.group.resets_to_latest;
         let client = MemoryClient::new(self.clone(), member);
         let producer = Producer(self.clone(), run.group.id.clone());
         let (PollerSignals { committed, closed }, watch) = watch_poller();

@@ -135,6 +135,8 @@ impl<'a, C: Client> Poller<'a, C> {
         self.shut_down().await;
         *self.shared.membership() = Membership::default();
         self.publish_gauges(Instant::now());
+        // Those that are left are being dropped.
+        self.run.metrics.in_flight.set(0);
         self.rereading.into_reader()
     }
 

@@ -111,15 +111,16 @@ impl<C: Client> Poller<'_, C> {
                 }
                 Checkpoint::at(offset)
             });
-            let has_stuck_keys = !checkpoint.marks.is_empty();
+            let may_be_stuck = !checkpoint.finished.is_empty();
             self.track(&key, Some(checkpoint)).committed = Some(Commit {
                 offset,
                 metadata: String::from_utf8_lossy(&metadata).into_owned(),
                 truncated: false,
             });
             // A stuck key can hold the commit until retention passes it. The client would then
-            // reset the offset, and with `latest` skip the other keys' backlog too.
-            if has_stuck_keys
+            // reset the offset to the end, and so skip the other keys' backlog too.
+            if may_be_stuck
+                && self.run.group.resets_to_latest
                 && let Ok(start) = self.client.query_log_start(&key, timeout()).await
                 && let Some(assigned) = self.assigned.get_mut(&key).filter(|_| start > offset)
             {

@@ -74,6 +74,63 @@ fn the_bad_record_of_a_batch_that_fails_as_a_whole_is_given_up_alone() {
 }
 
 #[test]
+fn a_batch_that_is_filtered_as_a_whole_passes_over_only_the_record_that_is_meant() {
+    let written = std::cell::RefCell::new(Vec::new());
+    let handler = async |batch: Vec<Record>| {
+        if batch.iter().any(|record| record.offset() == 5) {
+            return Err(Failure::filtered());
+        }
+        written
+            .borrow_mut()
+            .extend(batch.iter().map(Record::offset));
+        Ok(batch.iter().map(|_| Ok(())).collect())
+    };
+    let consumer = builder().build_batch(8, ms(10), handler).unwrap();
+    let report = simulate(run(consumer, records(8, 1), secs(10))).unwrap();
+    assert_eq!(written.take(), [0, 1, 2, 3, 4, 6, 7]);
+    assert_eq!(report.committed(TOPIC, 0), Some(8));
+}
+
+#[test]
+fn a_throttled_batch_comes_again_in_one_piece() {
+    let mut is_first = true;
+    let handler = |batch: Vec<Record>| {
+        std::future::ready(match std::mem::take(&mut is_first) {
+            true => Err(Failure::throttled("429")),
+            false => Ok(batch.iter().map(|_| Ok(())).collect()),
+        })
+    };
+    let consumer = builder().build_batch(100, ms(10), handler).unwrap();
+    let report = simulate(run(consumer, records(100, 100), secs(10))).unwrap();
+    assert_eq!(
+        report
+            .calls
+            .iter()
+            .map(|it| it.records.len())
+            .collect::<Vec<_>>(),
+        [100, 100]
+    );
+}
+
+#[test]
+fn a_record_that_alone_is_unavailable_is_given_up_beside_slow_calls_too() {
+    let handler = async |record: Record| {
+        if record.offset() == 0 {
+            return Err(Failure::unavailable("503"));
+        }
+        sleep(secs(5)).await;
+        Ok(())
+    };
+    let consumer = builder()
+        .max_attempts(3)
+        .concurrency(3)
+        .build(handler)
+        .unwrap();
+    let report = simulate(run(consumer, records(100, 100), secs(60))).unwrap();
+    assert_eq!(dead_letters(&report), [0]);
+}
+
+#[test]
 fn too_few_results_finish_nothing() {
     let consumer = builder()
         .max_attempts(1)

@@ -116,10 +116,11 @@ fn healthy_records_finish_and_nothing_is_repeated_after_a_restart_a_crash_and_a_
 
 #[test]
 fn records_that_retention_deletes_while_they_wait_are_reported_and_passed() {
-    for has_owner_meanwhile in [true, false] {
+    for (has_owner_meanwhile, reset) in [(true, "latest"), (false, "earliest"), (false, "latest")] {
         let (events, _guard) = Events::capture();
         simulate(async {
             let (mut world, is_cured) = stuck_world(1, 400);
+            world.builder.config.set("auto.offset.reset", reset);
             let member = world.join([0]);
             expect_healthy_records_done(&world).await;
             if !has_owner_meanwhile {
@@ -142,6 +143,19 @@ fn records_that_retention_deletes_while_they_wait_are_reported_and_passed() {
             "{expired:?}"
         );
     }
+}
+
+#[test]
+fn a_key_whose_records_are_given_up_one_by_one_does_not_hold_the_buffer() {
+    simulate(async {
+        let (mut world, _) = stuck_world(1, 400);
+        world.builder = world.builder.clone().max_attempts(3);
+        world.join([0]);
+        expect_healthy_records_done(&world).await;
+        sleep(secs(60)).await;
+        let fetched = world.oracle(|oracle| oracle.fetched_bytes);
+        assert!(fetched < 2 * RECORDS * 14, "{fetched}");
+    });
 }
 
 #[test]

@@ -53,8 +53,9 @@ impl<C: ConsumerContext> Inbox<C> {
         unsafe { sys::rd_kafka_queue_length(self.0.queue) }
     }
 
-    /// To be called before the partition is assigned. Should the client ever forget this, the
-    /// partition's records come through its ordinary poll.
+    /// To be called before the partition is assigned, or its first records go to the ordinary poll.
+    /// And afterwards: an unassign undoes this on the client's own thread, at some time before the
+    /// next assign returns, and the partition would be silent.
     pub(crate) fn forward(&self, (topic, partition): &TopicPartition) {
         let Ok(topic) = CString::new(&**topic) else {
             return;
