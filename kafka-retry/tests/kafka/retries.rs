@@ -158,8 +158,8 @@ fn a_stuck_partition_stays_within_the_buffer_and_leaves_room_for_the_other() {
         record.partition() == 0 && stuck.lasts()
     });
     ledger.wait_for(2000);
-    wait_until("only the stuck partition's share is buffered", || {
-        (100.0..=200.0).contains(&member.metric("buffered_records"))
+    wait_until("only the stuck record is buffered", || {
+        member.metric("buffered_records") == 1.0
     });
 
     fault.cure();

@@ -1,7 +1,7 @@
 use std::collections::HashMap;
 use std::io::Write;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::thread::JoinHandle;
 
 use kafka_retry::{Builder, Error, Failure, Record};
@@ -58,6 +58,7 @@ impl Member {
         mut runtime: tokio::runtime::Builder,
         run: impl AsyncFnOnce(oneshot::Receiver<()>) -> Result<(), Error> + Send + 'static,
     ) -> Self {
+        LazyLock::force(&LATE_METRICS);
         let (stop, stopped) = oneshot::channel();
         let (log, metrics) = (Arc::<Log>::default(), Arc::<Metrics>::default());
         let (writer, recorder) = (Arc::clone(&log), Arc::clone(&metrics));
@@ -116,7 +117,8 @@ impl Member {
 
     /// By the name after `kafka_retry_`, and after a colon each the values of its labels but `group`.
     pub(crate) fn metric(&self, name: &str) -> f64 {
-        match self.metrics.0.lock().unwrap().get(name) {
+        let find = |metrics: &Metrics| metrics.0.lock().unwrap().get(name).cloned();
+        match find(&self.metrics).or_else(|| find(&LATE_METRICS)) {
             Some(counter) if name.contains("_total") => counter.load(SeqCst) as f64,
             Some(gauge) => f64::from_bits(gauge.load(SeqCst)),
             None => f64::NAN,
@@ -128,7 +130,13 @@ impl Drop for Member {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let mut log = self.log();
-            log.retain(|line| !line.contains("attempt_failed") && !line.contains("client_stats"));
+            let frequent = [
+                "attempt_failed",
+                "client_stats",
+                "\"paused\"",
+                "\"resumed\"",
+            ];
+            log.retain(|line| !frequent.iter().any(|event| line.contains(event)));
             eprint!("{}", log[log.len().saturating_sub(30)..].concat());
         } else if self.thread.is_some() {
             self.stop();
@@ -153,6 +161,13 @@ impl Write for &Log {
 
 #[derive(Default)]
 struct Metrics(Mutex<HashMap<String, Arc<AtomicU64>>>);
+
+/// Metrics that name a topic are registered later and on the polling thread, for all members alike.
+static LATE_METRICS: LazyLock<Arc<Metrics>> = LazyLock::new(|| {
+    let recorder = Arc::<Metrics>::default();
+    assert!(metrics::set_global_recorder(Arc::clone(&recorder)).is_ok());
+    recorder
+});
 
 impl Metrics {
     fn cell(&self, key: &Key) -> Arc<AtomicU64> {
