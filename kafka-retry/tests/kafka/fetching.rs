@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 use crate::support::{Cluster, Member, Protocol, ms, wait_until};
 
 const RECORD_SIZE: usize = 1000;
+/// What 64 workers handle in 30 s. Counting them, and not the time, lets a slow machine pass.
+const HANDLED: f64 = 38_000.0;
 
 /// What the member's clients have received, by the last statistics of each.
 fn received_bytes(member: &Member) -> f64 {
@@ -27,9 +29,9 @@ fn received_bytes(member: &Member) -> f64 {
     by_client.values().sum()
 }
 
-/// Works on a backlog with 50 ms calls until so many records are handled. Asserts that every
+/// Works on a backlog with 50 ms calls until `HANDLED` records are done. Asserts that every
 /// partition had a call by then, and returns how long that took.
-fn work_on_a_backlog(partitions: i32, records: usize, handled: usize) -> Duration {
+fn work_on_a_backlog(partitions: i32, records: usize) -> Duration {
     let cluster = Cluster::real(partitions);
     cluster.produce_padded(0..records, RECORD_SIZE, |number| number % 6000);
     let mut config = cluster.config(Protocol::Cooperative);
@@ -47,7 +49,7 @@ fn work_on_a_backlog(partitions: i32, records: usize, handled: usize) -> Duratio
         Ok(())
     });
     wait_until("enough records are handled", || {
-        member.metric("records_total:handled") >= handled as f64
+        member.metric("records_total:handled") >= HANDLED
     });
     let first_calls = first_calls.lock().unwrap().clone();
     let statistics = member.events("client_stats").len();
@@ -77,13 +79,13 @@ fn work_on_a_backlog(partitions: i32, records: usize, handled: usize) -> Duratio
 #[test]
 #[ignore = "needs a real broker: make test-kafka"]
 fn real_kafka_each_of_many_partitions_gets_a_call_and_little_is_fetched_twice() {
-    work_on_a_backlog(200, 200_000, 15_000);
+    work_on_a_backlog(200, 200_000);
 }
 
 #[test]
 #[ignore = "needs a real broker and 1 GB of disk: make test-long"]
 fn long_each_of_500_partitions_gets_a_call_within_30_s_and_little_is_fetched_twice() {
     for partitions in [12, 100, 500] {
-        assert!(work_on_a_backlog(partitions, 600_000, 38_000) < ms(30_000));
+        assert!(work_on_a_backlog(partitions, 600_000) < ms(30_000));
     }
 }

@@ -44,7 +44,8 @@ impl Backlog {
                 cluster.send(producer, number, number % 6000, self.record_size);
             }
         });
-        let member = Process::start(member, &cluster, Protocol::Consumer, 0, &Deliveries::new());
+        let deliveries = Deliveries::new();
+        let member = Process::start(member, &cluster, Protocol::Consumer, 0, &deliveries);
         member.wait_for_event("attempt_failed");
         // A consumer without a bound would read hundreds of megabytes in this time.
         std::thread::sleep(ms(seconds * 1000));
