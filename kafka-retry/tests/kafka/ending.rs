@@ -2,12 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use kafka_retry::{Builder, Consumer, Error};
+use kafka_retry::{Builder, Consumer};
 use rdkafka::ClientConfig;
 use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 
-use crate::support::{Broker, Cluster, Ledger, Member, Protocol, TIMEOUT, all, ms, wait_until};
+use crate::support::{
+    Broker, Cluster, Ledger, Member, Protocol, TIMEOUT, all, kafka_code, ms, wait_until,
+};
 
 /// Far above the 3 s that are promised, and far below the session time-out, which a blocking
 /// commit or close would take.
@@ -77,16 +79,7 @@ fn a_fatal_error_is_returned_with_its_cause() {
         .faults()
         .request_errors(RDKafkaApiKey::Heartbeat, &errors);
     let error = member.result().unwrap_err();
-    assert!(
-        matches!(
-            error,
-            Error::Kafka {
-                code: RDKafkaErrorCode::FencedInstanceId,
-                ..
-            }
-        ),
-        "{error}"
-    );
+    assert_eq!(kafka_code(&error), RDKafkaErrorCode::FencedInstanceId);
 }
 
 #[test]
@@ -100,15 +93,9 @@ fn a_topic_that_may_not_be_read_ends_the_run() {
     let error = Member::noting(cluster.builder(), &Ledger::default())
         .result()
         .unwrap_err();
-    assert!(
-        matches!(
-            error,
-            Error::Kafka {
-                code: RDKafkaErrorCode::TopicAuthorizationFailed,
-                ..
-            }
-        ),
-        "{error}"
+    assert_eq!(
+        kafka_code(&error),
+        RDKafkaErrorCode::TopicAuthorizationFailed
     );
 }
 
@@ -122,16 +109,7 @@ fn real_kafka_a_fenced_static_member_ends_with_that_error() {
     first.wait_for_event("assigned");
     let _second = Member::noting(cluster.builder_with(config), &Ledger::default());
     let error = first.result().unwrap_err();
-    assert!(
-        matches!(
-            error,
-            Error::Kafka {
-                code: RDKafkaErrorCode::FencedInstanceId,
-                ..
-            }
-        ),
-        "{error}"
-    );
+    assert_eq!(kafka_code(&error), RDKafkaErrorCode::FencedInstanceId);
 }
 
 #[test]

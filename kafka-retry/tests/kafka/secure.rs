@@ -4,11 +4,13 @@ use std::process::Command;
 use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use kafka_retry::{Error, Failure};
+use kafka_retry::Failure;
 use rdkafka::client::OAuthToken;
 use rdkafka::error::RDKafkaErrorCode;
 
-use crate::support::{Broker, Cluster, Fault, Ledger, Member, Protocol, all, number, wait_until};
+use crate::support::{
+    Broker, Cluster, Fault, Ledger, Member, Protocol, all, kafka_code, number, wait_until,
+};
 
 /// Starts a broker with a SASL_SSL listener on its spare port. Returns its certificate's path.
 fn start_secured(broker: &mut Broker) -> String {
@@ -74,16 +76,7 @@ fn tls_records_and_dead_letters_pass_over_sasl_ssl_and_a_wrong_password_ends_the
     let ledger = Ledger::default();
     let mut refused = Member::noting(builder("wrong-password"), &ledger);
     let error = refused.result().unwrap_err();
-    assert!(
-        matches!(
-            error,
-            Error::Kafka {
-                code: RDKafkaErrorCode::Authentication,
-                ..
-            }
-        ),
-        "{error}"
-    );
+    assert_eq!(kafka_code(&error), RDKafkaErrorCode::Authentication);
     assert!(!(refused.log().concat() + &error.to_string()).contains("wrong-password"));
 
     let done = ledger.clone();
@@ -156,16 +149,7 @@ fn tls_an_oauth_token_is_renewed_for_the_consumer_and_its_dead_letter_producer()
     let error = Member::noting(builder.clone().oauth_token(expired), &ledger)
         .result()
         .unwrap_err();
-    assert!(
-        matches!(
-            error,
-            Error::Kafka {
-                code: RDKafkaErrorCode::Authentication,
-                ..
-            }
-        ),
-        "{error}"
-    );
+    assert_eq!(kafka_code(&error), RDKafkaErrorCode::Authentication);
 
     // Key 0 is stuck at first, so that its records are read from the log a second time too.
     let (done, fault) = (ledger.clone(), Fault::default());

@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 
 pub(crate) use broker::Broker;
 pub(crate) use cluster::{Cluster, Protocol};
-use kafka_retry::Record;
+use kafka_retry::{Error, Record};
 pub(crate) use member::Member;
 pub(crate) use process::{Deliveries, Process};
+use rdkafka::error::RDKafkaErrorCode;
 
 /// Generous, since only a failing test waits this long.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
@@ -115,4 +116,12 @@ pub(crate) fn field<'a>(line: &'a str, name: &str) -> &'a str {
     value
         .unwrap_or_else(|| panic!("no {name} in {line}"))
         .trim_matches('"')
+}
+
+#[track_caller]
+pub(crate) fn kafka_code(error: &Error) -> RDKafkaErrorCode {
+    match error {
+        Error::Kafka { code, .. } => *code,
+        other => panic!("not from Kafka: {other}"),
+    }
 }
