@@ -111,8 +111,6 @@ class RestartTest(unittest.TestCase):
         for service in (NO_RETRY, LIMITED):
             lost = stack.groups()[GROUPS[service]]["lost"]
             self.assertLessEqual(lost, len(stack.events(service, "lost")), service)
-        # How fast they catch up at 75% failures would depend on the machine's speed.
-        stack.set_faults(percent_of_error=0)
         for service in (INFINITE, RESILIENT):
             row = stack.wait_for_group(GROUPS[service], "little lag", lambda row: row["lag"] <= 15)
             self.assertEqual((row["lost"], row["unknown"]), (0, 0), row)
