@@ -2,20 +2,22 @@
 
 # `make up COMPOSE=docker-compose` picks the old Compose where both are installed.
 COMPOSE ?= $(shell docker compose version >/dev/null 2>&1 && echo docker compose || echo docker-compose)
-# `make dist FEATURES=tls` builds with TLS and SCRAM.
-FEATURES ?=
+# `make dist FEATURES=tls` builds with TLS and SCRAM; so do the other targets that run cargo.
+export FEATURES ?=
 # `make test-compose COMPOSE_TESTS=test_compose.StackTest` runs a part of them.
 COMPOSE_TESTS ?= test_compose
 
 PROFILES := --profile rebalance --profile offsets --profile lab
 VENV := target/venv
+WORKSPACE = --locked --workspace --features '$(FEATURES)'
 MAVEN := mvn --batch-mode --quiet
 UNITTEST = cd scripts/compose && COMPOSE='$(COMPOSE)' python3 -m unittest --verbose
 # An empty broker for one command, on a port that leaves a running demo alone.
 WITH_KAFKA := BROKER_PORT=29192 scripts/kafka run
 
-.PHONY: help demo up talk reset lint lint-rust lint-scripts lint-java test test-kafka test-tls test-browser
-.PHONY: test-examples test-compose test-long test-long-rust test-long-java test-install test-soak bench dist
+.PHONY: help demo up talk reset lint lint-rust lint-scripts lint-java lint-go bench dist
+.PHONY: test test-build test-kafka test-tls test-browser test-examples test-compose
+.PHONY: test-long test-long-rust test-long-java test-install test-soak
 
 help:
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -32,12 +34,12 @@ talk: ## The same with faster lessons, for a talk
 reset: ## Remove the stack's containers, topics, offsets and history
 	$(COMPOSE) $(PROFILES) down --volumes --remove-orphans
 
-lint: lint-rust lint-scripts lint-java ## Check the Rust, shell, Python and Java sources
+lint: lint-rust lint-scripts lint-java lint-go ## Check the Rust, shell, Python, Java and Go sources
 
 lint-rust:
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
-	RUSTDOCFLAGS='-D warnings' cargo doc --locked --no-deps --package kafka-retry
+	cargo clippy $(WORKSPACE) --all-targets -- -D warnings
+	RUSTDOCFLAGS='-D warnings' cargo doc $(WORKSPACE) --no-deps --lib
 
 lint-scripts: $(VENV)/installed
 	git grep -lE '^#!/usr/bin/env bash' -- ':!*.md' ':!*.rs' | xargs shellcheck
@@ -49,14 +51,21 @@ lint-java:
 	$(MAVEN) --file examples/java/pom.xml spotless:check compile
 	$(MAVEN) --file bench/peers/pom.xml spotless:check compile
 
+lint-go:
+	cd bench/franz-go && unformatted=$$(gofmt -d .) && echo "$$unformatted" && test -z "$$unformatted" && go vet ./...
+
 test: ## Test on the embedded broker; needs only Rust and a C toolchain
-	cargo test --locked --workspace
+	cargo test $(WORKSPACE)
+
+test-build:
+	cargo test $(WORKSPACE) --no-run
 
 test-kafka: ## Test on a real Kafka; needs Java and Maven
-	$(WITH_KAFKA) sh -ec 'cargo test --locked --workspace --tests; scripts/test-ignored real_kafka'
+	$(WITH_KAFKA) sh -ec "cargo test $(WORKSPACE) --test kafka; \
+	  cargo test $(WORKSPACE) --tests -- --include-ignored either_broker real_kafka --skip long_"
 
 test-tls: ## Test over SASL_SSL
-	scripts/test-ignored tls_ --package kafka-retry --features tls
+	FEATURES=tls scripts/test-ignored tls_
 
 test-browser: ## Test the page in headless Chromium; needs chromedriver
 	scripts/test-ignored browser_
@@ -70,7 +79,7 @@ test-compose: ## Test the Compose stack and its recipes; needs Docker
 test-long: test-long-rust test-long-java test-install test-soak ## Everything that is too long for CI
 
 test-long-rust:
-	$(WITH_KAFKA) scripts/test-ignored long_
+	$(WITH_KAFKA) scripts/test-ignored long_ --test-threads 1
 
 test-long-java:
 	$(MAVEN) --file examples/java/pom.xml package

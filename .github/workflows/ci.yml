@@ -11,6 +11,7 @@ permissions:
 env:
   CARGO_INCREMENTAL: 0
   RUSTUP_TOOLCHAIN: "1.95"
+  RUST_TEST_THREADS: 4
 
 jobs:
   make:
@@ -30,6 +31,11 @@ jobs:
           distribution: temurin
           java-version: 17
           cache: maven
+      - uses: actions/setup-go@v5
+        if: matrix.target == 'lint'
+        with:
+          go-version-file: bench/franz-go/go.mod
+          cache-dependency-path: bench/franz-go/go.sum
       - uses: actions/cache@v4
         with:
           path: |
