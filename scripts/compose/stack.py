@@ -156,9 +156,8 @@ class Stack:
         except AssertionError as error:
             raise AssertionError(f"{group}: {error}; it is {self.groups().get(group)}") from None
 
-    def set_faults(self, group: str | None = None, **faults: object) -> None:
-        query = f"?group={group}" if group else ""
-        request(f"{self.mock}/faults{query}", "PATCH", faults)
+    def set_faults(self, **faults: object) -> None:
+        request(f"{self.mock}/faults", "PATCH", faults)
 
 
 def request(url: str, method: str = "GET", body: Json | None = None) -> str:
