@@ -5,34 +5,24 @@
 #
 # No BuildKit syntax here, so that docker-compose 1.29 builds it too.
 
-# The manifests with empty sources. They seldom change, so editing a lesson compiles no dependency.
-FROM debian:bookworm-slim AS skeleton
-WORKDIR /src
-COPY . .
-RUN find . -type f ! -name 'Cargo.*' ! -name lib.rs ! -name main.rs ! -name build.rs -delete \
-    && find . -type d -empty -delete \
-    && for file in $(find . -name '*.rs'); do echo 'fn main() {}' >"$file"; done
-
 FROM rust:1.95-bookworm AS build
 ARG tls=false
 ARG profile=dev
-ENV CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_DEBUG=false CARGO_PROFILE_DEV_DEBUG_ASSERTIONS=false
+ENV CARGO_PROFILE_DEV_DEBUG_ASSERTIONS=false
+# Huge pages for the compiler's allocator, which spares it about a tenth of its time.
+ENV MALLOC_CONF=thp:always,metadata_thp:always
 WORKDIR /src
-# librdkafka is optimised whatever the profile, which takes about eight times as long as -O0.
+COPY . .
+# One step that keeps only the binary. A layer of compiled dependencies would lengthen the first
+# start for the sake of later edits, and `make demo` is the quick way to try those.
 RUN case "$tls" in \
-      true) features='--features tls' ;; \
+      true) features=tls ;; \
       false) features= ;; \
       *) echo "the build argument tls is '$tls'; it must be true or false" >&2; exit 1 ;; \
     esac \
-    && if [ "$profile" = dev ]; then echo "export CFLAGS='-O0 -g0'" >/build.sh; fi \
-    && echo "cargo build --locked --package retry-lab --profile $profile $features" >>/build.sh
-COPY --from=skeleton /src .
-RUN sh /build.sh 2>&1
-COPY . .
-# COPY keeps the files' own times, which cargo would take for older than the empty sources.
-RUN find . -path ./target -prune -o -name '*.rs' -exec touch {} + \
-    && sh /build.sh 2>&1 \
-    && strip -o /retry-lab target/*/retry-lab
+    && cargo build --locked --package retry-lab --profile "$profile" --features "$features" 2>&1 \
+    && strip -o /retry-lab target/*/retry-lab \
+    && rm -rf target "$CARGO_HOME/registry/src"
 
 FROM debian:bookworm-slim
 RUN useradd --uid 10001 --user-group lab && install -d -o lab -g lab /data

@@ -26,9 +26,9 @@ x-health: &health
       exec 3<>/dev/tcp/127.0.0.1/$${LISTEN_ADDR##*:} &&
       printf 'GET /health HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n' >&3 &&
       read -r _ status _ <&3 && [[ $$status == 200 ]]
-  interval: 2s
+  interval: 1s
   timeout: 5s
-  retries: 30
+  retries: 60
 
 services:
   no-retry-consumer:
@@ -195,9 +195,9 @@ services:
     healthcheck:
       # The broker opens this port once it has joined the quorum. Kafka's own tools start a JVM.
       test: [CMD, bash, -c, ": </dev/tcp/127.0.0.1/9092"]
-      interval: 2s
+      interval: 1s
       timeout: 5s
-      retries: 90
+      retries: 180
     # Setting any one property discards all of the image's defaults, so these are complete.
     environment:
       CLUSTER_ID: cmV0cmlhYmxlLWNvbnN1bQ
@@ -222,7 +222,7 @@ services:
       KAFKA_GROUP_CONSUMER_MIN_SESSION_TIMEOUT_MS: 1000
       KAFKA_GROUP_CONSUMER_HEARTBEAT_INTERVAL_MS: 500
       KAFKA_GROUP_CONSUMER_MIN_HEARTBEAT_INTERVAL_MS: 100
-      KAFKA_HEAP_OPTS: -Xmx512m
+      KAFKA_HEAP_OPTS: -Xmx512m -XX:TieredStopAtLevel=1 # the quick compiler alone starts it sooner
       KAFKA_LOG4J_OPTS: -Dlog4j2.level=WARN # keep the screen for the lessons
 
 volumes:
