@@ -43,7 +43,7 @@ lint: lint-rust lint-scripts lint-java lint-go ## Check the Rust, shell, Python,
 lint-rust:
 	cargo fmt --all --check
 	cargo clippy $(WORKSPACE) --all-targets -- -D warnings
-	RUSTDOCFLAGS='-D warnings' cargo doc $(WORKSPACE) --no-deps --lib
+	RUSTDOCFLAGS='-D warnings' cargo doc $(WORKSPACE) --features kafka-retry/testing --no-deps --lib
 
 lint-scripts: $(VENV)/installed
 	git grep -lE '^#!/usr/bin/env bash' -- ':!*.md' ':!*.rs' | xargs shellcheck
