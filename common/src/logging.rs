@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Write as _};
 use std::io::IsTerminal;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use serde::Deserialize;
@@ -28,6 +29,13 @@ const START_DETAILS: [&str; 6] = [
 /// librdkafka's warning for each offset file that has no commit yet, which is such a note too.
 const EMPTY_OFFSET_FILE: &str = "non-readable offset file";
 
+static IS_JSON: AtomicBool = AtomicBool::new(false);
+
+/// Whether the log keeps a start short, for people. A program that reads JSON gets every event.
+pub(crate) fn is_brief() -> bool {
+    !IS_JSON.load(Relaxed) && LevelFilter::current() < Level::DEBUG
+}
+
 #[derive(Deserialize)]
 struct Settings {
     log_format: Option<Choice<Format>>,
@@ -45,6 +53,7 @@ enum Format {
 pub(crate) fn init(env: &Env) -> anyhow::Result<()> {
     let chosen = read(env);
     let (filter, json) = (chosen.as_ref().cloned()).unwrap_or((EnvFilter::new("info"), false));
+    IS_JSON.store(json, Relaxed);
     let builder = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .log_internal_errors(false);
@@ -112,7 +121,7 @@ where
         let level = *event.metadata().level();
         let is_detail = (line.is_start_detail && level == Level::INFO)
             || line.message.contains(EMPTY_OFFSET_FILE);
-        if is_detail && LevelFilter::current() < Level::DEBUG {
+        if is_detail && is_brief() {
             return Ok(());
         }
         let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
@@ -156,6 +165,18 @@ mod tests {
     #[test]
     fn control_characters_are_shown_not_obeyed() {
         assert_eq!(printable("a\nb\x1b[2Jé"), "a\\nb\\u{1b}[2Jé");
+    }
+
+    #[test]
+    fn the_json_log_tells_of_a_wait_at_once() {
+        let is_told_at_once = || crate::time::Timer::for_waiting().is_due();
+        assert!(!is_told_at_once());
+        init(&Env::new(
+            &[],
+            [("LOG_FORMAT", "json"), ("RUST_LOG", "off")],
+        ))
+        .unwrap();
+        assert!(is_told_at_once());
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
 
-use crate::Shutdown;
+use crate::{Shutdown, logging};
 
 /// Tells a loop when an interval has passed.
 #[derive(Debug)]
@@ -30,9 +30,10 @@ impl Timer {
         Self::new(Duration::ZERO, interval)
     }
 
-    /// For saying what a service waits for. Services that start together wait a little, unsaid.
+    /// For saying what a service waits for. A brief log leaves out the short wait of a common start.
     pub fn for_waiting() -> Self {
-        Self::new(Duration::from_secs(5), Duration::from_secs(30))
+        let unsaid = if logging::is_brief() { 5 } else { 0 };
+        Self::new(Duration::from_secs(unsaid), Duration::from_secs(30))
     }
 
     /// If so, the next interval starts now.
