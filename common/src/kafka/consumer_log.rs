@@ -12,17 +12,19 @@ use tracing::{error, info, warn};
 
 use super::{ClientLog, ConsumerSettings, describe, lock, partitions_of};
 use crate::service::CallError;
-use crate::time::{Short, Timer};
+use crate::time::Short;
 
-/// Past this attempt, failures are logged every few seconds, so that an outage is no flood.
+/// Past this attempt, a record's failures are logged once an interval, so that an outage is no flood.
 const ATTEMPTS_LOGGED_ONE_BY_ONE: u64 = 25;
+const REMINDER_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct ConsumerLog {
     client: ClientLog,
     settings: ConsumerSettings,
     last_poll: Mutex<Instant>,
     evicted_at: Mutex<Option<Instant>>,
-    failure_reminder: Mutex<Timer>,
+    /// By partition and offset, so that one stuck record does not hide another.
+    reminded_at: Mutex<BTreeMap<(i32, i64), Instant>>,
 }
 
 impl ConsumerLog {
@@ -32,7 +34,7 @@ impl ConsumerLog {
             settings: settings.clone(),
             last_poll: Mutex::new(Instant::now()),
             evicted_at: Mutex::default(),
-            failure_reminder: Mutex::new(Timer::now_and_every(Duration::from_secs(5))),
+            reminded_at: Mutex::default(),
         }
     }
 
@@ -59,14 +61,20 @@ impl ConsumerLog {
         next: &str,
         since_poll: Option<Duration>,
     ) {
-        if attempt <= ATTEMPTS_LOGGED_ONE_BY_ONE || lock(&self.failure_reminder).is_due() {
+        if attempt <= ATTEMPTS_LOGGED_ONE_BY_ONE || self.is_reminder_due(record) {
             let (partition, offset, attempt) = self.fields(record, attempt);
-            let (since_poll, error) = (
-                since_poll.map(Short).map(tracing::field::display),
-                error.to_string(),
-            );
-            warn!(event = "call_failed", partition, offset, %attempt, since_poll, error, "call failed, {next}");
+            let since_poll = since_poll.map(Short).map(tracing::field::display);
+            warn!(event = "call_failed", partition, offset, %attempt, since_poll, error = error.to_string(), "call failed, {next}");
         }
+    }
+
+    fn is_reminder_due(&self, record: &impl Message) -> bool {
+        let (mut reminded_at, now) = (lock(&self.reminded_at), Instant::now());
+        reminded_at.retain(|_, at| now - *at < REMINDER_INTERVAL);
+        let place = (record.partition(), record.offset());
+        let is_due = !reminded_at.contains_key(&place);
+        reminded_at.entry(place).or_insert(now);
+        is_due
     }
 
     /// An evicted member cannot commit its skip, so that record is not lost: it comes again.
@@ -151,11 +159,8 @@ impl ConsumerLog {
             .filter(|element| element.error().is_ok())
             .map(|element| (element.partition(), element.offset()))
             .collect();
-        let reset = self
-            .settings
-            .config
-            .get("auto.offset.reset")
-            .unwrap_or_default();
+        let config = &self.settings.config;
+        let reset = config.get("auto.offset.reset").unwrap_or_default();
         let starts_at = starts.values().map(|start| match start {
             Offset::Offset(offset) => offset.to_string(),
             _ => reset.to_owned(),
@@ -201,5 +206,30 @@ impl ClientContext for ConsumerLog {
     fn error(&self, error: KafkaError, reason: &str) {
         self.eviction(error.rdkafka_error_code() == Some(RDKafkaErrorCode::PollExceeded));
         self.client.error(error, reason);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rdkafka::Timestamp;
+    use rdkafka::message::OwnedMessage;
+
+    use super::*;
+    use crate::kafka::{CONSUMER_DEFAULTS, DEFAULTS};
+    use crate::settings::Env;
+
+    #[test]
+    fn each_stuck_record_has_its_own_reminder() {
+        let env = Env::new(&[DEFAULTS, CONSUMER_DEFAULTS], [("KAFKA_GROUP_ID", "g")]);
+        let log = ConsumerLog::new(&ConsumerSettings::read(&env).unwrap());
+        let is_due = |(partition, offset)| {
+            let time = Timestamp::NotAvailable;
+            let record = OwnedMessage::new(None, None, "t".into(), time, partition, offset, None);
+            log.is_reminder_due(&record)
+        };
+        assert_eq!(
+            [(0, 7), (1, 7), (0, 8), (0, 7), (1, 7)].map(is_due),
+            [true, true, true, false, false]
+        );
     }
 }
