@@ -1,14 +1,11 @@
 //! The call to the flaky service: over HTTP, or simulated in the process.
 
-use std::convert::Infallible;
 use std::error::Error as _;
-use std::pin::Pin;
-use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime};
 
 use rdkafka::Message;
-use reqwest::header::RETRY_AFTER;
-use reqwest::{Body, RequestBuilder, Response, StatusCode};
+use reqwest::header::{CONTENT_LENGTH, RETRY_AFTER};
+use reqwest::{RequestBuilder, Response, StatusCode};
 use serde::Deserialize;
 use tokio::runtime::Handle;
 use tracing::warn;
@@ -174,11 +171,11 @@ impl Service {
         }
     }
 
-    /// Starts a call for `record` that stalls before its body, so the service can never accept it.
+    /// Starts a call for `record` that announces a body and never sends it, so the service can never accept it.
     pub fn start_stalled_call(&self, record: &impl Message) {
         if !self.is_simulated() {
             let request = self.request(record.topic(), record.partition(), record.offset());
-            tokio::spawn(request.body(Body::wrap(StalledBody)).send());
+            tokio::spawn(request.header(CONTENT_LENGTH, 1).send());
         }
     }
 
@@ -233,20 +230,6 @@ fn parse_retry_after(value: &str) -> Option<Duration> {
     }
     let date = httpdate::parse_http_date(value).ok()?;
     Some(date.duration_since(SystemTime::now()).unwrap_or_default())
-}
-
-struct StalledBody;
-
-impl http_body::Body for StalledBody {
-    type Data = bytes::Bytes;
-    type Error = Infallible;
-
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        _: &mut Context<'_>,
-    ) -> Poll<Option<Result<http_body::Frame<Self::Data>, Infallible>>> {
-        Poll::Pending
-    }
 }
 
 #[cfg(test)]
@@ -316,6 +299,29 @@ mod tests {
         )
         .await;
         assert_eq!(redirect.unwrap_err().to_string(), "HTTP 302");
+    }
+
+    #[tokio::test]
+    async fn a_stalled_call_stays_open_and_owes_its_body() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}/service", listener.local_addr().unwrap());
+        let variables = [
+            ("KAFKA_GROUP_ID", "g"),
+            ("KAFKA_EXTERNAL_SERVICE_URL", &url),
+        ];
+        let service = Service::new(&Env::new(&[DEFAULTS], variables), &Shutdown::new()).unwrap();
+        let (value, time) = (Some(b"value".to_vec()), rdkafka::Timestamp::NotAvailable);
+        let record = rdkafka::message::OwnedMessage::new(value, None, "t".into(), time, 0, 0, None);
+        service.start_stalled_call(&record);
+        let (mut socket, _) = listener.accept().await.unwrap();
+        let mut head = Vec::new();
+        while !head.ends_with(b"\r\n\r\n") {
+            head.push(socket.read_u8().await.unwrap());
+        }
+        let head = String::from_utf8(head).unwrap();
+        assert!(head.contains("content-length: 1\r\n"), "{head}");
+        let more = tokio::time::timeout(Duration::from_millis(200), socket.read_u8()).await;
+        assert!(more.is_err(), "{more:?}");
     }
 
     #[test]
