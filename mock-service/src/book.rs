@@ -3,17 +3,15 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound;
 
-use crate::api::{Call, Dropped, RecordCalls, RecordId};
+use crate::api::{Call, Dropped, GroupCalls, RecordCalls, RecordId};
 
 /// How many of a record's calls are kept in detail. The counts cover them all.
 const CALLS_KEPT: usize = 12;
 
 #[derive(Debug, Default)]
 pub(crate) struct Book {
-    pub(crate) calls: u64,
-    pub(crate) accepted: u64,
-    pub(crate) throttled: u64,
-    pub(crate) in_flight: u64,
+    /// Everything of the summary but its count of records.
+    pub(crate) totals: GroupCalls,
     pub(crate) dropped: Dropped,
     /// In the order of their last change: readers follow the back, and the bound eats the front.
     by_version: BTreeMap<u64, RecordCalls>,
@@ -23,6 +21,13 @@ pub(crate) struct Book {
 impl Book {
     pub(crate) fn len(&self) -> usize {
         self.versions.len()
+    }
+
+    pub(crate) fn summary(&self) -> GroupCalls {
+        GroupCalls {
+            records: self.len(),
+            ..self.totals.clone()
+        }
     }
 
     pub(crate) fn contains(&self, record: RecordId) -> bool {
@@ -109,8 +114,8 @@ mod tests {
     use super::*;
 
     fn call(book: &mut Book, offset: i64, outcome: CallOutcome) -> RecordCalls {
-        book.calls += 1;
-        let (record, version) = (RecordId::new(0, offset), book.calls * 2);
+        book.totals.calls += 1;
+        let (record, version) = (RecordId::new(0, offset), book.totals.calls * 2);
         let attempt = book.begin(record, version - 1, 0);
         book.finish(
             record,

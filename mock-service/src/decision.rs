@@ -44,15 +44,11 @@ pub(crate) fn decide(
     .map(|percent| dice.random::<f64>() * 100.0 < percent.unwrap_or(0.0));
     let failure = RANDOM_FAILURES[dice.random_range(0..RANDOM_FAILURES.len())];
 
-    let is_poison = |record| faults.poison.iter().flatten().any(|&id| id == record);
-    let is_failing = |record| {
-        faults
-            .failing
-            .iter()
-            .flatten()
-            .any(|range| range.contains(record))
-    };
-    let is_failing_key = |key| faults.failing_keys.iter().flatten().any(|bad| bad == key);
+    let poison = faults.poison.as_deref().unwrap_or_default();
+    let failing = faults.failing.as_deref().unwrap_or_default();
+    let failing_keys = faults.failing_keys.as_deref().unwrap_or_default();
+    let is_failing = |record| failing.iter().any(|range| range.contains(record));
+    let is_failing_key = |key| failing_keys.contains(key);
 
     if faults.outage_ms > Some(0) {
         faults
@@ -60,7 +56,7 @@ pub(crate) fn decide(
             .map_or(UNAVAILABLE, CallOutcome::Failed)
     } else if is_over_the_rate {
         CallOutcome::Failed(THROTTLED)
-    } else if caller.record.is_some_and(is_poison) {
+    } else if caller.record.is_some_and(|id| poison.contains(&id)) {
         CallOutcome::Failed(POISON)
     } else if caller.record.is_some_and(is_failing)
         || caller.record_key.as_ref().is_some_and(is_failing_key)

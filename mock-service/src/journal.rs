@@ -10,7 +10,7 @@ use std::thread::{self, JoinHandle};
 
 use serde::{Deserialize, Serialize};
 
-use crate::api::{Dropped, RecordCalls};
+use crate::api::{Dropped, GroupCalls, RecordCalls};
 
 const CURRENT: &str = "ledger.jsonl";
 /// Release 0.1.0 may have left the older half of its history here.
@@ -25,20 +25,13 @@ pub(crate) enum Line {
         downtimes_ms: Vec<(i64, i64)>,
     },
     StoppedAtMs(i64),
-    Book(BookLine),
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct BookLine {
-    pub(crate) group: String,
-    pub(crate) topic: String,
-    pub(crate) calls: u64,
-    #[serde(default)]
-    pub(crate) accepted: u64,
-    #[serde(default)]
-    pub(crate) throttled: u64,
-    pub(crate) entry: Option<RecordCalls>,
-    pub(crate) dropped: Option<Dropped>,
+    /// A book's totals, with one entry or else with what the book has dropped.
+    Book {
+        #[serde(flatten)]
+        totals: GroupCalls,
+        entry: Option<RecordCalls>,
+        dropped: Option<Dropped>,
+    },
 }
 
 #[derive(Debug)]
@@ -89,17 +82,13 @@ impl Journal {
         let bytes = encode(line)?;
         self.file.write_all(&bytes)?;
         self.appended += 1;
-        match &mut self.snapshot {
-            Some((writer, meanwhile)) => {
-                meanwhile.extend(bytes);
-                if writer.is_finished() {
-                    self.finish_snapshot()
-                } else {
-                    Ok(())
-                }
+        if let Some((writer, meanwhile)) = &mut self.snapshot {
+            meanwhile.extend(bytes);
+            if writer.is_finished() {
+                self.finish_snapshot()?;
             }
-            None => Ok(()),
         }
+        Ok(())
     }
 
     /// Begins to replace the file with `lines`.

@@ -10,16 +10,13 @@ use crate::api::{
 use crate::book::Book;
 use crate::caller::Caller;
 use crate::decision::THROTTLED;
-use crate::journal::{BookLine, Journal, Line};
+use crate::journal::{Journal, Line};
 use crate::limits::{MAX_GROUPS, OverLimit};
 
 const PAGE_RECORDS: usize = 2000;
 const DOWNTIMES_KEPT: usize = 100;
 /// The journal gets a snapshot when it has grown by so many lines more than there are records.
 const SPARE_LINES: usize = 1000;
-
-/// A group and a topic.
-type BookName = (String, String);
 
 /// A call that has begun.
 #[derive(Debug, Clone, Copy)]
@@ -36,7 +33,8 @@ pub(crate) struct Ledger {
     downtimes_ms: Vec<(i64, i64)>,
     /// Everything of the summary but its groups.
     totals: LedgerSummary,
-    books: BTreeMap<BookName, Book>,
+    /// By group and topic.
+    books: BTreeMap<(String, String), Book>,
     journal: Option<Journal>,
     closed: bool,
 }
@@ -91,14 +89,21 @@ impl Ledger {
                 restarted_at_ms.or(Some(at_ms))
             }
             Line::StoppedAtMs(at_ms) => Some(at_ms),
-            Line::Book(line) => {
-                let book = self.books.entry((line.group, line.topic)).or_default();
-                (book.calls, book.accepted) = (line.calls, line.accepted);
-                book.throttled = line.throttled;
-                if let Some(dropped) = line.dropped {
+            Line::Book {
+                totals,
+                entry,
+                dropped,
+            } => {
+                let name = (totals.group.clone(), totals.topic.clone());
+                let book = self.books.entry(name).or_default();
+                book.totals = GroupCalls {
+                    in_flight: 0,
+                    ..totals
+                };
+                if let Some(dropped) = dropped {
                     book.dropped = dropped;
                 }
-                let entry = line.entry?;
+                let entry = entry?;
                 let at_ms = entry.changed_at_ms;
                 self.version = self.version.max(entry.version);
                 book.restore(entry);
@@ -113,11 +118,11 @@ impl Ledger {
             at_ms: self.totals.started_at_ms,
             downtimes_ms: self.downtimes_ms.clone(),
         }];
-        for (name, book) in &self.books {
-            lines.push(book_line(name, book, None));
+        for book in self.books.values() {
+            lines.push(book_line(book, None));
             lines.extend(
                 book.after(0)
-                    .map(|entry| book_line(name, book, Some(entry.clone()))),
+                    .map(|entry| book_line(book, Some(entry.clone()))),
             );
         }
         lines
@@ -139,12 +144,13 @@ impl Ledger {
             self.totals.last_bad_key.clone_from(&caller.bad_key);
         }
         self.version += 1;
-        let book = self.books.entry(name).or_default();
-        book.calls += 1;
-        book.in_flight += 1;
+        let book = self.books.entry(name.clone()).or_default();
+        (book.totals.group, book.totals.topic) = name;
+        book.totals.calls += 1;
+        book.totals.in_flight += 1;
         let attempt = match caller.record {
             Some(record) => book.begin(record, self.version, now_ms),
-            None => u32::try_from(book.calls).unwrap_or(u32::MAX),
+            None => u32::try_from(book.totals.calls).unwrap_or(u32::MAX),
         };
         book.trim(self.max_records);
         Ok(Ticket {
@@ -165,9 +171,9 @@ impl Ledger {
         let Some(book) = self.books.get_mut(&name).filter(|_| ticket.run == self.run) else {
             return;
         };
-        book.in_flight -= 1;
-        book.accepted += u64::from(outcome.is_accepted());
-        book.throttled += u64::from(outcome == CallOutcome::Failed(THROTTLED));
+        book.totals.in_flight -= 1;
+        book.totals.accepted += u64::from(outcome.is_accepted());
+        book.totals.throttled += u64::from(outcome == CallOutcome::Failed(THROTTLED));
         let Some(record) = caller.record else { return };
         self.version += 1;
         let call = Call {
@@ -178,7 +184,7 @@ impl Ledger {
         };
         let entry = book.finish(record, call).clone();
         book.trim(self.max_records);
-        let line = book_line(&name, book, Some(entry));
+        let line = book_line(book, Some(entry));
         self.write(|ledger, journal| {
             journal.append(&line)?;
             if journal.appended > ledger.books.values().map(Book::len).sum::<usize>() + SPARE_LINES
@@ -198,17 +204,8 @@ impl Ledger {
     }
 
     pub(crate) fn summary(&self) -> LedgerSummary {
-        let groups = self.books.iter().map(|((group, topic), book)| GroupCalls {
-            group: group.clone(),
-            topic: topic.clone(),
-            calls: book.calls,
-            accepted: book.accepted,
-            throttled: book.throttled,
-            in_flight: book.in_flight,
-            records: book.len(),
-        });
         LedgerSummary {
-            groups: groups.collect(),
+            groups: self.books.values().map(Book::summary).collect(),
             ..self.totals.clone()
         }
     }
@@ -224,7 +221,7 @@ impl Ledger {
             run: self.run,
             started_at_ms: self.totals.started_at_ms,
             downtimes_ms: self.downtimes_ms.clone(),
-            calls: book.calls,
+            calls: book.totals.calls,
             dropped: book.dropped.clone(),
             records: changed.by_ref().take(PAGE_RECORDS).cloned().collect(),
             more: changed.next().is_some(),
@@ -265,17 +262,12 @@ impl Ledger {
     }
 }
 
-/// The book's counts, with one entry or else with what the book has dropped.
-fn book_line((group, topic): &BookName, book: &Book, entry: Option<RecordCalls>) -> Line {
-    Line::Book(BookLine {
-        group: group.clone(),
-        topic: topic.clone(),
-        calls: book.calls,
-        accepted: book.accepted,
-        throttled: book.throttled,
+fn book_line(book: &Book, entry: Option<RecordCalls>) -> Line {
+    Line::Book {
+        totals: book.totals.clone(),
         dropped: entry.is_none().then(|| book.dropped.clone()),
         entry,
-    })
+    }
 }
 
 #[cfg(test)]

@@ -97,7 +97,8 @@ pub struct LedgerPage {
 }
 
 /// One line of the summary.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct GroupCalls {
     /// Empty for calls that named no group.
     pub group: String,
@@ -105,9 +106,7 @@ pub struct GroupCalls {
     pub topic: String,
     pub calls: u64,
     /// Of those, how many the service accepted, and how many it refused with 429.
-    #[serde(default)]
     pub accepted: u64,
-    #[serde(default)]
     pub throttled: u64,
     pub in_flight: u64,
     /// How many records the ledger holds now.
