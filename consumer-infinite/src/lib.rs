@@ -66,7 +66,8 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     let backoffs = Mutex::default();
     let log = ConsumerLog::new(&settings);
     let consumer: BaseConsumer<Context> = settings
-        .with_small_fetches()
+        // From the variables: bootstrap.servers, group.id, auto.offset.reset, max.poll.interval.ms.
+        .client_config()
         // Both are on by default: `poll` would store each offset before its record is worked on,
         // and a timer would commit it. This loop does both itself.
         .set("enable.auto.offset.store", "false")
@@ -74,6 +75,7 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
         .create_with_context(Context { log, backoffs })
         .context(kafka::BAD_CONFIG)?;
     consumer.subscribe(&[&settings.topic.name])?;
+    // Closing is rdkafka's drop: it revokes the partitions and leaves the group.
     kafka::run_then_close(consumer, |consumer| {
         consume(consumer, scope, &settings, &service, shutdown)
     })

@@ -133,17 +133,16 @@ pub fn main() -> ExitCode {
 fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     let env = &env.or("KAFKA_GROUP_ID", default_group(env)?);
     let lesson = Lesson::read(env)?;
-    let (settings, path) = (
-        &lesson.settings,
-        &lesson.variables.kafka_offset_store_path.0,
-    );
+    let settings = &lesson.settings;
+    let path = &lesson.variables.kafka_offset_store_path.0;
     let service = Service::new(env, shutdown)?;
     settings.block_until_stack_is_up(&service, shutdown)?;
     if shutdown.is_cancelled() {
         return Ok(());
     }
 
-    let mut config = settings.with_small_fetches();
+    // bootstrap.servers, group.id and so on from the variables, and the properties of the mode.
+    let mut config = settings.client_config();
     let uses_files = lesson.variables.offset_mode.0 == Mode::File;
     if uses_files {
         // The prefix picks the legacy consumer's properties over the group consumer's of the same name.

@@ -9,21 +9,22 @@
 //! - **What to change:** `KAFKA_MAX_POLL_INTERVAL_MS=90000` or `KAFKA_NUMBER_RETRY=13` ends the
 //!   evictions, and then every record is lost instead. The cure is in `consumer-infinite`.
 
-use std::collections::BTreeMap;
+mod round_log;
+
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use common::Shutdown;
 use common::kafka::{
-    self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, log_poll_budget, offset_list, partitions_of,
+    self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, log_poll_budget, partitions_of,
 };
 use common::service::{self, Service};
 use common::settings::{Defaults, Env};
 use common::time::{Timer, sleep};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
 use rdkafka::message::{Message, OwnedMessage};
-use tracing::warn;
+use round_log::RoundLog;
 
 pub const DEFAULTS: Defaults = &[
     kafka::DEFAULTS,
@@ -51,13 +52,14 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     log_poll_budget(&settings, &service);
     settings.block_until_stack_is_up(&service, shutdown)?;
 
-    // For the log alone: the record that each partition was last on.
-    let mut tried = BTreeMap::new();
-    for round in (1..).take_while(|_| !shutdown.is_cancelled()) {
+    let mut rounds = RoundLog::default();
+    while !shutdown.is_cancelled() {
         // All that a new consumer knows is the group's commit, and that has not moved.
         let log = ConsumerLog::new(&settings);
         let consumer: BaseConsumer<Context> = settings
-            .with_small_fetches()
+            // From the variables: bootstrap.servers, group.id, auto.offset.reset, and the limit that
+            // this lesson breaks, max.poll.interval.ms. session.timeout.ms must not be longer than that.
+            .client_config()
             // Both are on by default: `poll` would store each offset before its record is worked on,
             // and a timer would commit it. This loop does both itself.
             .set("enable.auto.offset.store", "false")
@@ -65,9 +67,11 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
             .create_with_context(Context { log })
             .context(kafka::BAD_CONFIG)?;
         consumer.subscribe(&[&settings.topic.name])?;
+        // Closing is rdkafka's drop: it revokes the partitions and leaves the group.
         kafka::run_then_close(consumer, |consumer| {
-            consume_until_evicted(consumer, &settings, &service, shutdown, round, &mut tried)
+            consume_until_evicted(consumer, &settings, &service, shutdown, &mut rounds)
         })?;
+        rounds.consumer_closed();
     }
     Ok(())
 }
@@ -77,61 +81,42 @@ fn consume_until_evicted(
     settings: &ConsumerSettings,
     service: &Service,
     shutdown: &Shutdown,
-    round: u64,
-    tried: &mut BTreeMap<i32, i64>,
+    rounds: &mut RoundLog,
 ) -> Result<()> {
     let log = &consumer.context().log;
     let mut commit_timer = Timer::every(settings.commit_interval);
-    let mut is_new = round > 1;
     'polling: while !shutdown.is_cancelled() {
         let records = poll_up_to(consumer, settings.max_poll_records)?;
-        if let Some(first) = records.first() {
-            let (partition, offset) = (first.partition(), first.offset());
-            let is_same = tried.insert(partition, offset) == Some(offset);
-            match (std::mem::take(&mut is_new), is_same) {
-                (true, true) => warn!(
-                    event = "same_record",
-                    partition, offset, round, "new consumer, same record"
-                ),
-                (true, false) => warn!(
-                    event = "new_consumer",
-                    partition, offset, round, "new consumer, back at the group's commit"
-                ),
-                (false, _) => {}
-            }
-        }
-        let mut next_offsets = BTreeMap::new();
-        for record in records {
+        rounds.polled(&records);
+        for record in &records {
             // No poll in here. Heartbeats go on in the background, but they only show that the
             // process lives. That it makes progress is shown by polling.
             for attempt in 1.. {
                 if shutdown.is_cancelled() {
                     break 'polling;
                 }
-                match service.call(&record) {
-                    Ok(()) => log.delivered(&record, attempt),
+                match service.call(record) {
+                    Ok(()) => log.delivered(record, attempt),
                     // Not stored, so the next start reads it again.
                     Err(_) if shutdown.is_cancelled() => break 'polling,
                     Err(error) if settings.retries.are_left_after(attempt) => {
-                        log.failed(&record, attempt, &error, "retrying", Some(log.since_poll()));
+                        log.failed(record, attempt, &error, "retrying", Some(log.since_poll()));
                         sleep(settings.retry_backoff, shutdown);
                         continue;
                     }
-                    Err(error) => log.skipped(&record, attempt, &error, consumer.assignment_lost()),
+                    Err(error) => log.skipped(record, attempt, &error, consumer.assignment_lost()),
                 }
                 break;
             }
-            // A commit names the next record to read. `store_offset` adds that 1; `commit` does not.
+            // A commit names the next record to read, so `store_offset` adds 1 to what it is given.
             consumer.store_offset(record.topic(), record.partition(), record.offset())?;
-            next_offsets.insert(record.partition(), record.offset() + 1);
         }
         // librdkafka has left the group, from a thread of its own. This commit comes too late.
-        if consumer.assignment_lost() && !next_offsets.is_empty() {
+        if consumer.assignment_lost() && !records.is_empty() {
             // Explicit offsets reach the broker, which refuses a member that it no longer knows.
             // Under group.protocol=consumer it would take them, so there librdkafka must refuse.
-            let offsets = offset_list(&settings.topic.name, next_offsets)?;
             let result = match kafka::uses_consumer_protocol(&settings.config) {
-                false => consumer.commit(&offsets, CommitMode::Sync),
+                false => consumer.commit(&consumer.position()?, CommitMode::Sync),
                 true => consumer.commit_consumer_state(CommitMode::Sync),
             };
             let is_refused = result.is_err();

@@ -97,19 +97,19 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     let batches = Batches::new(env)?;
     settings.block_until_stack_is_up(&service, shutdown)?;
 
-    let (epochs, assignments) = Default::default();
-    let log = ConsumerLog::new(&settings);
+    let context = Context {
+        log: ConsumerLog::new(&settings),
+        epochs: Mutex::default(),
+        assignments: AtomicU64::new(0),
+    };
     let consumer: BaseConsumer<Context> = settings
-        .with_small_fetches()
+        // From the variables: bootstrap.servers, group.id, auto.offset.reset, max.poll.interval.ms.
+        .client_config()
         // Both are on by default: `poll` would store each offset before its record is worked on,
         // and a timer would commit it. This loop does both itself.
         .set("enable.auto.offset.store", "false")
         .set("enable.auto.commit", "false")
-        .create_with_context(Context {
-            log,
-            epochs,
-            assignments,
-        })
+        .create_with_context(context)
         .context(kafka::BAD_CONFIG)?;
     consumer.subscribe(&[&settings.topic.name])?;
     let worker = Arc::new(Worker {
@@ -118,6 +118,7 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
         service,
         shutdown: shutdown.clone(),
     });
+    // Closing is rdkafka's drop: it revokes the partitions and leaves the group.
     kafka::run_then_close(consumer, |consumer| {
         consume(consumer, guard, batches, &worker)
     })
@@ -308,13 +309,13 @@ impl ConsumerContext for Context {
                 }
                 // A pause outlives the revoke, and would silence the partition when it comes back.
                 _ = consumer.resume(list);
+                // Without this commit the next owner repeats the work since the last one. But a lost
+                // partition may have its next owner already, whose work a commit could undo.
+                if !consumer.assignment_lost() {
+                    commit(consumer);
+                }
             }
             Rebalance::Error(_) => {}
-        }
-        // Without this commit the next owner repeats the work since the last one. But a lost
-        // partition may have its next owner already, whose work a commit could undo.
-        if matches!(rebalance, Rebalance::Revoke(_)) && !consumer.assignment_lost() {
-            commit(consumer);
         }
         self.log.rebalance(consumer, rebalance);
     }

@@ -113,19 +113,17 @@ impl ConsumerSettings {
     pub fn read_with_any_offset_handling(env: &Env) -> Result<Self, BadSetting> {
         let variables: Variables = env.read()?;
         let max_poll_interval = variables.kafka_max_poll_interval_ms.0;
+        let max_poll_ms = max_poll_interval.as_millis();
         let mut config = client_config(env)?;
         config.set("group.id", variables.kafka_group_id.0);
-        config.set(
-            "max.poll.interval.ms",
-            max_poll_interval.as_millis().to_string(),
-        );
+        config.set("max.poll.interval.ms", max_poll_ms.to_string());
         let reset = match variables.kafka_reset_strategy.0 {
             ResetStrategy::Earliest => "earliest",
             ResetStrategy::Latest => "latest",
             ResetStrategy::Error => "error",
         };
         set_default(&mut config, "auto.offset.reset", reset);
-        fit_session(env, &mut config, max_poll_interval)?;
+        fit_session(env, &mut config, max_poll_ms)?;
         Ok(Self {
             config,
             topic: Topic::read(env)?,
@@ -174,8 +172,8 @@ impl ConsumerSettings {
         tokio::runtime::Handle::current().block_on(self.wait_for_stack(service, shutdown))
     }
 
-    /// `config` with small, quick fetches: a stuck lesson would otherwise prefetch 64 MB.
-    pub fn with_small_fetches(&self) -> ClientConfig {
+    /// `config` for a lesson, with small, quick fetches: a stuck one would otherwise prefetch 64 MB.
+    pub fn client_config(&self) -> ClientConfig {
         let mut config = self.config.clone();
         for (property, value) in [
             ("queued.min.messages", self.max_poll_records.max(1000)),
@@ -239,11 +237,7 @@ pub fn uses_consumer_protocol(config: &ClientConfig) -> bool {
 }
 
 /// librdkafka refuses a session that is longer than the poll interval, so an unset one follows it down.
-fn fit_session(
-    env: &Env,
-    config: &mut ClientConfig,
-    max_poll_interval: Duration,
-) -> Result<(), BadSetting> {
+fn fit_session(env: &Env, config: &mut ClientConfig, max_poll_ms: u128) -> Result<(), BadSetting> {
     if uses_consumer_protocol(config) {
         for property in [
             "session.timeout.ms",
@@ -261,7 +255,6 @@ fn fit_session(
         }
         return Ok(());
     }
-    let max_poll_ms = max_poll_interval.as_millis();
     let chosen = config
         .get("session.timeout.ms")
         .and_then(|value| value.parse().ok())
@@ -274,11 +267,8 @@ fn fit_session(
     }
     let session_ms = chosen.min(max_poll_ms);
     config.set("session.timeout.ms", session_ms.to_string());
-    set_default(
-        config,
-        "heartbeat.interval.ms",
-        (session_ms / 3).clamp(1, 3000),
-    );
+    let heartbeat_ms = (session_ms / 3).clamp(1, 3000);
+    set_default(config, "heartbeat.interval.ms", heartbeat_ms);
     Ok(())
 }
 

@@ -83,10 +83,8 @@ impl Topic {
     }
 
     async fn wait_or_create(&self, config: &ClientConfig, delay: Duration) -> Result<()> {
-        let (name, servers) = (
-            &self.name,
-            config.get("bootstrap.servers").unwrap_or_default(),
-        );
+        let name = &self.name;
+        let servers = config.get("bootstrap.servers").unwrap_or_default();
         let mut probe = new_probe(config, false)?;
         let mut broker_reminder = Timer::for_waiting();
         // When the topic was first missed, and the reminder that runs from then.

@@ -3,6 +3,7 @@
 //! Each type reads a variable's text, and also a number or boolean from TOML or JSON.
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 use std::time::Duration;
@@ -250,20 +251,12 @@ pub struct Scalar(pub String);
 
 impl<'de> Deserialize<'de> for Scalar {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer
-            .deserialize_any(Parsed::<String>::default())
-            .map(Self)
+        deserializer.deserialize_any(Parsed(PhantomData)).map(Self)
     }
 }
 
 /// Parses inside the visitor, so that a format with positions can point at the value.
-pub struct Parsed<T>(std::marker::PhantomData<T>);
-
-impl<T> Default for Parsed<T> {
-    fn default() -> Self {
-        Self(std::marker::PhantomData)
-    }
-}
+pub struct Parsed<T>(pub PhantomData<T>);
 
 impl<T: FromStr<Err: fmt::Display>> de::Visitor<'_> for Parsed<T> {
     type Value = T;
@@ -300,7 +293,7 @@ macro_rules! deserialize_from_str {
     ($([$($generics:tt)*] $type:ty),+ $(,)?) => {$(
         impl<'de, $($generics)*> serde::Deserialize<'de> for $type {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                deserializer.deserialize_any($crate::settings::Parsed::default())
+                deserializer.deserialize_any($crate::settings::Parsed(std::marker::PhantomData))
             }
         }
     )+};
