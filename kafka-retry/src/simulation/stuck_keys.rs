@@ -159,6 +159,24 @@ fn a_key_whose_records_are_given_up_one_by_one_does_not_hold_the_buffer() {
 }
 
 #[test]
+fn a_key_that_recovers_in_the_middle_of_anothers_scan_starts_from_its_own_first_record() {
+    simulate(async {
+        let began = tokio::time::Instant::now();
+        let answer = move |record: &Record| match record.key() {
+            Some(b"stuck0") if began.elapsed() < secs(20) => Err("500".into()),
+            Some(b"stuck1") if began.elapsed() < ms(20_500) => Err("500".into()),
+            _ => Ok(()),
+        };
+        let builder = builder().max_buffered_records(400).backoff(ms(50), ms(50));
+        let mut world = World::new(builder, 1, 0, service(ms(0), answer));
+        world.broker.lock().0.fetch_bytes = 400;
+        produce(&world, 2, RECORDS);
+        world.join([0]);
+        world.expect_no_lag(secs(40)).await;
+    });
+}
+
+#[test]
 fn a_slow_key_that_holds_the_buffer_is_named() {
     let (events, _guard) = Events::capture();
     simulate(async {
