@@ -121,11 +121,16 @@ impl Entry {
         self.key_len.is_some()
     }
 
+    #[inline]
     pub(crate) fn load(&self) -> Load {
-        Self::load_of(std::slice::from_ref(self))
+        Load {
+            records: 1,
+            bytes: self.size as usize,
+        }
     }
 
     /// For entries that are neighbours.
+    #[inline]
     pub(crate) fn load_of(entries: &[Self]) -> Load {
         let ends = entries.first().zip(entries.last());
         Load {
@@ -179,6 +184,7 @@ impl RecordsBuilder {
     }
 
     /// Whether one more record, of this size, keeps the block small.
+    #[inline]
     pub(crate) fn has_room_for(&self, size: usize) -> bool {
         self.entries.len() < MAX_BLOCK.records && self.bytes.len() + size < MAX_BLOCK.bytes
     }

@@ -45,6 +45,7 @@ impl Breaker {
         self.open.as_ref().map(|open| open.next_probe)
     }
 
+    #[inline]
     pub(super) fn succeeded(&mut self, was_retry: bool, now: Instant) {
         if self.failures_in_a_row > 0 {
             self.failures_in_a_row = 0;

@@ -19,6 +19,7 @@ const HIGH: f64 = 0.5;
 /// For an idle worker's sake it is worth fetching into less room than from `LOW` on.
 const NEARLY_HIGH: f64 = 0.4;
 const COMMON: f64 = 0.75;
+const FEW_PARTITIONS: usize = 8;
 const SWEEP_EVERY: f64 = 0.125;
 /// A partition that holds nothing may take one record beyond the limit, or it would never move.
 /// Many partitions with large records must not add up without bound, though.
@@ -99,6 +100,14 @@ impl Engine {
         self.share(self.partitions[id].load) >= self.reserved() / 2.0
     }
 
+    /// Whether the partition is about to run dry while others fill the buffer. Among many partitions
+    /// that is how they take turns, but each of a few has workers that would stand idle.
+    pub(crate) fn is_running_low(&self, id: PartitionId) -> bool {
+        let partitions = self.partitions.len();
+        partitions <= FEW_PARTITIONS
+            && self.share(self.partitions[id].load) <= LOW / partitions as f64
+    }
+
     /// Whether the partition has nothing to start, and room for more although the buffer is not low.
     pub(crate) fn is_starved(&self, id: PartitionId, expected: Load) -> bool {
         let total = self.share_with(self.load, expected);
@@ -156,6 +165,7 @@ impl Engine {
         waiting.chain(handed_out).min_by_key(age)
     }
 
+    #[inline]
     pub(super) fn remove_job(&mut self, id: JobId) -> Job {
         self.count_as_ordinary(id);
         let job = self.jobs.remove(id);
@@ -164,6 +174,7 @@ impl Engine {
         job
     }
 
+    #[inline]
     pub(super) fn unload(&mut self, id: PartitionId, record: &Record) {
         self.load -= record.entry().load();
         self.partitions[id].load -= record.entry().load();

@@ -57,6 +57,8 @@ struct Partition {
     left_in_log: HashMap<u64, LeftInLog>,
     /// Untried jobs whose turn in their lane has come.
     ready: VecDeque<JobId>,
+    /// How many fetched records it may look at in one turn, for one that can start.
+    search_depth: usize,
     load: Load,
     /// The part of `load` that was read a second time.
     reread: Load,
@@ -258,6 +260,7 @@ impl Engine {
             lanes: HashMap::default(),
             left_in_log: HashMap::default(),
             ready: VecDeque::new(),
+            search_depth: 1,
             load: Load::default(),
             reread: Load::default(),
             active: Active::default(),
@@ -338,12 +341,14 @@ impl Engine {
         std::mem::take(&mut self.tally)
     }
 
+    #[inline]
     fn enter_rotation(&mut self, id: PartitionId) {
         if !std::mem::replace(&mut self.partitions[id].in_rotation, true) {
             self.rotation.push_back(id);
         }
     }
 
+    #[inline]
     fn lane_of(&self, record: &Record) -> Option<u64> {
         match self.policy.ordering {
             Ordering::Key => record.entry().has_key().then(|| record.entry().key_hash),
@@ -360,6 +365,7 @@ impl Engine {
 
 impl Ticket {
     /// The fence between assignments: the job of a released partition may have left its id to another.
+    #[inline]
     fn is_valid(self, jobs: &Slab<Job>) -> bool {
         jobs.get(self.job)
             .is_some_and(|job| job.serial == self.serial)

@@ -140,6 +140,10 @@ impl Engine {
 
     /// Tells the breaker and the pace what the call shows of the service.
     fn judge_service(&mut self, call: &Call, results: &[AttemptResult], now: Instant) {
+        if let [Ok(())] = results {
+            self.pace.accepted(now);
+            return self.succeeded(call, now);
+        }
         let failure = |index: usize, is_meant: fn(FailureKind) -> bool| {
             let ticket = call.tickets[index];
             let is_meant = results[index]

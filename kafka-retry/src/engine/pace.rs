@@ -73,6 +73,7 @@ impl Pace {
         self.throttle.as_ref().map(|throttle| throttle.rate)
     }
 
+    #[inline]
     pub(super) fn called(&mut self, now: Instant) {
         let rates = self.limit.into_iter().chain(self.throttled_rate());
         self.next_call = rates.reduce(f64::min).map(|rate| {
@@ -83,6 +84,7 @@ impl Pace {
     }
 
     /// Notes any answer but a refusal.
+    #[inline]
     pub(super) fn accepted(&mut self, now: Instant) {
         self.window(now).accepted += 1;
         if let Some(throttle) = &mut self.throttle {
@@ -125,6 +127,7 @@ impl Pace {
         }
     }
 
+    #[inline]
     fn window(&mut self, now: Instant) -> &mut Window {
         if let Some(ended) = self.window.take_if(|window| now >= window.start + WINDOW) {
             self.end_window(ended, now);

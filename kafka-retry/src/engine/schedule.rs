@@ -36,6 +36,13 @@ pub(crate) struct DeadLetterWrite {
     pub(crate) reason: Arc<Reason>,
 }
 
+/// What a search among a partition's fetched records has found.
+enum Admitted {
+    Job(JobId),
+    NotYet,
+    Nothing,
+}
+
 impl Engine {
     /// Adds to `work` all that may start now.
     pub(crate) fn start(&mut self, now: Instant, work: &mut Work) {
@@ -215,24 +222,36 @@ impl Engine {
     fn next_untried(&mut self) -> Option<JobId> {
         loop {
             let id = self.rotation.pop_front()?;
-            if !self.partitions[id].draining
-                && let Some(job) = self.partitions[id]
-                    .ready
-                    .pop_front()
-                    .or_else(|| self.admit(id))
-            {
-                self.rotation.push_back(id);
-                return Some(job);
+            let partition = &mut self.partitions[id];
+            let admitted = match partition.ready.pop_front() {
+                _ if partition.draining => Admitted::Nothing,
+                Some(job) => Admitted::Job(job),
+                None => self.admit(id),
+            };
+            let partition = &mut self.partitions[id];
+            match admitted {
+                Admitted::Nothing => partition.in_rotation = false,
+                // Records are cheaper to keep in their blocks than in lanes, so a partition whose
+                // keys are busy is searched only as far as others leave workers free.
+                Admitted::NotYet => {
+                    partition.search_depth = partition.search_depth.saturating_mul(2);
+                    self.rotation.push_back(id);
+                }
+                Admitted::Job(job) => {
+                    partition.search_depth = 1;
+                    self.rotation.push_back(id);
+                    return Some(job);
+                }
             }
-            self.partitions[id].in_rotation = false;
         }
     }
 
     /// Looks through all that is buffered: behind a run of bad records, healthy ones may wait.
     fn next_probe(&mut self, probe: Probe) -> Option<JobId> {
         for id in std::mem::take(&mut self.rotation) {
+            self.partitions[id].search_depth = usize::MAX;
             while !self.partitions[id].draining
-                && let Some(job) = self.admit(id)
+                && let Admitted::Job(job) = self.admit(id)
             {
                 self.partitions[id].ready.push_back(job);
             }
@@ -254,31 +273,33 @@ impl Engine {
     }
 
     /// Takes records from the tracker until one may start. Those before it queue in their lanes.
-    fn admit(&mut self, id: PartitionId) -> Option<JobId> {
-        loop {
+    fn admit(&mut self, id: PartitionId) -> Admitted {
+        for _ in 0..self.partitions[id].search_depth {
             let partition = &mut self.partitions[id];
             if self.policy.ordering == Ordering::Partition
                 && let Some(last) = partition.lanes.get(&0)
                 && self.jobs[*last].activity != Activity::Gathered
             {
-                return None;
+                return Admitted::Nothing;
             }
-            match partition.tracker.next()? {
-                Next::Finished(record) => {
+            match partition.tracker.next() {
+                None => return Admitted::Nothing,
+                Some(Next::Finished(record)) => {
                     self.tally.skipped += 1;
                     self.unload(id, &record);
                 }
-                Next::Unfinished(record) if partition.leaves_in_log(record.entry()) => {
+                Some(Next::Unfinished(record)) if partition.leaves_in_log(record.entry()) => {
                     self.unload(id, &record);
                 }
-                Next::Unfinished(record) => {
+                Some(Next::Unfinished(record)) => {
                     let (job, previous) = self.join_lane(id, record);
                     if previous.is_none_or(|job| self.jobs[job].activity == Activity::Gathered) {
-                        return Some(job);
+                        return Admitted::Job(job);
                     }
                 }
             }
         }
+        Admitted::NotYet
     }
 
     /// Makes a record the last job of its lane. Returns that job, and the one before it.

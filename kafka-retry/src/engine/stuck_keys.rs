@@ -33,10 +33,12 @@ pub(super) struct LeftInLog {
 }
 
 impl Partition {
+    #[inline]
     pub(super) fn leaves_in_log(&self, entry: &Entry) -> bool {
         entry.has_key() && self.left_in_log.contains_key(&entry.key_hash)
     }
 
+    #[inline]
     pub(super) fn note_progress(&mut self, finished: &Entry) {
         if !self.left_in_log.is_empty()
             && finished.has_key()
@@ -229,6 +231,7 @@ impl Engine {
     }
 
     /// A record that fails must not keep the others that are read again from their room.
+    #[inline]
     pub(super) fn count_as_ordinary(&mut self, id: JobId) {
         let job = &mut self.jobs[id];
         if std::mem::take(&mut job.is_reread) {

@@ -64,11 +64,13 @@ impl Tracker {
         self.position = self.position.max(Some(position));
     }
 
+    #[inline]
     pub(super) fn peek(&self) -> Option<Record> {
         let block = self.fetched.front()?;
         Some(Record::in_block(Arc::clone(block), self.cursor))
     }
 
+    #[inline]
     pub(super) fn next(&mut self) -> Option<Next> {
         let record = self.peek()?;
         self.cursor += 1;

@@ -32,6 +32,7 @@ impl<C: Client> Poller<'_, C> {
             takes_records = !self.puts_off_fetch(prefetched);
         }
         if takes_records {
+            self.last_taken = self.round;
             client.fetch(wait, |fetch| self.take_in(fetch)).await;
         }
         self.pause(ends_turns && takes_records);

@@ -78,6 +78,8 @@ pub(crate) struct Poller<'a, C: Client> {
     paused: VecDeque<TopicPartition>,
     /// Counts the fetches.
     round: u64,
+    /// The last round whose fetch was not put off.
+    last_taken: u64,
     /// How often a fetch was put off since the last pause.
     put_off: u32,
     last_assigned: Instant,
@@ -103,6 +105,7 @@ impl<'a, C: Client> Poller<'a, C> {
             assigned: BTreeMap::new(),
             paused: VecDeque::new(),
             round: 0,
+            last_taken: 0,
             put_off: 0,
             last_assigned: now,
             last_resumed: now,

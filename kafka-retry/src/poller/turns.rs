@@ -12,9 +12,10 @@ use super::{Assigned, Flow, Poller};
 use crate::client::{Client, Position, TopicPartition};
 use crate::policy::{FETCHES_PER_BUFFER, Load};
 
-/// How often fetching may be put off between two pauses. Fast workers make room sooner than a
-/// pause would, but meanwhile the client favours its first partitions.
-const MAX_PUT_OFF: u32 = 10;
+/// How often fetching may be put off in a row, and between two pauses. Fast workers make room
+/// sooner than a pause would, but meanwhile the client favours its first partitions.
+const MAX_PUT_OFF_IN_A_ROW: u64 = 3;
+const MAX_PUT_OFF: u32 = 50;
 /// By then every new partition gets a first turn, even if most of what it fetches does not fit.
 const FIRST_TURN_WITHIN: Duration = Duration::from_secs(20);
 /// After so long, no room is kept for a resumed partition: it may have no more records.
@@ -58,7 +59,8 @@ impl<C: Client> Poller<'_, C> {
         let would_overflow = unserved.count() as f64 * turns.fold(0.0, f64::max) > 0.25;
         let is_first_round = would_overflow && self.last_assigned.elapsed() < FIRST_TURN_WITHIN;
         self.put_off += 1;
-        is_first_round || self.put_off <= MAX_PUT_OFF
+        is_first_round
+            || (self.put_off <= MAX_PUT_OFF && self.round - self.last_taken <= MAX_PUT_OFF_IN_A_ROW)
     }
 
     /// Pauses the partitions that overflowed, and with `ends_turns` those that have had theirs.
@@ -69,7 +71,8 @@ impl<C: Client> Poller<'_, C> {
             let has_had_turn = ends_turns
                 && assigned.flow == Flow::Fetching
                 && assigned.resumed_at.is_none()
-                && engine.exceeds_reserve(assigned.id);
+                && engine.exceeds_reserve(assigned.id)
+                && !engine.is_running_low(assigned.id);
             if has_had_turn || assigned.flow == Flow::Overflowed {
                 assigned.flow = Flow::Paused;
                 paused.push(key.clone());
@@ -152,19 +155,14 @@ impl<C: Client> Poller<'_, C> {
         let engine = self.shared.engine();
         let is_low = engine.is_buffer_low(expected);
         let has_idle_workers = !engine.is_saturated() || engine.is_breaker_open();
-        if !is_low && !has_idle_workers && now - self.last_resumed < LONGEST_STANDSTILL {
-            return next;
-        }
+        let is_overdue = now - self.last_resumed >= LONGEST_STANDSTILL;
         for key in &self.paused {
             let assigned = &self.assigned[key];
-            let has_turn = match is_low {
-                true => engine.has_common_room(expected),
+            let has_turn = ((is_low || engine.is_running_low(assigned.id)) && engine.has_common_room(expected))
                 // Records that are stuck may hold the common room for good.
-                false => {
-                    (has_idle_workers || next.is_empty())
-                        && engine.is_starved(assigned.id, expected)
-                }
-            };
+                || (!is_low
+                    && (has_idle_workers || (is_overdue && next.is_empty()))
+                    && engine.is_starved(assigned.id, expected));
             if has_turn {
                 expected += assigned.turn_size();
                 next.push(key.clone());

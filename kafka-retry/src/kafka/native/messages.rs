@@ -118,6 +118,7 @@ impl<'a> From<&'a BorrowedMessage<'_>> for Polled<'a> {
 impl Polled<'_> {
     /// # Safety
     /// The message lives for as long as the result does.
+    #[inline]
     unsafe fn new(raw: *const sys::rd_kafka_message_t) -> Self {
         let message = Message {
             raw,
@@ -155,16 +156,19 @@ impl<'a> Message<'a> {
     }
 
     /// Without the headers.
+    #[inline]
     pub(crate) fn size(self) -> usize {
         self.fields().key_len + self.fields().len
     }
 
     /// Whether this is a later record of the same partition.
+    #[inline]
     pub(crate) fn follows(self, other: Self) -> bool {
         let (this, other) = (self.fields(), other.fields());
         (this.rkt, this.partition) == (other.rkt, other.partition) && this.offset > other.offset
     }
 
+    #[inline]
     pub(crate) fn record(self) -> Fetched<'a> {
         use sys::rd_kafka_timestamp_type_t as Kind;
         let mut kind = Kind::RD_KAFKA_TIMESTAMP_NOT_AVAILABLE;

@@ -18,6 +18,7 @@ pub(super) use self::requests::Requests;
 use crate::block::RawHeader;
 use crate::client::{ClientResult, TopicPartition};
 
+#[inline]
 fn check(code: RDKafkaRespErr) -> ClientResult<()> {
     match code {
         RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR => Ok(()),
