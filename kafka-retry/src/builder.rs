@@ -62,7 +62,8 @@ impl Builder {
     /// Gives a record up at its first failed attempt after it has reached this age, by its
     /// timestamp. Unlike the count of attempts, that survives a restart. The default is no limit.
     ///
-    /// Age alone gives up nothing: an old backlog is still tried, and an outage is waited out.
+    /// Age alone gives up nothing: an old backlog is still tried, and a service that is
+    /// [unavailable](Failure::unavailable) or [throttling](Failure::throttled) is waited for.
     pub fn max_age(mut self, age: impl Into<Option<Duration>>) -> Self {
         self.settings.policy.max_age = age.into();
         self

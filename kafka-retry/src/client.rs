@@ -76,6 +76,8 @@ pub(crate) trait Client: Fetcher {
 
     fn next_rebalance(&self) -> Option<Rebalance>;
     fn acknowledge(&self, rebalance: &Rebalance) -> Result<(), String>;
+    /// With `group.protocol=consumer`, a member that gets no partition sees no rebalance.
+    fn has_generation(&self) -> bool;
     fn is_assignment_lost(&self) -> bool;
     fn fatal_error(&self) -> Option<(RDKafkaErrorCode, String)>;
 

@@ -120,7 +120,7 @@ impl Record {
 
     /// Which attempt this is, from 1.
     ///
-    /// The number stands still over calls that spend no attempt, as in an outage, and starts again
+    /// The number stands still over calls that spend no attempt of a limit, and starts again
     /// when the partition is assigned anew.
     #[inline]
     pub fn attempt(&self) -> u32 {

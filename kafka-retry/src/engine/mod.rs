@@ -120,10 +120,8 @@ struct Trouble {
     since: Instant,
     /// What its backoff grows with.
     failures: u32,
-    /// The engine's count of successes at its first failure, and at its last.
-    successes_before: (u64, u64),
-    /// How often it was throttled although other calls had succeeded in between.
-    lone_refusals: u32,
+    /// The engine's count of successes at its first failure.
+    successes_before: u64,
     /// Whether another call succeeded soon after it last found the service unavailable.
     failed_alone: bool,
     /// Halved whenever a batch with this record fails as a whole.

@@ -141,7 +141,7 @@ impl Engine {
     /// Tells the breaker and the pace what the call shows of the service.
     fn judge_service(&mut self, call: &Call, results: &[AttemptResult], now: Instant) {
         if let [Ok(())] = results {
-            self.pace.accepted(now);
+            self.pace.accepted(call.is_retry, now);
             return self.succeeded(call, now);
         }
         let failure = |index: usize, is_meant: fn(FailureKind) -> bool| {
@@ -153,12 +153,11 @@ impl Engine {
         };
         let first = |is_meant| (0..results.len()).find_map(|index| failure(index, is_meant));
 
+        let refused =
+            first(|kind| kind == FailureKind::Throttled).map(|job| job.record.entry().key_hash);
         // A record that keeps failing while others get through says nothing of the service.
-        let refused = first(|kind| kind == FailureKind::Throttled)
-            .filter(|job| job.trouble.as_ref().is_none_or(|it| it.lone_refusals < 2))
-            .map(|job| job.record.entry().key_hash);
         let many = u64::from(self.policy.failures_to_open);
-        let is_known_bad = |trouble: &Trouble| self.successes - trouble.successes_before.0 >= many;
+        let is_known_bad = |trouble: &Trouble| self.successes - trouble.successes_before >= many;
         let failed = first(FailureKind::may_be_an_outage)
             .filter(|job| !job.trouble.as_deref().is_some_and(is_known_bad))
             .map(|job| job.record.entry().key_hash);
@@ -174,8 +173,8 @@ impl Engine {
             return;
         }
         match refused {
-            Some(key) => self.pace.refused(key, call.started, now),
-            None => self.pace.accepted(now),
+            Some(key) => self.pace.refused(key, call.is_retry, call.started, now),
+            None => self.pace.accepted(call.is_retry, now),
         }
         if results.iter().any(Result::is_ok) {
             self.succeeded(call, now);
@@ -203,8 +202,7 @@ impl Engine {
             Box::new(Trouble {
                 since: now,
                 failures: 0,
-                successes_before: (self.successes, self.successes),
-                lone_refusals: 0,
+                successes_before: self.successes,
                 failed_alone: false,
                 max_batch_size: usize::MAX,
                 reason: None,
@@ -230,12 +228,10 @@ impl Engine {
             return None;
         }
         self.count_as_ordinary(id);
-        let (record, successes) = (self.jobs[id].record.clone(), self.successes);
+        let record = self.jobs[id].record.clone();
         let is_telling = !may_be_innocent && !call.is_probe && !self.breaker.is_open();
         let trouble = self.trouble(id, now);
         let failed_alone = std::mem::take(&mut trouble.failed_alone);
-        let is_lone = std::mem::replace(&mut trouble.successes_before.1, successes) < successes;
-        trouble.lone_refusals += u32::from(is_lone && failed.kind == FailureKind::Throttled);
         // Neither an outage nor the search for a batch's bad record is a reason to back off further.
         trouble.failures = trouble.failures.saturating_add(u32::from(is_telling));
         let failures = trouble.failures;

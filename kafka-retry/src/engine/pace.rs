@@ -2,7 +2,7 @@
 //!
 //! That rate is the most that the service accepted in one of the last seconds, and now and then
 //! a higher one is tried. Cutting it at each refusal would drive it to zero on a service that
-//! refuses some share of its calls at any rate.
+//! sheds some share of its calls at any rate.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -12,25 +12,38 @@ use tokio::time::Instant;
 const WINDOW: Duration = Duration::from_secs(1);
 /// How many windows the rate is taken from. Once in as many, a higher one is tried.
 const WINDOWS: usize = 6;
-const TRIAL_FACTOR: f64 = 1.3;
-/// A trial has succeeded if so much more was accepted.
+const HIGHER: f64 = 1.3;
+/// The higher rate has worked if so much more was accepted.
 const GROWTH: f64 = 1.07;
 /// From then on, the rate doubles this often until the service is overloaded.
 const DOUBLING_INTERVAL: Duration = Duration::from_millis(250);
+/// What is refused at this part of the accepted rate is shed, whatever the rate.
+const LOWER: f64 = 0.85;
+/// A service that refuses more than this is not shedding load, but asking for a halt.
+const MOST_SHED: f64 = 0.6;
+/// After so many refusals in a row the quota is used up, and only probes are sent.
+const REFUSALS_TO_HALT: u32 = 16;
+const HALTED_RATE: f64 = 5.0;
 /// Refusals are about the whole consumer if they hit so many keys within so long.
 const SEVERAL_KEYS: usize = 3;
 const SEVERAL_KEYS_WITHIN: Duration = Duration::from_secs(5);
+/// While so many untried records in a row get through, a refused retry is about its key.
+const UNTRIED_IN_A_ROW: u32 = 8;
 /// Calls that a late timer has missed are made up for, this far back.
 const TIMER_SLACK: Duration = Duration::from_millis(10);
 
+#[derive(Default)]
 pub(super) struct Pace {
     limit: Option<f64>,
-    next_call: Option<Instant>,
+    /// When the limit allows the next call, and when the throttle does.
+    next_call: [Option<Instant>; 2],
     window: Option<Window>,
     /// The calls accepted in the latest windows, newest first.
     accepted: VecDeque<u32>,
     /// The last few keys that were refused, newest last.
     refused_keys: VecDeque<(u64, Instant)>,
+    refused_in_a_row: u32,
+    untried_accepted_in_a_row: u32,
     throttle: Option<Throttle>,
 }
 
@@ -43,66 +56,91 @@ struct Window {
 
 struct Throttle {
     rate: f64,
+    phase: Phase,
     /// What the service was last seen to take.
     capacity: f64,
-    windows: usize,
+    /// The share of calls that it refuses at any rate.
+    shed: f64,
     /// Windows in a row in which the rate was not needed.
     calm_windows: usize,
-    /// While the rate doubles: the answers since it last did.
-    doubling: Option<Window>,
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    /// With the answers since the last doubling.
+    Doubling(Window),
+    Lower,
+    Steady {
+        windows_left: usize,
+    },
+    Higher,
 }
 
 impl Pace {
     pub(super) fn new(limit: Option<f64>) -> Self {
         Self {
             limit,
-            next_call: None,
-            window: None,
-            accepted: VecDeque::new(),
-            refused_keys: VecDeque::new(),
-            throttle: None,
+            ..Self::default()
         }
     }
 
+    #[inline]
     pub(super) fn next_call(&self) -> Option<Instant> {
-        self.next_call
+        self.next_call[0].max(self.next_call[1])
     }
 
     /// The calls a second that throttling has slowed the consumer to.
     pub(super) fn throttled_rate(&self) -> Option<f64> {
-        self.throttle.as_ref().map(|throttle| throttle.rate)
+        let rate = self.throttle.as_ref()?.rate;
+        Some(match self.refused_in_a_row >= REFUSALS_TO_HALT {
+            true => rate.min(HALTED_RATE),
+            false => rate,
+        })
     }
 
     #[inline]
     pub(super) fn called(&mut self, now: Instant) {
-        let rates = self.limit.into_iter().chain(self.throttled_rate());
-        self.next_call = rates.reduce(f64::min).map(|rate| {
-            let due = self.next_call.unwrap_or(now);
-            let missed = (now - due).min(TIMER_SLACK);
-            now + Duration::from_secs_f64(rate.recip()) - missed
-        });
+        let rates = [self.limit, self.throttled_rate()];
+        for (next_call, rate) in self.next_call.iter_mut().zip(rates) {
+            *next_call = rate.map(|rate| {
+                let missed = (now - next_call.unwrap_or(now)).min(TIMER_SLACK);
+                now + Duration::from_secs_f64(rate.recip()) - missed
+            });
+        }
     }
 
     /// Notes any answer but a refusal.
     #[inline]
-    pub(super) fn accepted(&mut self, now: Instant) {
+    pub(super) fn accepted(&mut self, is_retry: bool, now: Instant) {
         self.window(now).accepted += 1;
+        if !is_retry {
+            self.untried_accepted_in_a_row = self.untried_accepted_in_a_row.saturating_add(1);
+        }
+        if std::mem::take(&mut self.refused_in_a_row) >= REFUSALS_TO_HALT {
+            self.next_call[1] = None;
+        }
         if let Some(throttle) = &mut self.throttle {
             throttle.double_if_due(now, |since| since.accepted += 1);
         }
     }
 
-    pub(super) fn refused(&mut self, key: u64, called_at: Instant, now: Instant) {
+    pub(super) fn refused(&mut self, key: u64, is_retry: bool, called_at: Instant, now: Instant) {
+        if is_retry && self.untried_accepted_in_a_row >= UNTRIED_IN_A_ROW {
+            // That call must not take another's turn.
+            self.next_call[1] = None;
+            return;
+        }
+        self.untried_accepted_in_a_row *= u32::from(is_retry);
         let is_other =
             |(other, at): &(u64, Instant)| *other != key && now - *at < SEVERAL_KEYS_WITHIN;
         self.refused_keys.retain(is_other);
         self.refused_keys.push_back((key, now));
-        if self.refused_keys.len() < SEVERAL_KEYS {
+        let Some(surplus) = self.refused_keys.len().checked_sub(SEVERAL_KEYS) else {
             return;
-        }
-        self.refused_keys
-            .drain(..self.refused_keys.len() - SEVERAL_KEYS);
+        };
+        self.refused_keys.drain(..surplus);
 
+        self.refused_in_a_row = self.refused_in_a_row.saturating_add(1);
         self.window(now).refused += 1;
         let window = *self.window(now);
         match &mut self.throttle {
@@ -110,17 +148,20 @@ impl Pace {
             Some(throttle) => throttle.double_if_due(now, |since| {
                 since.refused += u32::from(called_at > since.start);
             }),
-            None if window.is_throttled() => {
-                let before = self.accepted.front().copied().unwrap_or(0);
+            None if window.refused_share() > 0.1 => {
                 self.accepted.truncate(1);
-                let rate = f64::from(window.accepted.max(before).max(1));
+                let rate = f64::from(
+                    self.accepted
+                        .iter()
+                        .fold(window.accepted.max(1), |a, b| a.max(*b)),
+                );
                 self.throttle = Some(Throttle {
                     rate,
-                    capacity: rate,
-                    windows: 0,
-                    calm_windows: 0,
                     // A service that allows no burst has not yet shown what it takes.
-                    doubling: Some(Window::new(now)),
+                    phase: Phase::Doubling(Window::new(now)),
+                    capacity: rate,
+                    shed: 0.0,
+                    calm_windows: 0,
                 });
             }
             None => {}
@@ -129,47 +170,34 @@ impl Pace {
 
     #[inline]
     fn window(&mut self, now: Instant) -> &mut Window {
-        if let Some(ended) = self.window.take_if(|window| now >= window.start + WINDOW) {
+        if let Some(ended) = self.window.take_if(|window| now - window.start >= WINDOW) {
             self.end_window(ended, now);
         }
         self.window.get_or_insert(Window::new(now))
     }
 
     fn end_window(&mut self, window: Window, now: Instant) {
-        self.accepted.push_front(window.accepted);
-        // More than a trial explains: the service takes less than it did.
-        let has_fallen = window.refused > window.accepted / 2;
-        self.accepted.truncate(if has_fallen { 2 } else { WINDOWS });
-        let Some(throttle) = &mut self.throttle else {
+        // While a quota is used up, nothing shows of the rate.
+        if window.accepted == 0 && self.refused_in_a_row >= REFUSALS_TO_HALT {
             return;
-        };
-
-        let was_needed = f64::from(window.accepted) >= throttle.rate / 2.0;
-        throttle.calm_windows = match was_needed || window.is_throttled() {
-            true => 0,
-            false => throttle.calm_windows + 1,
-        };
-        if throttle.calm_windows == WINDOWS {
-            self.throttle = None;
-        } else if throttle.doubling.is_none() {
-            let capacity = f64::from(self.accepted.iter().copied().fold(1, u32::max));
-            let has_grown = capacity >= throttle.capacity * GROWTH;
-            let was_trial = throttle.rate > throttle.capacity;
-            let has_more = was_trial && has_grown && !window.is_overloaded();
-            throttle.doubling = has_more.then(|| Window::new(now));
-            throttle.windows += 1;
-            throttle.capacity = capacity;
-            throttle.rate = match has_grown || throttle.windows.is_multiple_of(WINDOWS) {
-                true => capacity * TRIAL_FACTOR + 1.0,
-                false => capacity,
-            };
         }
+        let shed = self.throttle.as_ref().map_or(0.0, |throttle| throttle.shed);
+        // More than a higher rate explains: the service takes less than it did.
+        let has_fallen = window.excess_share(shed) > 1.0 / 3.0;
+        self.accepted.push_front(window.accepted);
+        self.accepted.truncate(if has_fallen { 2 } else { WINDOWS });
+        let capacity = f64::from(self.accepted.iter().copied().fold(1, u32::max));
+        if let Some(throttle) = &mut self.throttle {
+            throttle.end_window(window, capacity, now);
+        }
+        self.throttle
+            .take_if(|throttle| throttle.calm_windows == WINDOWS);
     }
 }
 
 impl Throttle {
     fn double_if_due(&mut self, now: Instant, count: impl FnOnce(&mut Window)) {
-        let Some(since) = &mut self.doubling else {
+        let Phase::Doubling(since) = &mut self.phase else {
             return;
         };
         count(since);
@@ -177,14 +205,54 @@ impl Throttle {
         if elapsed < DOUBLING_INTERVAL {
             return;
         }
-        if !since.is_overloaded() {
-            if f64::from(since.accepted) >= self.rate * elapsed.as_secs_f64() / 2.0 {
+        if since.excess_share(self.shed) <= 0.25 {
+            if f64::from(since.accepted + since.refused) >= self.rate * elapsed.as_secs_f64() / 2.0
+            {
                 self.rate *= 2.0;
             }
             *since = Window::new(now);
         } else if since.refused as usize >= SEVERAL_KEYS {
-            self.doubling = None;
+            self.phase = Phase::Steady { windows_left: 0 };
         }
+    }
+
+    fn end_window(&mut self, window: Window, capacity: f64, now: Instant) {
+        let was_needed =
+            f64::from(window.accepted) >= self.rate / 2.0 || window.refused_share() > 0.1;
+        self.calm_windows = if was_needed { 0 } else { self.calm_windows + 1 };
+        let has_grown = capacity >= std::mem::replace(&mut self.capacity, capacity) * GROWTH;
+        let steady = Phase::Steady {
+            windows_left: WINDOWS - 2,
+        };
+        self.phase = match self.phase {
+            Phase::Doubling(_) => return,
+            Phase::Lower => {
+                let share = window.refused_share();
+                self.shed = if share <= MOST_SHED { share } else { 0.0 };
+                if self.shed > 0.0 {
+                    Phase::Higher
+                } else {
+                    steady
+                }
+            }
+            Phase::Steady { windows_left: 0 } if window.refused_share() > 0.1 => Phase::Lower,
+            Phase::Steady { windows_left: 0 } => {
+                self.shed = self.shed.min(window.refused_share());
+                Phase::Higher
+            }
+            Phase::Steady { windows_left } => Phase::Steady {
+                windows_left: windows_left - 1,
+            },
+            Phase::Higher if has_grown && window.excess_share(self.shed) <= 0.2 => {
+                Phase::Doubling(Window::new(now))
+            }
+            Phase::Higher => steady,
+        };
+        self.rate = match self.phase {
+            Phase::Lower => capacity * LOWER,
+            Phase::Steady { .. } => capacity / (1.0 - self.shed),
+            Phase::Higher | Phase::Doubling(_) => (capacity * HIGHER + 1.0) / (1.0 - self.shed),
+        };
     }
 }
 
@@ -197,11 +265,12 @@ impl Window {
         }
     }
 
-    fn is_overloaded(self) -> bool {
-        self.refused > self.accepted / 3
+    fn refused_share(self) -> f64 {
+        f64::from(self.refused) / f64::from(self.accepted + self.refused).max(1.0)
     }
 
-    fn is_throttled(self) -> bool {
-        self.refused > self.accepted / 10
+    /// The share that was refused of the calls that were not shed.
+    fn excess_share(self, shed: f64) -> f64 {
+        (self.refused_share() - shed) / (1.0 - shed)
     }
 }

@@ -130,6 +130,10 @@ impl Client for Member {
         Ok(())
     }
 
+    fn has_generation(&self) -> bool {
+        native::generation(self.consumer()) > 0
+    }
+
     fn is_assignment_lost(&self) -> bool {
         self.consumer().assignment_lost()
     }

@@ -231,6 +231,10 @@ impl<O: Observer> Client for MemoryClient<O> {
         Ok(())
     }
 
+    fn has_generation(&self) -> bool {
+        false
+    }
+
     fn is_assignment_lost(&self) -> bool {
         self.broker.lock().0.members[self.member].is_assignment_lost
     }

@@ -154,6 +154,7 @@ impl<'a, C: Client> Poller<'a, C> {
         self.watch_topics(now).await;
         self.commit_if_due(now).await;
         if self.gauges.are_due(now) {
+            self.notice_silent_join();
             self.publish_gauges(now);
         }
     }

@@ -49,6 +49,13 @@ impl<C: Client> Poller<'_, C> {
         }
     }
 
+    pub(super) fn notice_silent_join(&mut self) {
+        let is_member = self.shared.membership().is_member;
+        if !is_member && !self.is_lost() && self.client.has_generation() {
+            (self.has_joined, self.shared.membership().is_member) = (true, true);
+        }
+    }
+
     pub(super) async fn shut_down(&mut self) {
         let partitions: Vec<TopicPartition> = self.assigned.keys().cloned().collect();
         if !partitions.is_empty() {

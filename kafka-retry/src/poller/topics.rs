@@ -18,6 +18,8 @@ use crate::telemetry::{ErrorLog, LogLimit};
 const CHECK_INTERVAL: Duration = Duration::from_secs(3);
 /// How long a rebalance waits for the check.
 const URGENT_TIMEOUT: Duration = Duration::from_secs(1);
+/// Asked about while a pattern matches nothing, since any answer shows that a broker is in reach.
+const ANY_TOPIC: &str = "__consumer_offsets";
 /// What brokers before Kafka 2.8 answer.
 const NO_ID: TopicId = (0, 0);
 
@@ -56,10 +58,8 @@ impl<C: Client> Poller<'_, C> {
     pub(super) async fn check_topics_now(&mut self, more: &[TopicPartition], deadline: Instant) {
         // An answer that is under way may be from before the change.
         self.ask_for_topics(more);
-        if self.topics.asked.is_some() {
-            let wait = URGENT_TIMEOUT.min(deadline - Instant::now());
-            self.collect_topics(wait).await;
-        }
+        let wait = URGENT_TIMEOUT.min(deadline - Instant::now());
+        self.collect_topics(wait).await;
     }
 
     fn ask_for_topics(&mut self, more: &[TopicPartition]) {
@@ -71,12 +71,12 @@ impl<C: Client> Poller<'_, C> {
             .filter_map(|it| settings.dead_letter_topic(it));
         let dead_letters: BTreeSet<String> = dead_letters.collect();
         topics.extend(dead_letters.iter().map(String::as_str));
-        let is_any = !topics.is_empty();
-        if is_any {
-            self.client.describe_topics(&Vec::from_iter(topics));
+        if topics.is_empty() {
+            topics.insert(ANY_TOPIC);
         }
+        self.client.describe_topics(&Vec::from_iter(topics));
         self.topics.next_check = Instant::now() + CHECK_INTERVAL;
-        self.topics.asked = is_any.then_some(dead_letters);
+        self.topics.asked = Some(dead_letters);
     }
 
     async fn collect_topics(&mut self, wait: Duration) {
@@ -92,6 +92,7 @@ impl<C: Client> Poller<'_, C> {
         for (topic, id) in answer.unwrap_or_default() {
             let is_dead_letter_topic = dead_letters.contains(&topic);
             match id {
+                _ if topic == ANY_TOPIC => {}
                 Ok(id) => {
                     self.topics.missing.remove(&topic);
                     let ids = self.topics.ids.entry(topic.clone()).or_default();

@@ -136,13 +136,15 @@ async fn run_history(seed: u64) -> HashSet<Seen> {
 }
 
 fn are_healthy_records_done(oracle: &Oracle) -> bool {
+    let has_stuck_records = oracle.all().any(|truth| is_stuck(&truth.record));
     oracle.partitions.iter().all(|partition| {
         let mut is_blocked = false;
         partition.records.iter().all(|truth| {
             is_blocked |= oracle.ordering == Ordering::Partition && is_stuck(&truth.record);
             // Without an order, every stuck record takes room of its own.
-            let is_exempt =
-                is_blocked || is_stuck(&truth.record) || oracle.ordering == Ordering::None;
+            let is_exempt = is_blocked
+                || is_stuck(&truth.record)
+                || (oracle.ordering == Ordering::None && has_stuck_records);
             is_exempt || truth.is_done || truth.record.offset() < partition.log_start
         })
     })

@@ -32,8 +32,10 @@ pub(super) struct Partition {
     pub(super) owner: Option<MemberId>,
     /// Whether something has happened since the revoke began that excuses repeats.
     pub(super) is_disturbed: bool,
-    /// Retention has deleted what lies before. With a mark's record gone, others may be repeated.
+    /// Retention has deleted what lies before.
     pub(super) log_start: i64,
+    /// If a mark's record is gone and its hash is cut short, other keys may be repeated.
+    had_short_hashes: bool,
     last_in_lane: HashMap<Vec<u8>, usize>,
 }
 
@@ -159,7 +161,7 @@ impl Oracle {
                 "{record:?} is not this member's"
             );
             assert!(!truth.is_running, "{record:?} runs twice at once");
-            let has_expired = partition.log_start > 0;
+            let has_expired = partition.log_start > 0 && partition.had_short_hashes;
             assert!(!truth.is_done || has_expired, "{record:?} is repeated");
             if let Some(previous) = truth.previous.map(|index| &partition.records[index]) {
                 let place = |it: &Record| (it.partition(), it.offset());
@@ -189,7 +191,9 @@ impl Oracle {
 
 impl Observer for Oracle {
     fn commit(&mut self, member: MemberId, key: &TopicPartition, log: &Log, commit: &Commit) {
-        let partition = &self.partitions[key.1 as usize];
+        let partition = &mut self.partitions[key.1 as usize];
+        let checkpoint = Checkpoint::decode(commit.offset, commit.metadata.as_bytes());
+        partition.had_short_hashes |= checkpoint.is_some_and(|it| it.hash_bits < 48);
         let is_owner = partition.owner == Some(member) && !self.lost.contains(&member);
         assert!(is_owner, "a commit for {key:?} is not from its owner");
         let before = log.commit.as_ref().map_or(0, |it| it.offset);
@@ -237,7 +241,6 @@ impl Observer for Oracle {
             }
             let has_excuse = partition.is_disturbed
                 || self.lost.contains(&member)
-                || log.start > 0
                 || cluster.max_metadata_bytes < 4096;
             if !has_excuse {
                 partition.assert_all_is_committed(log);

@@ -95,6 +95,42 @@ fn a_throttling_service_gets_its_rate_and_nothing_is_given_up() {
 }
 
 #[test]
+fn a_quota_over_a_longer_time_is_used_up_with_few_refusals() {
+    for (quota, period, batches) in [
+        (1000, 10, None),
+        (600, 60, None),
+        (2, 1, Some((100, ms(50)))),
+    ] {
+        simulate(async {
+            let (began, answers) = (Instant::now(), Rc::new(Cell::new((0, 0))));
+            let (counted, mut current, mut taken) = (Rc::clone(&answers), 0, 0);
+            let service = move |records: &[Record]| {
+                let now = began.elapsed().as_secs() / period;
+                taken = if std::mem::replace(&mut current, now) == now {
+                    taken + 1
+                } else {
+                    1
+                };
+                let is_accepted = taken <= quota;
+                counted.update(|(yes, no)| {
+                    (yes + u64::from(is_accepted), no + u64::from(!is_accepted))
+                });
+                let results = is_accepted.then(|| records.iter().map(|_| Ok(())).collect());
+                (ms(20), results.ok_or_else(|| Failure::throttled("429")))
+            };
+            let mut world = World::new(builder(), 1, 0, Box::new(service));
+            world.batches = batches;
+            backlog(&world, 1, 30_000, 30_000);
+            world.join([0]);
+            sleep(secs(120)).await;
+            let (accepted, refused) = answers.get();
+            println!("{quota} in {period} s: {accepted} accepted, {refused} refused");
+            assert!(accepted >= 120 / period * quota * 8 / 10 && refused < accepted);
+        });
+    }
+}
+
+#[test]
 fn full_speed_comes_back_when_throttling_ends() {
     simulate(async {
         let (mut admits, until) = (limiter("token bucket", 0), Instant::now() + secs(10));
@@ -111,7 +147,9 @@ fn full_speed_comes_back_when_throttling_ends() {
 
 #[test]
 fn keys_that_are_throttled_alone_and_a_share_of_all_calls_slow_nothing_to_a_crawl() {
-    for (throttled_keys, percent, within) in [(1, 0, 3), (20, 0, 3), (0, 15, 10)] {
+    for (throttled_keys, percent, within) in
+        [(1, 0, 3), (20, 0, 3), (0, 15, 10), (0, 35, 20), (0, 50, 30)]
+    {
         simulate(async {
             let mut random = Rng::with_seed(1);
             let service = service(ms(10), move |record| {
@@ -120,7 +158,12 @@ fn keys_that_are_throttled_alone_and_a_share_of_all_calls_slow_nothing_to_a_craw
                     false => Ok(()),
                 }
             });
-            let mut world = World::new(builder().max_attempts(1), 1, 0, service);
+            let mut world = World::new(
+                builder().max_attempts(1).backoff(ms(100), ms(200)),
+                1,
+                0,
+                service,
+            );
             for number in 0..10_000 {
                 world.produce(0, Some(&(number % 1000).to_string()), 10);
                 if number % 50 == 0 && throttled_keys > 0 {

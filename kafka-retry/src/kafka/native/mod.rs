@@ -89,6 +89,20 @@ pub(super) fn cached_log_start<C: ConsumerContext>(
     (check(code).is_ok() && low >= 0).then_some(low)
 }
 
+/// The group's generation, or the member's epoch. It is above 0 once the consumer has joined.
+pub(super) fn generation<C: ConsumerContext>(consumer: &BaseConsumer<C>) -> i32 {
+    // SAFETY: the client is alive. The metadata is a copy of our own, which is checked and freed.
+    unsafe {
+        let metadata = sys::rd_kafka_consumer_group_metadata(consumer.client().native_ptr());
+        if metadata.is_null() {
+            return -1;
+        }
+        let generation = sys::rd_kafka_consumer_group_metadata_generation_id(metadata);
+        sys::rd_kafka_consumer_group_metadata_destroy(metadata);
+        generation
+    }
+}
+
 /// Frees a consumer without leaving the group. After a fatal error, dropping it would hang.
 pub(super) fn destroy_without_closing<C: ConsumerContext>(consumer: BaseConsumer<C>) {
     let client = consumer.client().native_ptr();
