@@ -11,6 +11,7 @@ use rdkafka::error::RDKafkaErrorCode;
 use crate::block::Records;
 use crate::engine::Commit;
 use crate::failure::Reason;
+use crate::policy::Load;
 use crate::record::Record;
 
 pub(crate) type TopicPartition = (String, i32);
@@ -28,6 +29,7 @@ pub(crate) struct Rebalance {
 }
 
 pub(crate) enum Fetch {
+    Announcement(BTreeMap<TopicPartition, Load>),
     Records(TopicPartition, Records),
     /// Only a `Rereader` says so, with the offset of the end.
     EndOfLog(TopicPartition, i64),
@@ -66,6 +68,9 @@ pub(crate) trait Client: Fetcher {
 
     /// Like `fetch`, but leaves the records where they are, and says how many those are.
     async fn idle(&self, wait: Duration, deliver: impl FnMut(Fetch)) -> usize;
+    /// Like `fetch` with no wait, but first says how much each partition is about to get. A pause
+    /// just then spares those records, and comes before the client has fetched more.
+    async fn fetch_announced(&self, deliver: impl FnMut(Fetch));
     /// Throws away what was prefetched. It outlives the assignment.
     fn pause(&self, partitions: &[TopicPartition]);
     fn resume(&self, partitions: &[TopicPartition]) -> ClientResult<()>;

@@ -96,16 +96,20 @@ impl Engine {
         self.share_with(self.load, expected) < HIGH
     }
 
-    pub(crate) fn exceeds_reserve(&self, id: PartitionId) -> bool {
-        self.share(self.partitions[id].load) >= self.reserved() / 2.0
+    fn exceeds_reserve(&self, id: PartitionId, more: Load) -> bool {
+        self.share_with(self.partitions[id].load, more) >= self.reserved() / 2.0
+    }
+
+    pub(crate) fn has_had_turn(&self, id: PartitionId, more: Load) -> bool {
+        self.exceeds_reserve(id, more) && !self.is_running_low(id, more)
     }
 
     /// Whether the partition is about to run dry while others fill the buffer. Among many partitions
     /// that is how they take turns, but each of a few has workers that would stand idle.
-    pub(crate) fn is_running_low(&self, id: PartitionId) -> bool {
+    pub(crate) fn is_running_low(&self, id: PartitionId, more: Load) -> bool {
         let partitions = self.partitions.len();
         partitions <= FEW_PARTITIONS
-            && self.share(self.partitions[id].load) <= LOW / partitions as f64
+            && self.share_with(self.partitions[id].load, more) <= LOW / partitions as f64
     }
 
     /// Whether the partition has nothing to start, and room for more although the buffer is not low.
@@ -113,7 +117,7 @@ impl Engine {
         let total = self.share_with(self.load, expected);
         let has_room = match self.partitions[id].load.records {
             0 => total < OVERDRAWN,
-            _ => total < NEARLY_HIGH || (total < 1.0 && !self.exceeds_reserve(id)),
+            _ => total < NEARLY_HIGH || (total < 1.0 && !self.exceeds_reserve(id, Load::default())),
         };
         // What it has may be what opened the breaker.
         has_room && (self.has_nothing_to_start(id) || self.breaker.is_open())

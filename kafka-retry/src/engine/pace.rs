@@ -19,6 +19,7 @@ const GROWTH: f64 = 1.07;
 const DOUBLING_INTERVAL: Duration = Duration::from_millis(250);
 /// What is refused at this part of the accepted rate is shed, whatever the rate.
 const LOWER: f64 = 0.85;
+const ENOUGH_ANSWERS: u32 = 10;
 /// A service that refuses more than this is not shedding load, but asking for a halt.
 const MOST_SHED: f64 = 0.6;
 /// After so many refusals in a row the quota is used up, and only probes are sent.
@@ -69,7 +70,8 @@ struct Throttle {
 enum Phase {
     /// With the answers since the last doubling.
     Doubling(Window),
-    Lower,
+    /// With the answers at that rate, and the share that was refused before.
+    Lower(Window, f64),
     Steady {
         windows_left: usize,
     },
@@ -156,8 +158,8 @@ impl Pace {
                         .fold(window.accepted.max(1), |a, b| a.max(*b)),
                 );
                 self.throttle = Some(Throttle {
-                    rate,
                     // A service that allows no burst has not yet shown what it takes.
+                    rate: rate.max(f64::from(ENOUGH_ANSWERS)),
                     phase: Phase::Doubling(Window::new(now)),
                     capacity: rate,
                     shed: 0.0,
@@ -206,12 +208,18 @@ impl Throttle {
             return;
         }
         if since.excess_share(self.shed) <= 0.25 {
-            if f64::from(since.accepted + since.refused) >= self.rate * elapsed.as_secs_f64() / 2.0
-            {
-                self.rate *= 2.0;
+            let (answers, allowed) = (
+                since.accepted + since.refused,
+                self.rate * elapsed.as_secs_f64(),
+            );
+            if f64::from(answers) < allowed / 2.0 {
+                *since = Window::new(now);
+            } else if answers >= ENOUGH_ANSWERS / 2 {
+                (self.rate, *since) = (self.rate * 2.0, Window::new(now));
             }
-            *since = Window::new(now);
         } else if since.refused as usize >= SEVERAL_KEYS {
+            let accepted = f64::from(since.accepted) / elapsed.as_secs_f64();
+            self.rate = accepted.max(self.capacity) / (1.0 - self.shed);
             self.phase = Phase::Steady { windows_left: 0 };
         }
     }
@@ -226,16 +234,28 @@ impl Throttle {
         };
         self.phase = match self.phase {
             Phase::Doubling(_) => return,
-            Phase::Lower => {
-                let share = window.refused_share();
-                self.shed = if share <= MOST_SHED { share } else { 0.0 };
-                if self.shed > 0.0 {
-                    Phase::Higher
-                } else {
-                    steady
+            Phase::Lower(mut since, before) => {
+                (since.accepted, since.refused) = (
+                    since.accepted + window.accepted,
+                    since.refused + window.refused,
+                );
+                if since.accepted + since.refused < ENOUGH_ANSWERS {
+                    self.phase = Phase::Lower(since, before);
+                    return;
                 }
+                let share = since.refused_share();
+                // At a limit, a rate below it is hardly refused at all.
+                let is_shed = share > before / 2.0 && share.min(before) <= MOST_SHED;
+                self.shed = if is_shed {
+                    share.midpoint(before).min(MOST_SHED)
+                } else {
+                    0.0
+                };
+                if is_shed { Phase::Higher } else { steady }
             }
-            Phase::Steady { windows_left: 0 } if window.refused_share() > 0.1 => Phase::Lower,
+            Phase::Steady { windows_left: 0 } if window.refused_share() > 0.1 => {
+                Phase::Lower(Window::new(now), window.refused_share())
+            }
             Phase::Steady { windows_left: 0 } => {
                 self.shed = self.shed.min(window.refused_share());
                 Phase::Higher
@@ -243,13 +263,13 @@ impl Throttle {
             Phase::Steady { windows_left } => Phase::Steady {
                 windows_left: windows_left - 1,
             },
-            Phase::Higher if has_grown && window.excess_share(self.shed) <= 0.2 => {
+            Phase::Higher if has_grown && window.excess_share(self.shed) <= 0.25 => {
                 Phase::Doubling(Window::new(now))
             }
             Phase::Higher => steady,
         };
         self.rate = match self.phase {
-            Phase::Lower => capacity * LOWER,
+            Phase::Lower(..) => f64::from(window.accepted.max(1)) * LOWER,
             Phase::Steady { .. } => capacity / (1.0 - self.shed),
             Phase::Higher | Phase::Doubling(_) => (capacity * HIGHER + 1.0) / (1.0 - self.shed),
         };

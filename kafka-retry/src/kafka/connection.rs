@@ -1,6 +1,7 @@
 //! A librdkafka consumer, as a source of records.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use super::context::{Context, list_of};
 use super::native::{self, Inbox, Message, Polled};
 use crate::block::{MAX_BLOCK, RecordsBuilder};
 use crate::client::{ClientResult, Fetch, Fetcher, Rereader, TopicPartition};
+use crate::policy::Load;
 
 /// So that a flood of log lines cannot keep the thread from its other work.
 const MAX_EVENTS: usize = 100;
@@ -34,6 +36,24 @@ impl Connection {
             builder: RefCell::default(),
             consumer,
         }
+    }
+
+    pub(super) fn fetch_announced(&self, mut deliver: impl FnMut(Fetch)) {
+        let messages = self.inbox.take(self.inbox.len(), Duration::ZERO);
+        let records = messages.iter().filter_map(|polled| match polled {
+            Polled::Record(record) => Some(record),
+            _ => None,
+        });
+        let mut loads: BTreeMap<TopicPartition, Load> = BTreeMap::new();
+        for run in Vec::from_iter(records).chunk_by(|last, next| next.follows(*last)) {
+            *loads.entry(run[0].partition()).or_default() += Load {
+                records: run.len(),
+                bytes: run.iter().map(|record| record.size()).sum(),
+            };
+        }
+        deliver(Fetch::Announcement(loads));
+        self.copy_out(messages.iter(), &mut deliver);
+        self.serve_events(&mut deliver);
     }
 
     pub(super) fn serve_events(&self, deliver: &mut impl FnMut(Fetch)) {

@@ -77,6 +77,10 @@ impl Client for Member {
         self.connection.inbox.len()
     }
 
+    async fn fetch_announced(&self, deliver: impl FnMut(Fetch)) {
+        self.connection.fetch_announced(deliver);
+    }
+
     fn pause(&self, partitions: &[TopicPartition]) {
         // Should the client not pause, the poller drops its records, and fetches them again later.
         let _ = self.consumer().pause(&list_of(partitions));

@@ -176,6 +176,19 @@ impl<O: Observer> Client for MemoryClient<O> {
         self.prefetch(PREFETCHES)
     }
 
+    async fn fetch_announced(&self, mut deliver: impl FnMut(Fetch)) {
+        let (mut fetched, mut loads) = (Vec::new(), BTreeMap::new());
+        self.fetch(Duration::ZERO, |fetch| fetched.push(fetch))
+            .await;
+        for fetch in &fetched {
+            if let Fetch::Records(partition, records) = fetch {
+                *loads.entry(partition.clone()).or_default() += Entry::load_of(&records.entries);
+            }
+        }
+        deliver(Fetch::Announcement(loads));
+        fetched.into_iter().for_each(deliver);
+    }
+
     fn pause(&self, partitions: &[TopicPartition]) {
         self.with(|it, _, _| {
             partitions.iter().for_each(|partition| it.purge(partition));

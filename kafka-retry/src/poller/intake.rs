@@ -33,9 +33,12 @@ impl<C: Client> Poller<'_, C> {
         }
         if takes_records {
             self.last_taken = self.round;
-            client.fetch(wait, |fetch| self.take_in(fetch)).await;
+            match ends_turns {
+                true => client.fetch_announced(|fetch| self.take_in(fetch)).await,
+                false => client.fetch(wait, |fetch| self.take_in(fetch)).await,
+            }
         }
-        self.pause(ends_turns && takes_records);
+        self.end_round();
         for (key, offset) in std::mem::take(&mut self.rewound) {
             self.jump_back(&key, offset).await;
         }
@@ -43,6 +46,7 @@ impl<C: Client> Poller<'_, C> {
 
     fn take_in(&mut self, fetch: Fetch) {
         match fetch {
+            Fetch::Announcement(loads) => self.end_turns(&loads),
             Fetch::Error {
                 code,
                 reason,
@@ -64,7 +68,7 @@ impl<C: Client> Poller<'_, C> {
             assigned.last_turn = Some((self.round, Load::default()));
         }
         assigned.last_turn.as_mut()?.1 += Entry::load_of(&records.entries);
-        if assigned.flow != Flow::Fetching {
+        if !matches!(assigned.flow, Flow::Fetching | Flow::LastRound) {
             return None;
         }
         assigned.resumed_at = None;
@@ -72,7 +76,7 @@ impl<C: Client> Poller<'_, C> {
         let mut engine = self.shared.engine();
         let expected = engine.position(id).unwrap_or(first);
         if first < expected {
-            assigned.flow = Flow::Seeking;
+            assigned.flow = Flow::Overflowed;
             self.rewound.push((key, first));
             return None;
         }

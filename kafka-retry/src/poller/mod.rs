@@ -62,7 +62,9 @@ struct Assigned {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Flow {
     Fetching,
-    /// Some of its records did not fit. It is paused at the end of this round.
+    /// The client has paused it, but the records of this round are still taken.
+    LastRound,
+    /// Some of its records could not be taken. It is paused at the end of this round.
     Overflowed,
     Paused,
     /// The client has yet to go to the engine's position.

@@ -129,6 +129,7 @@ impl<C: Client> Poller<'_, C> {
                 self.on_error(code, reason, is_about_records);
                 return None;
             }
+            Fetch::Announcement(_) => return None,
             Fetch::Records(key, records) => (key, records.entries.first()?.offset, Some(records)),
             Fetch::EndOfLog(key, end) => (key, end, None),
         };

@@ -3,6 +3,7 @@
 //! A pause throws away what the client has prefetched. So a partition keeps all that it got in its
 //! turn, and only as many are resumed as there is room for.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -17,7 +18,7 @@ use crate::policy::{FETCHES_PER_BUFFER, Load};
 const MAX_PUT_OFF_IN_A_ROW: u64 = 3;
 const MAX_PUT_OFF: u32 = 50;
 /// By then every new partition gets a first turn, even if most of what it fetches does not fit.
-const FIRST_TURN_WITHIN: Duration = Duration::from_secs(20);
+const FIRST_TURN_WITHIN: Duration = Duration::from_secs(22);
 /// After so long, no room is kept for a resumed partition: it may have no more records.
 const RESUME_TIMEOUT: Duration = Duration::from_secs(1);
 /// Even with every worker busy, the line of paused partitions moves this often.
@@ -63,29 +64,44 @@ impl<C: Client> Poller<'_, C> {
             || (self.put_off <= MAX_PUT_OFF && self.round - self.last_taken <= MAX_PUT_OFF_IN_A_ROW)
     }
 
-    /// Pauses the partitions that overflowed, and with `ends_turns` those that have had theirs.
-    pub(super) fn pause(&mut self, ends_turns: bool) {
+    /// Pauses the partitions that will have had their turn once they have these records.
+    pub(super) fn end_turns(&mut self, coming: &BTreeMap<TopicPartition, Load>) {
         let engine = self.shared.engine();
-        let mut paused: Vec<TopicPartition> = Vec::new();
+        let mut ended: Vec<TopicPartition> = Vec::new();
         for (key, assigned) in &mut self.assigned {
-            let has_had_turn = ends_turns
-                && assigned.flow == Flow::Fetching
-                && assigned.resumed_at.is_none()
-                && engine.exceeds_reserve(assigned.id)
-                && !engine.is_running_low(assigned.id);
-            if has_had_turn || assigned.flow == Flow::Overflowed {
-                assigned.flow = Flow::Paused;
-                paused.push(key.clone());
+            let more = coming.get(key).copied();
+            if assigned.flow == Flow::Fetching
+                && (assigned.resumed_at.is_none() || more.is_some())
+                && engine.has_had_turn(assigned.id, more.unwrap_or_default())
+            {
+                assigned.flow = Flow::LastRound;
+                ended.push(key.clone());
             }
         }
         drop(engine);
-        if !paused.is_empty() {
-            self.client.pause(&paused);
-            self.put_off = 0;
-            for (topic, partition) in &paused {
-                debug!(event = "paused", topic, partition, "the buffer is full");
+        if !ended.is_empty() {
+            self.client.pause(&ended);
+        }
+    }
+
+    /// Puts the partitions that this round has stopped into the line for their next turn.
+    pub(super) fn end_round(&mut self) {
+        let mut overflowed: Vec<TopicPartition> = Vec::new();
+        for (key, assigned) in &mut self.assigned {
+            if matches!(assigned.flow, Flow::LastRound | Flow::Overflowed) {
+                overflowed.extend((assigned.flow == Flow::Overflowed).then(|| key.clone()));
+                (assigned.flow, self.put_off) = (Flow::Paused, 0);
+                self.paused.push_back(key.clone());
+                debug!(
+                    event = "paused",
+                    topic = key.0,
+                    partition = key.1,
+                    "the buffer is full"
+                );
             }
-            self.paused.extend(paused);
+        }
+        if !overflowed.is_empty() {
+            self.client.pause(&overflowed);
         }
     }
 
@@ -158,7 +174,7 @@ impl<C: Client> Poller<'_, C> {
         let is_overdue = now - self.last_resumed >= LONGEST_STANDSTILL;
         for key in &self.paused {
             let assigned = &self.assigned[key];
-            let has_turn = ((is_low || engine.is_running_low(assigned.id)) && engine.has_common_room(expected))
+            let has_turn = ((is_low || engine.is_running_low(assigned.id, Load::default())) && engine.has_common_room(expected))
                 // Records that are stuck may hold the common room for good.
                 || (!is_low
                     && (has_idle_workers || (is_overdue && next.is_empty()))
