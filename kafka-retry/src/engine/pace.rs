@@ -128,7 +128,8 @@ impl Pace {
 
     pub(super) fn refused(&mut self, key: u64, is_retry: bool, called_at: Instant, now: Instant) {
         if is_retry && self.untried_accepted_in_a_row >= UNTRIED_IN_A_ROW {
-            // That call must not take another's turn.
+            // That call must not take another's turn, but there may be no more such than successes.
+            self.untried_accepted_in_a_row -= 1;
             self.next_call[1] = None;
             return;
         }

@@ -129,7 +129,9 @@ fn dead_letter_headers_are_written_the_same() {
     let stack = stack_with(2);
     let faults = r#"{"poison": [{"partition": 1, "offset": 1}], "fail_first_attempts": 9}"#;
     stack.mock.json("PATCH /faults", faults);
-    let _consumer = start(&stack, "resilient-consumer", &[("KAFKA_NUMBER_RETRY", "1")]);
+    // With no other traffic, a 503 would be waited out.
+    let variables = [("KAFKA_NUMBER_RETRY", "1"), ("UNAVAILABLE_ON", "none")];
+    let _consumer = start(&stack, "resilient-consumer", &variables);
     let client = client(&stack);
     (client.assign(&position(DEAD_LETTERS, Offset::Beginning))).unwrap();
     let mut facts = Facts::new();
