@@ -39,6 +39,7 @@ pub(super) struct Pace {
     /// When the limit allows the next call, and when the throttle does.
     next_call: [Option<Instant>; 2],
     window: Option<Window>,
+    window_end: Option<Instant>,
     /// The calls accepted in the latest windows, newest first.
     accepted: VecDeque<u32>,
     /// The last few keys that were refused, newest last.
@@ -173,8 +174,11 @@ impl Pace {
 
     #[inline]
     fn window(&mut self, now: Instant) -> &mut Window {
-        if let Some(ended) = self.window.take_if(|window| now - window.start >= WINDOW) {
-            self.end_window(ended, now);
+        if self.window_end <= Some(now) {
+            self.window_end = Some(now + WINDOW);
+            if let Some(ended) = self.window.take() {
+                self.end_window(ended, now);
+            }
         }
         self.window.get_or_insert(Window::new(now))
     }
