@@ -20,7 +20,7 @@ const HIGH: f64 = 0.5;
 const NEARLY_HIGH: f64 = 0.4;
 const COMMON: f64 = 0.75;
 const FEW_PARTITIONS: usize = 8;
-const SWEEP_EVERY: f64 = 0.125;
+const SWEEP_EVERY: f64 = 0.25;
 /// A partition that holds nothing may take one record beyond the limit, or it would never move.
 /// Many partitions with large records must not add up without bound, though.
 pub(super) const OVERDRAWN: f64 = 2.0;

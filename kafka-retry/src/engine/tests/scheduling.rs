@@ -241,7 +241,7 @@ fn stuck_partitions_leave_the_last_one_its_share() {
 
 #[test]
 fn a_record_that_waits_does_not_pin_its_block() {
-    let mut rig = Rig::new(|policy| policy.buffer.records = 800);
+    let mut rig = Rig::new(|policy| policy.buffer.records = 400);
     let block = rig.push(0, 0..100, 50);
     rig.run(1, |record| record.offset() == 7);
     rig.calls.clear();
