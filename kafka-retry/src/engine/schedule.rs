@@ -15,6 +15,8 @@ use crate::record::Record;
 
 /// Each write holds a second copy of its record, in the producer.
 const MAX_DEAD_LETTER_WRITES: usize = 64;
+/// So few stay in the processor's cache from start to finish, if the handler does not wait.
+const RECORDS_PER_START: usize = 128;
 const LONGEST_AWAITED_CALL: Duration = Duration::from_secs(60);
 const LONGEST_PROBE_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -44,7 +46,7 @@ enum Admitted {
 }
 
 impl Engine {
-    /// Adds to `work` all that may start now.
+    /// Adds to `work` what may start now. If it adds any, there may be more.
     pub(crate) fn start(&mut self, now: Instant, work: &mut Work) {
         work.stale_calls.append(&mut self.stale_calls);
         // No call has succeeded since these failed, so it may well have been the service.
@@ -71,6 +73,7 @@ impl Engine {
         while !self.stopped
             && !self.paused
             && self.calls.len() < self.policy.concurrency
+            && work.records.len() < RECORDS_PER_START
             && self.next_call().is_none_or(|due| due <= now)
             && self.start_call(now, work)
         {}

@@ -115,13 +115,12 @@ impl Fetcher for Connection {
         let first = self.inbox.take(1, wait);
         // Not what arrives meanwhile, or this would never end while there is a backlog.
         let mut at_hand = self.inbox.len();
-        let mut first = Some(first);
-        while first.is_some() || at_hand > 0 {
-            let most = at_hand.min(MAX_BLOCK.records - usize::from(first.is_some()));
-            let (first, more) = (first.take(), self.inbox.take(most, Duration::ZERO));
+        self.copy_out(first.iter(), &mut deliver);
+        while at_hand > 0 {
+            let most = at_hand.min(MAX_BLOCK.records);
+            let more = self.inbox.take(most, Duration::ZERO);
             at_hand = if more.len() < most { 0 } else { at_hand - most };
-            let first = first.iter().flat_map(|first| first.iter());
-            self.copy_out(first.chain(more.iter()), &mut deliver);
+            self.copy_out(more.iter(), &mut deliver);
         }
         self.serve_events(&mut deliver);
     }

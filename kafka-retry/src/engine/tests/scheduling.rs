@@ -294,8 +294,12 @@ fn the_reasons_of_waiting_dead_letters_are_bounded() {
     let mut rig =
         Rig::new(|policy| (policy.give_up, policy.concurrency) = (GiveUp::DeadLetter, 20_000));
     rig.push(0, 0..20_000, 20_000);
-    for task in rig.start() {
-        rig.end(task, Some((FailureKind::Permanent, &"x".repeat(1000))));
+    while let tasks = rig.start()
+        && !tasks.is_empty()
+    {
+        for task in tasks {
+            rig.end(task, Some((FailureKind::Permanent, &"x".repeat(1000))));
+        }
     }
     let held: usize = rig
         .engine
