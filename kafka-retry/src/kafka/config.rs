@@ -20,9 +20,9 @@ const DEFAULTS: [(&str, &str); 7] = [
     ("auto.offset.reset", "earliest"),
     // The client's own prefetch comes on top of our buffer, and has to fit into a quarter of it.
     ("queued.max.messages.kbytes", "2048"),
-    ("queued.min.messages", "10000"),
+    ("queued.min.messages", "15000"),
     // So small a queue runs dry if it is refilled only once a second.
-    ("fetch.queue.backoff.ms", "2"),
+    ("fetch.queue.backoff.ms", "1"),
     // A resumed partition waits for the fetch that is under way.
     ("fetch.wait.max.ms", "100"),
     // New topics and partitions are otherwise found after five minutes.
