@@ -59,6 +59,8 @@ fn quicken_groups(owner: &ThreadedProducer<MemberLog>) {
     unsafe {
         let cluster = raw::rd_kafka_handle_mock_cluster(owner.client().native_ptr());
         if !cluster.is_null() {
+            // With no controller, every admin request would time out and be logged as a fault.
+            raw::rd_kafka_mock_set_controller_id(cluster, 1);
             raw::rd_kafka_mock_group_initial_rebalance_delay_ms(cluster, 0);
             raw::rd_kafka_mock_set_group_consumer_session_timeout_ms(cluster, 6000);
             raw::rd_kafka_mock_set_group_consumer_heartbeat_interval_ms(cluster, 500);

@@ -9,7 +9,7 @@ use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::message::OwnedMessage;
 use rdkafka::mocking::MockCluster;
 use rdkafka::producer::{BaseProducer, BaseRecord, DefaultProducerContext, Producer};
-use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
+use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList, bindings};
 
 use super::child::leading_number;
 use super::{TIMEOUT, ms, wait_until};
@@ -27,8 +27,6 @@ impl Protocol {
     pub(crate) const ALL: [Self; 3] = [Self::Eager, Self::Cooperative, Self::Consumer];
 }
 
-type Mock = MockCluster<'static, DefaultProducerContext>;
-
 /// A broker with a topic and a group that belong to one test.
 pub(crate) struct Cluster {
     pub(crate) topic: String,
@@ -38,7 +36,8 @@ pub(crate) struct Cluster {
     servers: String,
     created: RefCell<Vec<String>>,
     observer: BaseConsumer,
-    mock: Option<Mock>,
+    /// The client that owns the mock.
+    mock: Option<BaseProducer>,
 }
 
 impl Cluster {
@@ -56,16 +55,25 @@ impl Cluster {
     }
 
     /// For faults that only the mock can inject.
+    #[allow(unsafe_code)]
     pub(crate) fn mock(partitions: i32) -> Self {
-        let mock = MockCluster::new(1).unwrap();
-        Self::new(mock.bootstrap_servers(), Some(mock), partitions)
+        let mut config = ClientConfig::new();
+        let owner: BaseProducer = config.set("test.mock.num.brokers", "1").create().unwrap();
+        let servers = owner.client().mock_cluster().unwrap().bootstrap_servers();
+        // With no controller, no question about a topic would be answered.
+        // SAFETY: the client is alive, and owns a mock.
+        unsafe {
+            let mock = bindings::rd_kafka_handle_mock_cluster(owner.client().native_ptr());
+            bindings::rd_kafka_mock_set_controller_id(mock, 1);
+        }
+        Self::new(servers, Some(owner), partitions)
     }
 
     pub(crate) fn at(servers: &str, partitions: i32) -> Self {
         Self::new(servers.to_owned(), None, partitions)
     }
 
-    fn new(servers: String, mock: Option<Mock>, partitions: i32) -> Self {
+    fn new(servers: String, mock: Option<BaseProducer>, partitions: i32) -> Self {
         let name = format!("kafka-retry-{:x}", fastrand::u64(..));
         let mut config = ClientConfig::new();
         config
@@ -91,8 +99,8 @@ impl Cluster {
         self
     }
 
-    pub(crate) fn faults(&self) -> &Mock {
-        self.mock.as_ref().unwrap()
+    pub(crate) fn faults(&self) -> MockCluster<'_, DefaultProducerContext> {
+        self.mock.as_ref().unwrap().client().mock_cluster().unwrap()
     }
 
     pub(crate) fn client_config(&self) -> ClientConfig {
@@ -150,8 +158,8 @@ impl Cluster {
     }
 
     pub(crate) fn create_topic(&self, name: &str, partitions: i32, settings: &[(&str, &str)]) {
-        if let Some(mock) = &self.mock {
-            return mock.create_topic(name, partitions, 1).unwrap();
+        if self.mock.is_some() {
+            return self.faults().create_topic(name, partitions, 1).unwrap();
         }
         let mut topic = NewTopic::new(name, partitions, TopicReplication::Fixed(BROKER_DEFAULT));
         topic.config = settings.to_vec();
