@@ -2,6 +2,7 @@
 
 mod broker;
 mod check;
+mod clock;
 mod lab;
 mod output;
 mod overrides;

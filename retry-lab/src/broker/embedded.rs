@@ -7,10 +7,11 @@ use std::sync::Mutex;
 use anyhow::{Context, Result};
 use audit::Membership;
 use common::kafka::lock;
-use mock_service::api::now_ms;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::producer::{DeliveryResult, Producer, ProducerContext, ThreadedProducer};
 use rdkafka::{ClientConfig, ClientContext};
+
+use crate::clock::elapsed_ms;
 
 pub(crate) struct Embedded {
     pub(super) config: ClientConfig,
@@ -83,7 +84,7 @@ impl ClientContext for MemberLog {
             && let Some((member, what)) = rest.split_once(' ')
             && departures.iter().any(|start| what.starts_with(start))
         {
-            lock(&self.0).left(member, now_ms());
+            lock(&self.0).left(member, elapsed_ms());
         }
     }
 }

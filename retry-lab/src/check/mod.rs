@@ -80,6 +80,10 @@ pub(crate) async fn check(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
     };
     let cluster = cluster?;
     let cluster = cluster.as_ref();
+    ensure!(
+        args.poll_interval.0.as_secs() <= 15 * 60 * 60,
+        "--poll-interval must be at most 15h, since the outage trial outlasts it"
+    );
     let timing = Timing::new(args.poll_interval.0, cluster);
     ensure!(
         timing.session <= timing.poll_interval,

@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use audit::{Audit, Auditor, Explanations, Membership};
-use mock_service::api::{LedgerSummary, MockClient, now_ms};
+use mock_service::api::{LedgerSummary, MockClient};
 
 use super::Plan;
 use super::stage::Stage;
 use crate::broker::Broker;
+use crate::clock::elapsed_ms;
 use crate::scenario::{Counts, Measure};
 
 pub(super) const SAMPLE_INTERVAL: Duration = Duration::from_millis(150);
@@ -79,7 +80,7 @@ impl<'a> Observer<'a> {
             Broker::Cluster(..) => {
                 if let Ok(Some(group)) = self.auditor.describe(&self.plan.group).await {
                     let membership = self.membership.get_or_insert_default();
-                    membership.observe(&group.members, now_ms());
+                    membership.observe(&group.members, elapsed_ms());
                 }
             }
         }

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use audit::Interruption;
-use mock_service::api::now_ms;
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 use tokio::process::Command;
@@ -16,6 +15,7 @@ use tokio::process::Command;
 use super::journal::Journal;
 use super::{Plan, Program};
 use crate::broker::{Broker, is_login};
+use crate::clock::elapsed_ms;
 use crate::process::{Process, describe_exit, service_command};
 use crate::scenario::{BURST, Target};
 use crate::services::{
@@ -194,12 +194,12 @@ impl<'a> Stage<'a> {
             return;
         };
         match signal {
-            Signal::SIGSTOP => _ = actor.frozen_at.get_or_insert(now_ms()),
+            Signal::SIGSTOP => _ = actor.frozen_at.get_or_insert(elapsed_ms()),
             Signal::SIGCONT => {
                 let frozen_at = actor.frozen_at.take().filter(|_| target.is_member());
                 self.past_interruptions.extend(frozen_at.map(freeze));
             }
-            _ => _ = actor.stopped_at.get_or_insert(now_ms()),
+            _ => _ = actor.stopped_at.get_or_insert(elapsed_ms()),
         }
         actor.process.signal(signal);
     }
@@ -252,7 +252,7 @@ impl<'a> Stage<'a> {
         if target.is_member() {
             self.past_interruptions.extend(actor.frozen_at.map(freeze));
             // An exit that nobody asked for is noticed a little late.
-            let since_ms = actor.stopped_at.unwrap_or(now_ms() - SLACK_MS);
+            let since_ms = actor.stopped_at.unwrap_or(elapsed_ms() - SLACK_MS);
             self.past_interruptions.push(self.exit(since_ms));
         }
         actor.process.finish().await;
@@ -262,7 +262,7 @@ impl<'a> Stage<'a> {
     fn exit(&self, since_ms: i64) -> Interruption {
         let session_ms = self.plan.session.max(USUAL_SESSION).as_millis() as i64;
         Interruption {
-            during_ms: since_ms..=now_ms() + session_ms + SLACK_MS,
+            during_ms: since_ms..=elapsed_ms() + session_ms + SLACK_MS,
             departures: 1,
         }
     }
@@ -292,7 +292,7 @@ impl<'a> Stage<'a> {
 /// The session runs out during the freeze, and on waking the client may leave again for its missed poll.
 fn freeze(since_ms: i64) -> Interruption {
     Interruption {
-        during_ms: since_ms..=now_ms() + SLACK_MS,
+        during_ms: since_ms..=elapsed_ms() + SLACK_MS,
         departures: 2,
     }
 }

@@ -142,7 +142,9 @@ impl FromStr for Test {
             ([target, "exits"], _) => Ok(Self::Exits(target.parse()?)),
             ([target, "logs", event], _) => Ok(Self::Logs(target.parse()?, (*event).to_owned())),
             ([measure, "rises"], _) => Ok(Self::Rises(measure.parse()?)),
-            ([time, "unobserved"], _) => Ok(Self::Unobserved(time.parse::<Time>()?.0)),
+            ([time @ .., "unobserved"], _) => {
+                Ok(Self::Unobserved(time.join(" ").parse::<Time>()?.0))
+            }
             (_, Some(at)) => Ok(Self::Count(text[..at].parse()?, text[at..].parse()?)),
             _ if text.starts_with(|first: char| first.is_ascii_digit()) => {
                 Ok(Self::Elapsed(text.parse::<Time>()?.0))
@@ -203,7 +205,7 @@ mod tests {
     #[test]
     fn conditions_are_read_in_any_case_and_spacing() {
         let condition: Condition =
-            "Dead-Lettered>=2  OR done or 1 min or B logs assigned or Calls Rises or 2s unobserved"
+            "Dead-Lettered>=2  OR done or 1 min or B logs assigned or Calls Rises or 2 s unobserved"
                 .parse()
                 .unwrap();
         assert_eq!(
