@@ -31,9 +31,14 @@ fn received_bytes(member: &Member) -> f64 {
 
 /// Works on a backlog with 50 ms calls until `HANDLED` records are done. Asserts that every
 /// partition had a call by then, and returns how long that took.
-fn work_on_a_backlog(partitions: i32, records: usize) -> Duration {
+///
+/// A broker sends a producer's batch whole, and at most 70 MB are handled or held by then. So both
+/// can hold only if one batch of each partition comes to less than about 100 MB.
+fn work_on_a_backlog(partitions: i32, records: usize, batch_size: &str) -> Duration {
     let cluster = Cluster::real(partitions);
-    cluster.produce_padded(0..records, RECORD_SIZE, |number| number % 6000);
+    cluster.produce_with(&[("batch.size", batch_size)], |producer| {
+        (0..records).for_each(|number| cluster.send(producer, number, number % 6000, RECORD_SIZE));
+    });
     let mut config = cluster.config(Protocol::Cooperative);
     config.set("statistics.interval.ms", "1000");
     let first_calls = Arc::new(Mutex::new(HashMap::new()));
@@ -79,13 +84,18 @@ fn work_on_a_backlog(partitions: i32, records: usize) -> Duration {
 #[test]
 #[ignore = "needs a real broker: make test-kafka"]
 fn real_kafka_each_of_many_partitions_gets_a_call_and_little_is_fetched_twice() {
-    work_on_a_backlog(200, 200_000);
+    work_on_a_backlog(200, 200_000, "300000");
 }
 
 #[test]
 #[ignore = "needs a real broker and 1 GB of disk: make test-long"]
 fn long_each_of_500_partitions_gets_a_call_within_30_s_and_little_is_fetched_twice() {
-    for partitions in [12, 100, 500] {
-        assert!(work_on_a_backlog(partitions, 600_000) < ms(30_000));
+    for (partitions, batch_size) in [
+        (12, "1000000"),
+        (100, "700000"),
+        (500, "16384"),
+        (500, "150000"),
+    ] {
+        assert!(work_on_a_backlog(partitions, 600_000, batch_size) < ms(30_000));
     }
 }
