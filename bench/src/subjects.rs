@@ -34,7 +34,8 @@ pub(crate) fn run(
         }
         Subject::Limit => bare_poll_loop(trial, group, handler)?,
         Subject::KafkaRetry if computes => {
-            Runtime::new()?.block_on(builder.build_parallel(call)?.run(stopped))?;
+            let (runtime, consumer) = (Runtime::new()?, builder.build_parallel(call)?);
+            runtime.block_on(runtime.spawn(consumer.run(stopped)))??;
         }
         Subject::KafkaRetry | Subject::KafkaRetryDefaultAllocator | Subject::KafkaRetryOneCore => {
             one_thread()?.block_on(builder.build(call)?.run(stopped))?;

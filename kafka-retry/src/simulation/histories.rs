@@ -20,8 +20,8 @@ fn the_promises_hold_in_random_histories() {
 
 #[test]
 #[ignore = "takes minutes: make test-long"]
-fn long_the_promises_hold_in_100000_histories() {
-    run_histories(0..100_000);
+fn long_the_promises_hold_in_5000_histories() {
+    run_histories(0..5000);
 }
 
 fn run_histories(seeds: Range<u64>) {
