@@ -18,7 +18,7 @@ use crate::client::{Rebalance, TopicPartition};
 use crate::memory::{Broker, Log, MemberId};
 use crate::policy::FETCHES_PER_BUFFER;
 use crate::shared::Shared;
-use crate::{BatchResult, Builder, Consumer, Failure, Handle, Handler, Record, testing};
+use crate::{BatchResult, Builder, Consumer, Failure, Handle, Handler, Ordering, Record, testing};
 
 pub(super) const TOPIC: &str = "orders";
 
@@ -341,13 +341,17 @@ impl Call {
     fn end(&mut self, result: &BatchResult) {
         self.has_ended = true;
         let oracle = &mut self.broker.lock().1;
-        let mut failed: Vec<(i32, i64)> = Vec::new();
+        let mut failed_lanes = HashSet::new();
         for (record, result) in self.records.iter().zip(result.iter().flatten()) {
-            let previous = oracle.truth(record).previous;
-            let records = &oracle.partitions[record.partition() as usize].records;
-            let previous = previous.map(|it| (record.partition(), records[it].record.offset()));
-            if result.is_err() || previous.is_some_and(|it| failed.contains(&it)) {
-                failed.push((record.partition(), record.offset()));
+            // Not by the record before it, which retention may have deleted.
+            let lane = match oracle.ordering {
+                Ordering::Key => record.key(),
+                Ordering::Partition => Some(&[][..]),
+                Ordering::None => None,
+            };
+            let lane = lane.map(|lane| (record.partition(), lane));
+            if result.is_err() || lane.is_some_and(|lane| failed_lanes.contains(&lane)) {
+                failed_lanes.extend(lane);
             } else if !record.source().has_ended() {
                 oracle.finish(record);
             }
