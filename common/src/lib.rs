@@ -7,6 +7,7 @@ pub mod logging;
 #[cfg(feature = "tls")]
 mod openssl;
 mod process;
+#[cfg(feature = "server")]
 pub mod server;
 pub mod service;
 pub mod settings;

@@ -1,15 +1,19 @@
 //! `METRICS_ADDR`: `/metrics` for Prometheus, and `/health` and `/ready` for an orchestrator.
 
+use std::future::pending;
 use std::time::Duration;
 
 use axum::Router;
 use axum::http::StatusCode;
 use axum::routing::get;
-use common::Shutdown;
 use common::settings::Address;
+use common::{Shutdown, server};
 use kafka_retry::Handle;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::sync::watch;
+
+/// Few, so that its clients cannot use up the open files that the calls need.
+const MAX_CONNECTIONS: u32 = 32;
 
 /// How far the start has come.
 pub(crate) enum Stage {
@@ -27,7 +31,7 @@ pub(crate) async fn serve(
     let Some(Address(address)) = address else {
         return Ok(reporter);
     };
-    let listener = common::server::listen("METRICS_ADDR", address).await?;
+    let listener = server::listen("METRICS_ADDR", address).await?;
     let recorder = PrometheusBuilder::new().install_recorder()?;
     let (page, shutdown) = (recorder.clone(), shutdown.clone());
     let ready = async move || match why_not_ready(&stage.borrow(), &shutdown) {
@@ -38,7 +42,7 @@ pub(crate) async fn serve(
         .route("/metrics", get(async move || page.render()))
         .route("/health", get("ok\n"))
         .route("/ready", get(ready));
-    tokio::spawn(axum::serve(listener, routes).into_future());
+    tokio::spawn(server::serve(listener, routes, MAX_CONNECTIONS, pending()));
     tokio::spawn(async move {
         loop {
             // Samples pile up otherwise, if nobody scrapes.

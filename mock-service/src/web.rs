@@ -1,8 +1,5 @@
 //! What the HTTP servers share: serving, refusing, and keeping other sites out.
 
-mod bodies;
-mod connections;
-
 use std::net::IpAddr;
 
 use axum::extract::rejection::{BytesRejection, JsonRejection, QueryRejection};
@@ -13,16 +10,21 @@ use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
+use common::server::{self, refuse_declared_over};
 use common::settings::clean;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde::Deserialize;
 use tokio::net::TcpListener;
 
-use self::bodies::refuse_declared_over;
 use crate::api::ErrorBody;
 use crate::limits::MAX_RECORD_BYTES;
 
 /// The largest body of a control request.
 pub const MAX_CONTROL_BYTES: usize = 64 * 1024;
+/// A little more than the most calls that `resilient-consumer` makes at once.
+const MAX_CONNECTIONS: u64 = 10_240;
+/// For the ledger's files and the Kafka clients' sockets.
+const SPARE_FILES: u64 = 128;
 
 /// A variable that lists names, separated by commas.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
@@ -88,7 +90,17 @@ pub async fn serve(
         MAX_RECORD_BYTES,
         refuse_declared_over,
     ));
-    connections::serve(listener, routes, shutdown).await
+    server::serve(listener, routes, connection_limit()?, shutdown).await;
+    Ok(())
+}
+
+/// As many as the limit on open files allows, once that is raised as far as needed.
+fn connection_limit() -> anyhow::Result<u32> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    let wanted = (MAX_CONNECTIONS + SPARE_FILES).min(hard);
+    let is_allowed = soft >= wanted || setrlimit(Resource::RLIMIT_NOFILE, wanted, hard).is_ok();
+    let files = if is_allowed { wanted } else { soft };
+    Ok(files.saturating_sub(SPARE_FILES).max(files / 2) as u32)
 }
 
 /// Keeps other sites' pages away from `routes`, and bounds their bodies.

@@ -231,6 +231,14 @@ mod tests {
             ),
             ("sasl.mechanisms=plain\nsasl.username=app", &[both]),
             (
+                "sasl_mechanism=PLAIN\nsasl_plain_username=app\nsasl_plain_password=hunter2",
+                &[both],
+            ),
+            (
+                "sasl_mechanism=<SCRAM-SHA-256 or SCRAM-SHA-512>",
+                &["KAFKA_SASL_MECHANISM", "expected PLAIN"],
+            ),
+            (
                 "sasl.mechanism=PLAIN\nsasl.username=\nsasl.password=Endpoint=sb://x/;Key=hunter2",
                 &["$$ConnectionString"],
             ),

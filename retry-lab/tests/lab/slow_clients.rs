@@ -1,4 +1,4 @@
-//! Both servers close what a client leaves hanging, and go on answering meanwhile.
+//! All three servers close what a client leaves hanging, and go on answering meanwhile.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
@@ -18,15 +18,17 @@ struct Server {
 }
 
 impl Server {
-    /// With room for 50 connections.
+    /// With 100 open files at most.
     fn start(name: &str, broker: &str) -> Self {
         let mut command = Command::new("/bin/sh");
         let script = r#"ulimit -n 100 && exec "$0" service "$1""#;
         command.args(["-c", script, RETRY_LAB, name]).env_clear();
         let process = Running::start(command.envs([
             ("LISTEN_ADDR", "127.0.0.1:0"),
+            ("METRICS_ADDR", "127.0.0.1:0"),
             ("KAFKA_BOOTSTRAP_SERVER", broker),
             ("PERCENT_OF_ERROR", "0"),
+            ("KAFKA_SIMULATE_EXTERNAL", "true"),
         ]));
         let address = process.url_after("address=127.0.0.1:")["http://".len()..].to_owned();
         Self { process, address }
@@ -65,16 +67,15 @@ fn assert_closed_unanswered(mut stream: TcpStream) {
 #[test]
 fn silent_and_half_sent_requests_are_closed_and_health_answers_at_the_file_limit() {
     let cluster = MockCluster::new(1).unwrap();
-    let servers =
-        ["mock-service", "lag-ui"].map(|name| Server::start(name, &cluster.bootstrap_servers()));
+    let servers = ["mock-service", "lag-ui", "resilient-consumer"]
+        .map(|name| Server::start(name, &cluster.bootstrap_servers()));
     let mut hanging = Vec::new();
-    for server in &servers {
+    for (server, limit) in servers.iter().zip([50, 50, 32]) {
         let starts = ["", "GET /health HTTP/1.1\r\nHo"].into_iter().cycle();
         hanging.extend(starts.take(100).map(|start| server.send(start)));
         assert_eq!(status(server.send("GET /health HTTP/1.0\r\n\r\n")), "200");
-        server
-            .process
-            .wait_for(&["WARN", "50 connections are open"]);
+        let at_the_limit = format!("{limit} connections are open");
+        server.process.wait_for(&["WARN", &at_the_limit]);
     }
     hanging.push(servers[0].post("/service", 10, ""));
     hanging.into_iter().for_each(assert_closed_unanswered);

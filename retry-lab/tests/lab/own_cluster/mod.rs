@@ -150,7 +150,8 @@ fn the_hosted_services_logins_work(broker: &Broker) {
     let sasl = "security.protocol=SASL_SSL";
     let confluent = format!(
         "{sasl} sasl.mechanisms=PLAIN sasl.username=producer sasl.password={PASSWORD} \
-         session.timeout.ms=45000 client.dns.lookup=use_all_dns_ips acks=all"
+         session.timeout.ms=45000 request.timeout.ms=30000 client.dns.lookup=use_all_dns_ips acks=all \
+         schema.registry.url=https://localhost basic.auth.user.info=registry:{PASSWORD}"
     );
     let event_hubs = format!(
         "{sasl} sasl.mechanism=PLAIN sasl.username=$ConnectionString sasl.password={CONNECTION_STRING} \

@@ -1,4 +1,7 @@
-//! Binding a server's port.
+//! Binding a server's port, and serving it so that no slow client holds it up.
+
+mod bodies;
+mod connections;
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
@@ -6,6 +9,9 @@ use std::net::SocketAddr;
 use anyhow::{Context, bail};
 use tokio::net::TcpListener;
 use tracing::info;
+
+pub use self::bodies::refuse_declared_over;
+pub use self::connections::serve;
 
 /// Listens on `address`, which came from `variable`, and logs the address that it really got.
 pub async fn listen(variable: &str, address: SocketAddr) -> anyhow::Result<TcpListener> {

@@ -61,7 +61,7 @@ pub(super) fn bounded(body: Body, connection: Connection, large_bodies: Arc<Sema
 }
 
 /// Gives the handler a body that is over the limit at once, so that it refuses in its own way.
-pub(super) async fn refuse_declared_over(State(limit): State<usize>, request: Request) -> Request {
+pub async fn refuse_declared_over(State(limit): State<usize>, request: Request) -> Request {
     let declared = request.headers().get(CONTENT_LENGTH);
     let declared = declared.and_then(|length| length.to_str().ok()?.parse::<u64>().ok());
     if declared.is_none_or(|length| length <= limit as u64) {

@@ -9,14 +9,11 @@ use std::time::Duration;
 use axum::Router;
 use axum::body::Body;
 use axum::extract::Request;
-use common::kafka::lock;
-use common::time::Timer;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, interval, sleep, timeout};
@@ -24,16 +21,14 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use super::bodies::{self, MAX_LARGE_BODIES};
+use crate::kafka::lock;
+use crate::time::Timer;
 
 /// For a new connection's first request head, and again for each body.
 pub(super) const READ_TIMEOUT: Duration = Duration::from_secs(10);
 /// For taking an answer and sending the next head. HTTP clients' pools give up sooner, so they
 /// never send a call into a connection that is being closed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
-/// A little more than the most calls that `resilient-consumer` makes at once.
-const MAX_CONNECTIONS: u64 = 10_240;
-/// For the ledger's files and the Kafka clients' sockets.
-const SPARE_FILES: u64 = 128;
 /// How long requests in progress get to finish at shutdown. A held call never would.
 const GRACE: Duration = Duration::from_secs(1);
 const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
@@ -115,15 +110,6 @@ impl Connection {
     }
 }
 
-/// As many as the limit on open files allows, once that is raised as far as needed.
-fn connection_limit() -> anyhow::Result<u32> {
-    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    let wanted = (MAX_CONNECTIONS + SPARE_FILES).min(hard);
-    let is_allowed = soft >= wanted || setrlimit(Resource::RLIMIT_NOFILE, wanted, hard).is_ok();
-    let files = if is_allowed { wanted } else { soft };
-    Ok(files.saturating_sub(SPARE_FILES).max(files / 2) as u32)
-}
-
 async fn close_overdue(waits: &Waits) {
     let (mut ticks, mut reminder) = (
         interval(READ_TIMEOUT / 20),
@@ -155,16 +141,14 @@ fn close_longest_waiting(waits: &Waits) -> bool {
     longest.map(|wait| wait.close.cancel()).is_some()
 }
 
-pub(super) async fn serve(
+/// Serves `routes` on at most `limit` connections at once, until `shutdown` completes.
+pub async fn serve(
     listener: TcpListener,
     routes: Router,
+    limit: u32,
     shutdown: impl Future<Output = ()>,
-) -> anyhow::Result<()> {
-    let (limit, waits, stop) = (
-        connection_limit()?,
-        Waits::default(),
-        CancellationToken::new(),
-    );
+) {
+    let (waits, stop) = (Waits::default(), CancellationToken::new());
     let room = Arc::new(Semaphore::new(limit as usize));
     let large_bodies = Arc::new(Semaphore::new(MAX_LARGE_BODIES));
     let accept = async {
@@ -210,5 +194,4 @@ pub(super) async fn serve(
     drop(listener);
     stop.cancel();
     _ = timeout(GRACE, room.acquire_many(limit)).await;
-    Ok(())
 }
