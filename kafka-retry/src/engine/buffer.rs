@@ -89,7 +89,8 @@ impl Engine {
         let finished = pinned.records.saturating_sub(self.load.records);
         let is_mostly_finished = finished > self.jobs.len() || pinned.bytes > self.load.bytes * 2;
         // The load also counts records that have left their blocks, and each hides a finished one.
-        if is_mostly_finished || self.share(pinned) >= 1.0 {
+        // Stuck keys are many of those, and the records that they drop fill blocks fast.
+        if is_mostly_finished || self.share(pinned) >= 1.0 || self.keys_left_in_log() > 0 {
             let jobs = self.jobs.iter_mut().map(|(_, job)| &mut job.record);
             jobs.filter(|record| record.is_left_behind())
                 .for_each(Record::detach);

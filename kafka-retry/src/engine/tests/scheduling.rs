@@ -272,6 +272,26 @@ fn failed_records_do_not_hide_the_blocks_that_others_pin() {
 }
 
 #[test]
+fn a_record_does_not_pin_neighbours_that_are_left_in_the_log() {
+    let mut rig = Rig::new(|policy| {
+        (policy.buffer.records, policy.max_attempts) = (1500, None);
+        policy.breaker = false;
+    });
+    rig.push(0, 0..1000, 500);
+    rig.run(4, |_| true);
+    assert_eq!(rig.engine.leave_stuck_keys_in_log(rig.now).len(), 500);
+    // Of one more key, the first record fails and the others wait behind it.
+    let blocks = [1000, 1380, 1760].map(|first| {
+        let block = rig.push(0, first..first + 380, 501);
+        rig.run(1, |_| true);
+        rig.calls.clear();
+        block
+    });
+    assert_eq!(rig.engine.load.records, 503);
+    assert!(blocks[1].upgrade().is_none());
+}
+
+#[test]
 fn a_log_limit_lets_one_event_through_per_interval_and_counts_the_rest() {
     let (mut limit, start) = (LogLimit::new(TICK * 3), Instant::now());
     assert_eq!(
