@@ -1,6 +1,7 @@
 //! Accepting connections, and closing those whose client keeps the server waiting.
 
 use std::collections::HashMap;
+use std::io::ErrorKind;
 use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -160,7 +161,10 @@ pub async fn serve(
                     if reminder.is_due() {
                         warn!(event = "accept_failed", %error, "cannot accept a connection");
                     }
-                    sleep(Duration::from_millis(50)).await;
+                    // Other files than connections can use up the limit.
+                    let has_made_room = error.kind() != ErrorKind::ConnectionAborted
+                        && close_longest_waiting(&waits);
+                    sleep(Duration::from_millis(if has_made_room { 1 } else { 50 })).await;
                     continue;
                 }
             };

@@ -20,9 +20,19 @@ struct Server {
 impl Server {
     /// With 100 open files at most.
     fn start(name: &str, broker: &str) -> Self {
-        let mut command = Command::new("/bin/sh");
-        let script = r#"ulimit -n 100 && exec "$0" service "$1""#;
-        command.args(["-c", script, RETRY_LAB, name]).env_clear();
+        Self::with_files_in_use(0, name, broker)
+    }
+
+    fn with_files_in_use(files: usize, name: &str, broker: &str) -> Self {
+        let mut command = Command::new("/bin/bash");
+        // It would inherit the sockets of every test's embedded broker.
+        let script = r#"
+            for fd in {3..99}; do eval "exec $fd>&-"; done
+            for ((fd = 100 - $2; fd < 100; fd++)); do eval "exec $fd</dev/null"; done
+            ulimit -n 100 && exec "$0" service "$1""#;
+        command
+            .args(["-c", script, RETRY_LAB, name, &files.to_string()])
+            .env_clear();
         let process = Running::start(command.envs([
             ("LISTEN_ADDR", "127.0.0.1:0"),
             ("METRICS_ADDR", "127.0.0.1:0"),
@@ -82,6 +92,16 @@ fn silent_and_half_sent_requests_are_closed_and_health_answers_at_the_file_limit
     for server in &servers {
         server.process.wait_for(&["WARN", "sent no whole request"]);
     }
+}
+
+#[test]
+fn a_server_whose_files_run_out_before_its_limit_makes_room_too() {
+    let server = Server::with_files_in_use(70, "mock-service", "");
+    let _silent = [(); 100].map(|()| server.send(""));
+    assert_eq!(status(server.send("GET /health HTTP/1.0\r\n\r\n")), "200");
+    server.process.wait_for(&["WARN", "Too many open files"]);
+    // The answer did not have to wait for their deadline.
+    assert_eq!(server.process.lines_with("sent no whole request"), [""; 0]);
 }
 
 #[test]
