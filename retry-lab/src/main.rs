@@ -8,6 +8,7 @@ mod dead_letters;
 mod lab;
 mod output;
 mod overrides;
+mod pasted;
 mod process;
 mod real_calls;
 mod run;
@@ -72,7 +73,12 @@ enum Command {
 
 /// Every error is one of use or of set-up. What the consumers do wrong is a result, not an error.
 fn main() -> ExitCode {
-    let result = match Cli::parse().command {
+    let command = match Cli::try_parse() {
+        Ok(cli) => cli.command,
+        Err(error) if output::usage_error(&error) == error.to_string() => error.exit(),
+        Err(error) => return fail(output::usage_error(&error).trim_start_matches("error: ")),
+    };
+    let result = match command {
         Command::Service {
             name,
             tied_to_parent,
@@ -95,11 +101,13 @@ fn main() -> ExitCode {
         }
         Command::Check(args) => until_signal(async |shutdown| check::check(args, shutdown).await),
     };
-    result.unwrap_or_else(|error| {
-        let lines: Vec<String> = format!("{error:#}").lines().map(printable).collect();
-        output::note(&format!("error: {}", lines.join("\n")));
-        ExitCode::from(2)
-    })
+    result.unwrap_or_else(|error| fail(&format!("{error:#}")))
+}
+
+fn fail(message: &str) -> ExitCode {
+    let lines: Vec<String> = message.lines().map(printable).collect();
+    output::note(&format!("error: {}", lines.join("\n")));
+    ExitCode::from(2)
 }
 
 fn until_signal(

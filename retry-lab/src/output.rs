@@ -6,7 +6,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
+use clap::error::{ContextKind, ErrorKind};
 use comfy_table::{Cell, CellAlignment, Table, presets};
+use common::settings::line_without_secret;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use mock_service::api::RecordId;
 use tempfile::TempDir;
@@ -29,6 +31,16 @@ pub(crate) fn say(text: &str) -> bool {
 /// Writes a line that is no part of the result.
 pub(crate) fn note(text: &str) {
     _ = writeln!(std::io::stderr(), "{text}");
+}
+
+/// Clap's message, which repeats the argument that it refuses, without any secret in that.
+pub(crate) fn usage_error(error: &clap::Error) -> String {
+    let repeated = match error.kind() {
+        ErrorKind::UnknownArgument => error.get(ContextKind::InvalidArg),
+        _ => error.get(ContextKind::InvalidValue),
+    };
+    let argument = repeated.map(ToString::to_string).unwrap_or_default();
+    (error.to_string()).replace(&argument, &line_without_secret(&argument))
 }
 
 pub(crate) fn paint(text: &str, style: u8) -> String {

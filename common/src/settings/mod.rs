@@ -3,6 +3,7 @@
 //! A service declares its variables in [`Defaults`], and reads them into a struct whose fields are
 //! the variables' names in lower case, with the forgiving types of this module.
 
+mod secrets;
 mod values;
 
 use std::cell::Cell;
@@ -11,6 +12,8 @@ use std::fmt;
 
 use serde::de::DeserializeOwned;
 
+pub use secrets::line_without_secret;
+pub(crate) use secrets::{is_secret, without_secret};
 #[doc(hidden)]
 pub use values::Parsed;
 pub use values::{
@@ -134,35 +137,6 @@ impl Env {
     }
 }
 
-pub(crate) fn is_secret(name: &str) -> bool {
-    const MARKS: &str =
-        "PASSWORD PASSPHRASE SECRET PEM JAAS TOKEN USERNAME OAUTHBEARER SSL_KEY SERVICE_HEADER";
-    MARKS.split(' ').any(|mark| name.contains(mark))
-}
-
-/// A value as a log may show it. An address can carry secrets before its host and after its path.
-pub(crate) fn without_secret(name: &str, value: &str) -> String {
-    if is_secret(name) {
-        return "***".to_owned();
-    }
-    let is_address = ["_URL", "BOOTSTRAP_SERVER", "BROKER_LIST"];
-    if !value.contains("://") && !is_address.iter().any(|mark| name.contains(mark)) {
-        return value.to_owned();
-    }
-    let scheme_end = (value.find(':')).filter(|&at| value[at..].starts_with("://"));
-    let (scheme, rest) = value.split_at(scheme_end.map_or(0, |at| at + 3));
-    let (user, rest) = match rest.rsplit_once('@') {
-        // The @ may be in a password or in a query, so either side of it may be secret.
-        Some((before, _)) if before.contains(['?', ';']) => return format!("{scheme}***"),
-        Some((_, host)) => ("***@", host),
-        None => ("", rest),
-    };
-    match rest.find(['?', ';']) {
-        Some(at) => format!("{scheme}{user}{}***", &rest[..=at]),
-        None => format!("{scheme}{user}{rest}"),
-    }
-}
-
 /// The known name that `name` is most likely a misspelling of.
 pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let name = name.to_lowercase();
@@ -243,6 +217,5 @@ mod tests {
             env.refuse("KAFKA_SASL_PASSWORD", "no").to_string(),
             "KAFKA_SASL_PASSWORD=\"***\": no"
         );
-        assert_eq!(without_secret("ANY", "http://host/x?key=p@w"), "http://***");
     }
 }

@@ -11,6 +11,8 @@ use common::settings::nearest;
 use toml::{Spanned, Value};
 
 use super::args::{Args, read_file};
+use crate::output::usage_error;
+use crate::pasted;
 
 const USUAL_FILE: &str = "retry-lab.toml";
 /// These add to the command line's. Any other key gives way to it.
@@ -39,17 +41,12 @@ pub(super) fn complete(args: Args) -> Result<(Args, PathBuf)> {
 
 fn merge(path: &Path, text: &str, typed: Vec<OsString>) -> Result<(Args, PathBuf)> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    let place = |at: usize| {
-        let line = text.bytes().take(at).filter(|&byte| byte == b'\n').count() + 1;
-        format!("{}:{line}", path.display())
-    };
+    let place = |at: usize| format!("{}:{}", path.display(), pasted::line_at(&text, at).0);
     let table: std::collections::BTreeMap<Spanned<String>, Value> =
-        toml::from_str(&text).map_err(|it| {
-            anyhow!(
-                "{}: {}",
-                place(it.span().unwrap_or_default().start),
-                it.message()
-            )
+        toml::from_str(&text).map_err(|error| {
+            let span = error.span().unwrap_or_default();
+            let (place, hint) = (place(span.start), pasted::hint(&text, span));
+            anyhow!("{place}: {}{}", error.message(), hint.unwrap_or_default())
         })?;
     let folder = Path::new(".").join(path.parent().unwrap_or(path));
     let (parser, given) = (parser(), parser().try_get_matches_from(&typed)?);
@@ -145,7 +142,7 @@ fn arguments(option: &Arg, name: &str, value: &Value, folder: &Path) -> Result<V
 
 /// Clap's message, without its usage.
 fn first_words(error: &clap::Error) -> String {
-    let text = error.to_string();
+    let text = usage_error(error);
     let message = text.trim_start_matches("error: ").split("\n\n").next();
     Vec::from_iter(message.unwrap_or_default().split_whitespace()).join(" ")
 }
@@ -199,6 +196,12 @@ PORT = 8080
             ("\"outage\"", "\"outtage\"", ":2: invalid value 'outtage'"),
             ("jobs = 2", "jobs = 2\nJobs = 3", "jobs stands twice"),
             ("jobs = 2", "jobs = 2s", "retry-lab.toml:4: "),
+            (
+                "command",
+                "```toml\ncommand",
+                "This is a Markdown code fence",
+            ),
+            ("= 2", "=\u{a0}2", "U+00A0, a no-break space"),
             ("{service}", "{servce}", "the nearest is {service}"),
             (
                 "[\"./billing\", \"--topic\", \"{topic}\"]",

@@ -4,13 +4,14 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use common::settings::nearest;
+use common::settings::{line_without_secret, nearest};
 use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer, Error};
 
 use super::{Scenario, variables};
 use crate::broker::NO_SHARE_GROUPS;
+use crate::pasted;
 use crate::services::SHARE;
 
 const MOST_KIB: u64 = 256;
@@ -42,15 +43,9 @@ pub(crate) fn parse(name: &str, source: &str, text: &str) -> Result<Scenario> {
         if span.end == 0 {
             return anyhow!("{source}: {message}");
         }
-        let index = text
-            .bytes()
-            .take(span.start)
-            .filter(|&byte| byte == b'\n')
-            .count();
-        let line = text.lines().nth(index).unwrap_or_default();
-        let paste = paste_hint(line).or_else(|| paste_hint(text.get(span)?));
-        let (number, line) = (index + 1, line.trim());
-        let hint = paste.unwrap_or_else(|| hint_for(line).to_owned());
+        let (number, line) = pasted::line_at(&text, span.start);
+        let hint = pasted::hint(&text, span).unwrap_or_else(|| hint_for(line.trim()).to_owned());
+        let line = line_without_secret(line.trim());
         anyhow!("{source}:{number}: {message}{hint}\n  {line:.120}")
     })?;
     scenario.check().map_err(|why| anyhow!("{source}: {why}"))?;
@@ -108,30 +103,6 @@ fn with_nearest(message: &str) -> String {
     } else {
         message.to_owned()
     }
-}
-
-/// For what comes along when text is copied from a web page or a chat, and may not show.
-fn paste_hint(text: &str) -> Option<String> {
-    if ["```", "~~~"].iter().any(|it| text.trim().starts_with(it)) {
-        return Some(". This is a Markdown code fence: delete both of its lines".to_owned());
-    }
-    let name_of = |character: char| match character {
-        '\u{a0}' | '\u{2007}' | '\u{202f}' => Some("a no-break space: type a plain one"),
-        '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}' => {
-            Some("an invisible character: delete it")
-        }
-        _ if character.is_whitespace() && !character.is_ascii() => {
-            Some("a typographic space: type a plain one")
-        }
-        _ => None,
-    };
-    if let Some((character, name)) = text.chars().find_map(|it| Some((it, name_of(it)?))) {
-        let code = u32::from(character);
-        return Some(format!(". Pasted text has brought U+{code:04X}, {name}"));
-    }
-    let mut values = text.split('=').skip(1).map(str::trim_start);
-    (values.any(|value| value.starts_with(['“', '”', '„', '‘', '’'])))
-        .then(|| ". Pasted text has brought curly quotes: type straight ones".to_owned())
 }
 
 /// For the two things that are not TOML and that people write most.

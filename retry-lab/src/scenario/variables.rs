@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use common::settings::{Scalar, clean};
+use common::settings::{Scalar, clean, line_without_secret};
 use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
@@ -89,8 +89,10 @@ pub(super) fn normalise(services: &mut Spanned<DeValue<'_>>) -> Result<(), Spann
             DeValue::String(text) => {
                 let lines = text.lines().map(str::trim);
                 for line in lines.filter(|line| !line.is_empty() && !line.starts_with('#')) {
-                    let wrong =
-                        || Spanned::new(span.clone(), format!("{line:?} is not NAME: value"));
+                    let wrong = || {
+                        let line = line_without_secret(line);
+                        Spanned::new(span.clone(), format!("{line:?} is not NAME: value"))
+                    };
                     let pair = line.trim_start_matches("- ").split_once([':', '=']);
                     let (name, value) = pair.ok_or_else(wrong)?;
                     let name = Spanned::new(span.clone(), name.to_owned().into());
