@@ -29,6 +29,7 @@ use common::time::{Short, Timer};
 use headers::Attempt;
 use overwrites::Overwrites;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
+use rdkafka::error::{KafkaError::MessageProduction, RDKafkaErrorCode::MessageSizeTooLarge};
 use rdkafka::message::BorrowedMessage;
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::{Message, Offset};
@@ -82,6 +83,10 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     let producer = (config.set("acks", "all"))
         .create_with_context(ClientLog::silent())
         .context(kafka::BAD_CONFIG)?;
+    let compressing = (config.remove("compression.codec"))
+        .set("compression.type", "zstd")
+        .set("compression.level", "12")
+        .create_with_context(ClientLog::silent())?;
 
     let (log, paused) = (ConsumerLog::new(&settings), Mutex::default());
     let consumer: BaseConsumer<Context> = settings
@@ -101,6 +106,7 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
         tiers: &tiers,
         service,
         producer,
+        compressing,
         overwrites: Overwrites::default(),
         shutdown,
     };
@@ -162,6 +168,8 @@ struct Worker<'a> {
     tiers: &'a Tiers,
     service: Service,
     producer: FutureProducer<ClientLog>,
+    /// For a record that fitted its own topic only because it was compressed.
+    compressing: FutureProducer<ClientLog>,
     overwrites: Overwrites,
     shutdown: &'a Shutdown,
 }
@@ -195,14 +203,21 @@ impl Worker<'_> {
         };
 
         let (topic, delay) = self.tiers.after(record.topic());
-        let copy = FutureRecord {
-            key,
-            payload: value,
-            headers: Some(this.headers_for_next(record, &error, delay.unwrap_or_default())),
-            ..FutureRecord::to(topic)
+        let write_with = |producer: &FutureProducer<ClientLog>| {
+            let copy = FutureRecord {
+                key,
+                payload: value,
+                headers: Some(this.headers_for_next(record, &error, delay.unwrap_or_default())),
+                ..FutureRecord::to(topic)
+            };
+            // Waits for the acknowledgement. Without that, a commit and a crash would lose the record.
+            let sent = Handle::current().block_on(producer.send(copy, Duration::ZERO));
+            sent.map_err(|(error, _)| error)
         };
-        // Waits for the acknowledgement. Without that, a commit and a crash would lose the record.
-        let written = Handle::current().block_on(self.producer.send(copy, Duration::ZERO));
+        let written = match write_with(&self.producer) {
+            Err(MessageProduction(MessageSizeTooLarge)) => write_with(&self.compressing),
+            written => written,
+        };
         match (written, delay.map(Short)) {
             (Ok(_), Some(delay)) => {
                 warn!(
@@ -216,7 +231,7 @@ impl Worker<'_> {
                     partition, offset, attempt, error, "call failed, given up to {topic}"
                 )
             }
-            (Err((error, _)), _) => {
+            (Err(error), _) => {
                 let error = kafka::with_advice(kafka::describe(&error));
                 warn!(
                     event = "write_failed",

@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use common::kafka::{ConsumerSettings, Probe};
+use common::kafka::{ConsumerSettings, Probe, set_default, with_advice};
 use common::settings::{BadSetting, Env};
-use common::time::Short;
-use rdkafka::ClientConfig;
+use common::time::{Short, Timer};
 use rdkafka::error::RDKafkaErrorCode as Code;
 use tokio::runtime::Handle;
 use tracing::{info, warn};
@@ -46,7 +45,10 @@ pub(crate) fn configure(env: &Env, settings: &ConsumerSettings, lock: Duration) 
     }
     let values = [reset, "read_committed", &lock_ms].map(Some);
     let values = Vec::from_iter(GROUP_SETTINGS.into_iter().zip(values));
-    match set_group_config(&settings.config, get("group.id"), &values) {
+    let mut config = settings.config.clone();
+    // It bounds the wait for a broker that is out of reach, which would be a silent minute.
+    set_default(&mut config, "socket.timeout.ms", 20_000);
+    match set_group_config(&config, get("group.id"), &values) {
         Ok(()) => info!(
             event = "subscribed",
             "the share group starts at {reset}, and locks a record for {}",
@@ -61,32 +63,33 @@ pub(crate) fn configure(env: &Env, settings: &ConsumerSettings, lock: Duration) 
             error,
             "KAFKA_RESET_STRATEGY and RECORD_LOCK_MS are not applied: that takes the ACL AlterConfigs on the group"
         ),
-        Err((_, error)) => bail!("cannot set where the share group starts, and its lock: {error}"),
+        Err((_, error)) => bail!(
+            "cannot set where the share group starts, and its lock: {}",
+            with_advice(error)
+        ),
     }
     Ok(())
 }
 
-/// A broker that cannot keep a group's state gives it no record, and no error either.
-pub(crate) async fn explain_silence(config: ClientConfig) -> Result<()> {
-    let probe = Probe::new(&config)?;
-    let mut pause = Duration::from_secs(12);
-    for (topic, settings) in STATE_TOPICS {
-        loop {
-            tokio::time::sleep(std::mem::take(&mut pause)).await;
-            let Ok(metadata) = probe.metadata(Some(topic)).await? else {
-                pause = Duration::from_secs(12);
-                continue;
-            };
-            let error = metadata.topics().first().and_then(|it| it.error());
-            if error.map(Code::from) != Some(Code::UnknownTopicOrPartition) {
-                break;
+/// A broker that lacks the topic, or cannot keep the group's state, gives no record and no error.
+pub(crate) async fn explain_silence(settings: ConsumerSettings) -> Result<()> {
+    let probe = Probe::new(&settings.config)?;
+    let own = &*settings.topic.name;
+    let mut causes = vec![(own, format!("topic {own} does not exist"))];
+    causes.extend(STATE_TOPICS.map(|(topic, settings)| {
+        let cause =
+            format!("the broker has not created {topic}: a single one needs 1 for {settings}");
+        (topic, cause)
+    }));
+    let mut reminder = Timer::now_and_every(Duration::from_secs(60));
+    loop {
+        tokio::time::sleep(Duration::from_secs(12)).await;
+        for (topic, cause) in &causes {
+            let metadata = probe.metadata(Some(topic)).await?.ok();
+            let error = metadata.and_then(|it| it.topics().first()?.error());
+            if error.map(Code::from) == Some(Code::UnknownTopicOrPartition) && reminder.is_due() {
+                warn!(event = "no_partitions", "no partitions, as {cause}");
             }
-            warn!(
-                event = "no_partitions",
-                "no partitions, as the broker has not created {topic}: a single one needs 1 for {settings}"
-            );
-            pause = Duration::from_secs(60);
         }
     }
-    Ok(())
 }

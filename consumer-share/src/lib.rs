@@ -95,7 +95,7 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
         .map_err(|why| BadSetting(format!("{}: {why}", kafka::BAD_CONFIG)))?;
     group::configure(env, &settings, lesson.record_lock_ms.0)?;
     consumer.subscribe(&settings.topic.name)?;
-    tokio::spawn(group::explain_silence(settings.config.clone()));
+    tokio::spawn(group::explain_silence(settings.clone()));
 
     while !shutdown.is_cancelled() {
         let records = consumer.poll(POLL_TIMEOUT).context("cannot poll")?;

@@ -26,6 +26,8 @@ pub(crate) struct Membership {
     pub(crate) is_member: bool,
     pub(crate) is_broker_in_reach: bool,
     pub(crate) assignment: Vec<TopicPartition>,
+    /// Whether the last join was refused for that.
+    pub(crate) is_group_full: bool,
 }
 
 pub(crate) struct Shared {

@@ -1,4 +1,4 @@
-//! The variable or the ACL behind one of librdkafka's errors. Only its text tells them apart.
+//! The setting or the ACL behind one of librdkafka's errors. Only its text tells them apart.
 
 /// What to do about an error.
 pub(super) struct Advice {
@@ -68,6 +68,34 @@ static ADVICE: &[Advice] = &[
     hint(
         "Topic authorization failed",
         "the user lacks an ACL on the topic: Read to consume, Write to produce, Create to create it",
+    ),
+    hint(
+        "reached maximum size",
+        "the group is full: see the broker's group.max.size",
+    ),
+    hint(
+        "waiting for controller",
+        "check that the broker's advertised.listeners are in reach",
+    ),
+    hint(
+        "Message size too large",
+        "raise the topic's max.message.bytes",
+    ),
+    hint(
+        "configured server segment size",
+        "raise the topic's segment.bytes",
+    ),
+    hint(
+        "failed to validate record",
+        "a topic whose cleanup.policy is compact takes no record without a key",
+    ),
+    hint(
+        "Not enough in-sync replicas",
+        "see the topic's min.insync.replicas",
+    ),
+    hint(
+        "Invalid timestamp",
+        "see this machine's clock, and the topic's message.timestamp.before.max.ms and .after.max.ms",
     ),
 ];
 

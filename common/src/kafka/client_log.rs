@@ -50,8 +50,17 @@ impl ClientLog {
     }
 
     /// Why a broker has refused the login, if one has.
-    pub(super) fn refusal(&self) -> Option<String> {
+    pub fn refusal(&self) -> Option<String> {
         lock(&self.refusal).clone()
+    }
+
+    /// Why the group has refused to take this member, if that was the last error.
+    pub(super) fn join_refusal(&self) -> Option<String> {
+        (self.last_error()).filter(|error| error.starts_with("JoinGroup failed"))
+    }
+
+    pub(super) fn forget_last_error(&self) {
+        *lock(&self.last_error) = None;
     }
 
     fn remember(&self, reason: &str) {

@@ -21,7 +21,7 @@ const ATTEMPTS_LOGGED_ONE_BY_ONE: u64 = 25;
 const REMINDER_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct ConsumerLog {
-    client: ClientLog,
+    pub(super) client: ClientLog,
     pub(super) settings: ConsumerSettings,
     last_poll: Mutex<Instant>,
     /// How many partitions it has, and since when.
@@ -167,6 +167,7 @@ impl ConsumerLog {
         self.count_owned(rebalance);
         if let Rebalance::Assign(_) = rebalance {
             *lock(&self.evicted_at) = None;
+            self.client.forget_last_error();
         }
         // Those of retry topics would repeat the same numbers.
         let list = &mut TopicPartitionList::new();

@@ -31,7 +31,7 @@ pub fn run_then_close<C: ConsumerContext + AsRef<ConsumerLog> + 'static>(
             let mut watch = SilenceWatch::default();
             while ended.recv_timeout(Duration::from_millis(100)) == Err(Timeout) {
                 log.eviction(consumer.assignment_lost());
-                watch.tick(log.silence(), &log.settings);
+                watch.tick(log);
             }
         });
         consume(consumer)

@@ -1,5 +1,6 @@
 //! The broker's address and the login. What cannot work is refused, with what to write instead.
 
+use std::fs::File;
 use std::num::NonZeroU16;
 
 use rdkafka::ClientConfig;
@@ -153,7 +154,15 @@ fn check_certificates(env: &Env, config: &ClientConfig) -> Result<(), BadSetting
     let mut properties = Vec::from_iter(config.config_map().into_keys());
     properties.retain(|property| property.starts_with("ssl."));
     for &property in &properties {
-        trial.set(property, config.get(property).unwrap_or_default());
+        let value = config.get(property).unwrap_or_default();
+        let is_path =
+            property.ends_with(".location") && value != "probe" && !property.contains("engine");
+        // OpenSSL would say no more than "system lib".
+        if is_path && let Err(error) = File::open(value) {
+            let reason = format!("expected the path of a file, with no quotes: {error}");
+            return Err(env.refuse(&variable_for(property), reason));
+        }
+        trial.set(property, value);
     }
     let created = trial.create_with_context::<_, BaseProducer<_>>(ClientLog::silent());
     let Err(reason) = created.map(drop).map_err(|error| error.to_string()) else {
@@ -275,7 +284,10 @@ mod tests {
             let property = format!("ssl.{file}.location");
             assert_refused(
                 &format!("security.protocol=SSL\nssl.keystore.password=hunter2\n{property}=absent"),
-                &[&format!("{}=", super::variable_for(&property))],
+                &[
+                    &format!("{}=", super::variable_for(&property)),
+                    "No such file",
+                ],
             );
         }
     }

@@ -58,12 +58,14 @@ const OFTEN_USED: [&str; 22] = [
 ];
 
 /// What other clients and the hosted services' examples call our variables.
-const OTHER_NAMES: [(&str, &str); 11] = [
+const OTHER_NAMES: [(&str, &str); 13] = [
     ("KAFKA_API_KEY", "KAFKA_SASL_USERNAME"),
     ("KAFKA_API_SECRET", "KAFKA_SASL_PASSWORD"),
     ("KAFKA_BROKERS", "KAFKA_BOOTSTRAP_SERVER"),
     ("KAFKA_PASSWORD", "KAFKA_SASL_PASSWORD"),
     ("KAFKA_SASL_ENABLED", "KAFKA_SECURITY_PROTOCOL"),
+    ("KAFKA_SASL_PLAIN_PASSWORD", "KAFKA_SASL_PASSWORD"),
+    ("KAFKA_SASL_PLAIN_USERNAME", "KAFKA_SASL_USERNAME"),
     ("KAFKA_SERVICE_URI", "KAFKA_BOOTSTRAP_SERVER"),
     ("KAFKA_SSL_CAFILE", "KAFKA_SSL_CA_LOCATION"),
     ("KAFKA_SSL_CERTFILE", "KAFKA_SSL_CERTIFICATE_LOCATION"),
@@ -112,11 +114,8 @@ pub fn client_config(env: &Env) -> Result<ClientConfig, BadSetting> {
             continue;
         }
         let Some(property) = property_for(variable) else {
-            warn!(
-                event = "unknown_variable",
-                "{variable} is ignored: no such setting; the nearest is {}",
-                nearest_variable(variable)
-            );
+            let why = why_unknown(variable);
+            warn!(event = "unknown_variable", "{variable} is ignored: {why}");
             continue;
         };
         match accepted_value(&property, value, is_secret(variable)) {
@@ -160,6 +159,17 @@ pub fn nearest_variable(variable: &str) -> &'static str {
     (ours.map(|(_, ours)| *ours))
         .or_else(|| nearest(variable, OWN.into_iter().chain(OFTEN_USED)))
         .unwrap_or_default()
+}
+
+/// Most of what a Java snippet leaves over is no misspelling, and the nearest name would mislead.
+fn why_unknown(variable: &str) -> String {
+    let nearest = nearest_variable(variable);
+    let is_other_name = OTHER_NAMES.iter().any(|(other, _)| *other == variable);
+    if is_other_name || strsim::normalized_damerau_levenshtein(variable, nearest) >= 0.8 {
+        format!("no such setting; the nearest is {nearest}")
+    } else {
+        "neither this service nor librdkafka has such a setting".to_owned()
+    }
 }
 
 pub(super) fn variable_for(property: &str) -> String {
@@ -314,6 +324,19 @@ mod tests {
                 .unwrap_err()
                 .contains("HOST:PORT")
         );
+    }
+
+    #[test]
+    fn only_a_misspelling_or_another_clients_name_gets_a_suggestion() {
+        assert!(why_unknown("KAFKA_NUMBER_RETRIES").ends_with("KAFKA_NUMBER_RETRY"));
+        assert!(why_unknown("KAFKA_SASL_PLAIN_USERNAME").ends_with("KAFKA_SASL_USERNAME"));
+        for java in [
+            "SSL_TRUSTSTORE_PASSWORD",
+            "SSL_PROTOCOL",
+            "SCHEMA_REGISTRY_URL",
+        ] {
+            assert!(why_unknown(&format!("KAFKA_{java}")).starts_with("neither"));
+        }
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tracing::{info, warn};
 
-use super::{ConsumerSettings, coordinator_trouble};
+use super::{ConsumerLog, coordinator_trouble};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Silence {
@@ -52,13 +52,15 @@ pub(super) struct SilenceWatch {
 }
 
 impl SilenceWatch {
-    pub(super) fn tick(&mut self, silence: Option<Silence>, settings: &ConsumerSettings) {
+    pub(super) fn tick(&mut self, log: &ConsumerLog) {
+        let (silence, settings) = (log.silence(), &log.settings);
         if self.silence != silence {
             (self.silence, self.asked_at, self.question) = (silence, None, None);
         }
         let Some(silence) = silence else { return };
         if let Some(answer) = self.question.take_if(|thread| thread.is_finished()) {
-            silence.log(answer.join().unwrap_or_default());
+            let trouble = answer.join().unwrap_or_default();
+            silence.log(trouble.or_else(|| log.client.join_refusal()));
         }
         if (self.asked_at).is_none_or(|at| at.elapsed() >= silence.reminder_interval()) {
             let (config, topic) = (settings.config.clone(), settings.topic.name.clone());

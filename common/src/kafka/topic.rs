@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use rdkafka::ClientConfig;
-use rdkafka::error::RDKafkaErrorCode::{InvalidTopic, TopicAuthorizationFailed};
+use rdkafka::error::RDKafkaErrorCode::{
+    self, InvalidTopic, OperationTimedOut, TopicAuthorizationFailed,
+};
 use rdkafka::metadata::Metadata;
 use serde::Deserialize;
 use tracing::{info, warn};
@@ -122,7 +124,7 @@ impl Topic {
                     } else {
                         let admin = config.create_with_context(ClientLog::silent())?;
                         let refusal = creation::create(&admin, self, sources).await.err();
-                        refusal.map(|code| format!("it cannot be created: {}", with_advice(code)))
+                        refusal.map(|code| format!("it cannot be created: {}", explained(code)))
                     };
                     if let Some(reason) = reason.filter(|_| reminder.is_due()) {
                         warn!(
@@ -132,15 +134,31 @@ impl Topic {
                     }
                 }
                 Ok(Err(error)) => return Err(error),
-                Err(error) if broker_reminder.is_due() => warn!(
-                    event = "waiting",
-                    error,
-                    "waiting for the broker at {servers}: start it, or check KAFKA_BOOTSTRAP_SERVER"
-                ),
+                Err(error) if broker_reminder.is_due() => {
+                    // After its first answer, a client goes by the address that the broker gives.
+                    let advice = match missing {
+                        None => "start it, or check KAFKA_BOOTSTRAP_SERVER",
+                        Some(_) => "it has answered once, so check its advertised.listeners",
+                    };
+                    warn!(
+                        event = "waiting",
+                        error, "waiting for the broker at {servers}: {advice}"
+                    );
+                }
                 Err(_) => {}
             }
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
+    }
+}
+
+/// Any address answers for metadata, but CreateTopics goes to the one that the broker gives.
+fn explained(refusal: RDKafkaErrorCode) -> String {
+    match refusal {
+        OperationTimedOut => {
+            "no answer from the address in the broker's advertised.listeners".into()
+        }
+        other => with_advice(other),
     }
 }
 

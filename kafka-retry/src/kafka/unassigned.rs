@@ -54,8 +54,13 @@ pub(super) fn watch(member: &ClientConfig, login: &Login, run: &Run) -> Sender<I
 
 fn log(trouble: Option<String>, run: &Run) {
     let (event, is_member) = ("no_partitions", run.shared.membership().is_member);
+    let is_group_full = run.shared.membership().is_group_full;
     match trouble {
         Some(cause) => warn!(event, "no partitions, as {cause}"),
+        None if is_group_full => warn!(
+            event,
+            "no partitions, as the group is full: see the broker's group.max.size"
+        ),
         None if is_member => info!(
             event,
             "no partitions: the group has more members than partitions, or is rebalancing"
@@ -85,7 +90,8 @@ fn trouble(config: &ClientConfig, login: &Login, run: &Run) -> Option<String> {
         Err(error) => {
             let error = (early_error.or_else(connection_error)).unwrap_or(error.to_string());
             return Some(format!(
-                "no broker answers; check bootstrap.servers and security.protocol: {error}"
+                "no broker answers; check bootstrap.servers, security.protocol and the broker's \
+                 advertised.listeners: {error}"
             ));
         }
     };

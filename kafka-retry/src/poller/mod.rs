@@ -211,8 +211,21 @@ impl<'a, C: Client> Poller<'a, C> {
             Code::Authentication | Code::SaslAuthenticationFailed => !self.has_joined,
             _ => false,
         };
+        let advice = match code {
+            Code::InvalidSessionTimeout => {
+                "; session.timeout.ms must lie between the broker's group.min.session.timeout.ms \
+                 and group.max.session.timeout.ms"
+            }
+            Code::InconsistentGroupProtocol => {
+                "; take the other members' partition.assignment.strategy, or another group.id, \
+                 as you must if it is a share group"
+            }
+            _ => "",
+        };
         if is_fatal {
-            self.fail(code, reason);
+            self.fail(code, reason + advice);
+        } else if code == Code::GroupMaxSizeReached {
+            self.shared.membership().is_group_full = true;
         }
     }
 

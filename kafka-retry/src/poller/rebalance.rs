@@ -36,6 +36,7 @@ impl<C: Client> Poller<'_, C> {
         self.has_joined = true;
         let (is_lost, mut membership) = (self.is_lost(), self.shared.membership());
         membership.is_member = rebalance.is_assign || !is_lost;
+        membership.is_group_full = false;
         membership.assignment = self.assigned.keys().cloned().collect();
         drop(membership);
         self.realign();

@@ -68,7 +68,12 @@ impl Cluster {
         let metadata = ask(&client, timeout.min(FIRST_ANSWER), |timeout| {
             client.fetch_metadata(None, timeout)
         })
-        .with_context(|| format!("no broker answers at {servers} (--bootstrap-server)"))?;
+        .map_err(|error| match client.context().log.refusal() {
+            Some(refusal) => anyhow!("cannot log in at {servers}: {refusal}"),
+            None => error.context(format!(
+                "no broker answers at {servers} (--bootstrap-server)"
+            )),
+        })?;
         let topics = metadata.topics().iter();
         let topics = topics.map(|it| (it.name().to_owned(), it.partitions().len() as i32));
         let cluster_id = client.client().fetch_cluster_id(Duration::ZERO);

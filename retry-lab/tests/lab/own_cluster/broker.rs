@@ -51,6 +51,8 @@ pub(super) struct Broker {
     pub(super) sasl_ssl: String,
     /// It asks for a client certificate.
     pub(super) ssl: String,
+    /// It advertises a port that nothing listens on.
+    pub(super) misadvertised: String,
     /// It never answers its first CreateTopics.
     pub(super) forgetful: String,
     pub(super) has_forgotten: Arc<AtomicBool>,
@@ -70,7 +72,8 @@ impl Broker {
         let made = made.unwrap();
         assert!(made.status.success(), "{}", text(&made));
 
-        let [sasl, sasl_ssl, ssl, behind] = [(); 4].map(|()| format!("127.0.0.1:{}", free_port()));
+        let [sasl, sasl_ssl, ssl, behind, misadvertised, closed] =
+            [(); 6].map(|()| format!("127.0.0.1:{}", free_port()));
         let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
         let forgetful = proxy.local_addr().unwrap().to_string();
         let has_forgotten = forget_one_request(proxy, behind.clone());
@@ -88,9 +91,9 @@ impl Broker {
                 "PLAINTEXT://127.0.0.1:{port},SASL_PLAINTEXT://{sasl},SASL_SSL://{sasl_ssl},SSL://{ssl}"
             );
             format!(
-                "listeners={shared},PROXIED://{behind},CONTROLLER://127.0.0.1:{controller}
-                 advertised.listeners={shared},PROXIED://{forgetful}
-                 listener.security.protocol.map=CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,\
+                "listeners={shared},PROXIED://{behind},FAR://{misadvertised},CONTROLLER://127.0.0.1:{controller}
+                 advertised.listeners={shared},PROXIED://{forgetful},FAR://{closed}
+                 listener.security.protocol.map=CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,FAR:PLAINTEXT,\
                  PROXIED:PLAINTEXT,SSL:SSL,SASL_PLAINTEXT:SASL_PLAINTEXT,SASL_SSL:SASL_SSL
                  sasl.enabled.mechanisms=PLAIN
                  listener.name.sasl_plaintext.plain.sasl.jaas.config={plain}
@@ -106,6 +109,7 @@ impl Broker {
                  authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
                  super.users=User:ANONYMOUS;User:CN=test;User:scram;User:$ConnectionString
                  auto.create.topics.enable=true
+                 group.max.size=2
                  offsets.topic.num.partitions=1
                  offsets.topic.replication.factor=3\n",
                 controller = port + 1
@@ -116,6 +120,7 @@ impl Broker {
             sasl,
             sasl_ssl,
             ssl,
+            misadvertised,
             forgetful,
             has_forgotten,
             folder,
@@ -164,6 +169,12 @@ impl Broker {
         self.runtime.block_on(created).unwrap().remove(0).unwrap();
     }
 
+    pub(super) fn delete_topic(&self, name: &str) {
+        let admin = self.admin();
+        let deleted = admin.delete_topics(&[name], &AdminOptions::new());
+        self.runtime.block_on(deleted).unwrap().remove(0).unwrap();
+    }
+
     pub(super) fn setting(&self, topic: &str, name: &str) -> String {
         let (admin, topic) = (self.admin(), ResourceSpecifier::Topic(topic));
         let described = admin.describe_configs([&topic], &AdminOptions::new());
@@ -173,6 +184,7 @@ impl Broker {
 
     pub(super) fn produce(&self, topic: &str, value: &[u8]) {
         let mut config = self.config();
+        config.set("compression.type", "gzip");
         let producer: FutureProducer = config.set("message.max.bytes", "9000000").create().unwrap();
         let record = FutureRecord::to(topic).key("key").payload(value);
         self.runtime.block_on(producer.send(record, WAIT)).unwrap();

@@ -1,6 +1,8 @@
 //! What `docs/cluster.md` says: on a cluster with logins and ACLs, it works or names the cause.
 
 mod broker;
+mod obstacles;
+mod secrets;
 
 use std::process::Command;
 use std::sync::atomic::Ordering::SeqCst;
@@ -71,6 +73,12 @@ fn real_kafka_with_logins_and_acls_everything_works_or_names_the_cause() {
         the_page_sees_a_share_group_through_each_login,
         a_new_dead_letter_topic_takes_and_keeps_what_its_source_does,
     ]);
+    side_by_side(&[
+        obstacles::an_advertised_address_out_of_reach_is_named,
+        obstacles::a_group_that_refuses_a_member_is_named,
+        obstacles::a_share_groups_deleted_topic_is_named,
+        obstacles::a_retry_topic_takes_a_compressed_record_or_its_setting_is_named,
+    ]);
 }
 
 fn a_missing_coordinator_is_named_and_then_waited_out(broker: &Broker) {
@@ -100,7 +108,10 @@ fn a_refused_login_ends_the_start(broker: &Broker) {
         command.env("KAFKA_SASL_PASSWORD", "wrong-hunter2");
         assert_ends_with(
             &command,
-            &["check KAFKA_SASL_USERNAME and KAFKA_SASL_PASSWORD"],
+            &[
+                "cannot log in",
+                "check KAFKA_SASL_USERNAME and KAFKA_SASL_PASSWORD",
+            ],
         );
     }
 }
@@ -349,20 +360,6 @@ fn a_new_dead_letter_topic_takes_and_keeps_what_its_source_does(broker: &Broker)
         let setting = |name| broker.setting(&format!("{topic}-dlt"), name);
         assert_eq!(setting("retention.ms"), retention);
         assert_eq!(setting("cleanup.policy"), "delete");
-    }
-}
-
-#[test]
-fn a_password_in_the_address_is_never_shown() {
-    for arguments in [PRODUCER, LESSON, RELAY, PAGE, RUN, LETTERS, &["up"]] {
-        let mut command = lab(arguments.iter().copied());
-        let address = "SASL_PLAINTEXT://app:hunter2@127.0.0.1:1";
-        command.envs([
-            ("KAFKA_BOOTSTRAP_SERVER", address),
-            ("LISTEN_ADDR", "127.0.0.1:0"),
-        ]);
-        assert_ends_with(&command, &["KAFKA_SASL_PASSWORD"]);
-        assert!(!assert_succeeds(command.arg("--help")).contains("hunter2"));
     }
 }
 
