@@ -32,9 +32,20 @@ impl Assigned {
 
 impl<C: Client> Poller<'_, C> {
     pub(super) fn is_room_short(&self) -> bool {
+        // Partitions wait for a first turn without being paused, so the others have to be.
+        let was_put_off = self.round - self.last_taken > 1;
+        let has_line = !self.paused.is_empty() || (was_put_off && self.is_first_round());
         let engine = self.shared.engine();
-        engine.is_buffer_high()
-            || (!self.paused.is_empty() && !engine.is_buffer_low(Load::default()))
+        engine.is_buffer_high() || (has_line && !engine.is_buffer_low(Load::default()))
+    }
+
+    /// Whether the partitions that have had no turn yet would overflow the buffer, and can still wait.
+    fn is_first_round(&self) -> bool {
+        let (assigned, limit) = (self.assigned.values(), self.run.settings.policy.buffer);
+        let unserved = assigned.clone().filter(|it| it.last_turn.is_none());
+        let turns = assigned.map(|it| it.turn_size().share_of(limit));
+        self.last_assigned.elapsed() < FIRST_TURN_WITHIN
+            && unserved.count() as f64 * turns.fold(0.0, f64::max) > 0.25
     }
 
     /// Whether to leave so many records with the client, which then fetches no more, until the
@@ -52,15 +63,8 @@ impl<C: Client> Poller<'_, C> {
         }
         drop(engine);
 
-        let unserved = self.assigned.values().filter(|it| it.last_turn.is_none());
-        let turns = self
-            .assigned
-            .values()
-            .map(|it| it.turn_size().share_of(limit));
-        let would_overflow = unserved.count() as f64 * turns.fold(0.0, f64::max) > 0.25;
-        let is_first_round = would_overflow && self.last_assigned.elapsed() < FIRST_TURN_WITHIN;
         self.put_off += 1;
-        is_first_round
+        self.is_first_round()
             || (self.put_off <= MAX_PUT_OFF && self.round - self.last_taken <= MAX_PUT_OFF_IN_A_ROW)
     }
 
