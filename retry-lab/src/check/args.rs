@@ -165,7 +165,8 @@ fn variable(text: &str) -> Result<(String, String), String> {
         let plain = word.trim().to_lowercase().replace('-', "_");
         // Too many words are one letter from `port`.
         let leeway = usize::from(known.len() > 4);
-        if word != known && strsim::damerau_levenshtein(&plain, known) <= leeway {
+        let is_escaped = word.starts_with('{');
+        if word != known && !is_escaped && strsim::damerau_levenshtein(&plain, known) <= leeway {
             return Err(format!(
                 "there is no placeholder {{{word}}}; the nearest is {{{known}}}"
             ));
@@ -322,6 +323,12 @@ impl Wiring {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_escaped_placeholder_is_no_misspelt_one() {
+        assert!(variable("A={{topic}} ${topic}").is_ok());
+        assert!(variable("A={topik}").is_err());
+    }
 
     #[test]
     fn only_a_text_loses_its_last_line_ending() {
