@@ -1,5 +1,5 @@
-//! A program written against commit 78e2d7b that uses every public item. A change that breaks the
-//! API stops it from compiling. Add to it after a release, and change nothing that is here.
+//! A program that uses every public item of the releases 78e2d7b and 6fd061e. A change that breaks
+//! the API stops it from compiling. What is here changes only with an entry in `CHANGELOG.md`.
 
 use std::cell::Cell;
 use std::fmt::{Debug, Display};
@@ -154,4 +154,74 @@ fn values_mean_what_they_meant() {
     let without_group = Consumer::builder(ClientConfig::new(), ["orders"]);
     let built = without_group.build(async |_| Ok(()));
     assert!(matches!(built, Err(Error::Config { .. })));
+}
+
+mod since_6fd061e {
+    use kafka_retry::rdkafka::client::OAuthToken;
+    use kafka_retry::testing::{self, Call, Commit, Report};
+    use kafka_retry::{BatchResult, Batches, Handle, State, Unfinished};
+
+    use super::*;
+
+    type BatchHandler = fn(Vec<Record>) -> std::future::Ready<BatchResult>;
+    type Built<H> = Result<Consumer<H>, Error>;
+    type TokenSource = fn() -> Result<OAuthToken, Cause>;
+
+    implements!(Handler: kafka_retry::Handler);
+    implements!(Batches<BatchHandler>: kafka_retry::Handler + Send);
+    implements!(Handle: Clone + Debug + Send + Sync + 'static);
+    implements!(State: Clone + Debug + Eq + Send + Sync + 'static);
+    implements!(Unfinished: Clone + Debug + Eq + Send + Sync + 'static);
+    implements!(Report: Clone + Debug + Default + Send + Sync + 'static);
+    implements!(Commit: Clone + Debug + Eq + Send + Sync + 'static);
+
+    const _: fn(Builder, Duration) -> Builder = Builder::max_age;
+    const _: fn(Builder, Option<Duration>) -> Builder = Builder::max_age;
+    const _: fn(Builder, f64) -> Builder = Builder::max_calls_per_second;
+    const _: fn(Builder, Option<f64>) -> Builder = Builder::max_calls_per_second;
+    const _: fn(Builder, fn(&str) -> String) -> Builder = Builder::dead_letter_topic_for;
+    const _: fn(Builder, u32, usize) -> Builder = Builder::breaker_thresholds;
+    const _: fn(Builder, TokenSource) -> Builder = Builder::oauth_token;
+    const _: fn(Builder, usize, Duration, BatchHandler) -> Built<Batches<BatchHandler>> =
+        Builder::build_batch;
+    const _: fn(BatchResult) -> Result<Vec<Result<(), Failure>>, Failure> = |result| result;
+    const _: fn(Builder, Handler) -> tokio::task::JoinHandle<Result<(), Error>> =
+        |builder, handler| tokio::spawn(builder.build_parallel(handler).unwrap().run(async {}));
+
+    const _: fn(Cause) -> Failure = Failure::unavailable;
+    const _: fn(String) -> Failure = Failure::throttled;
+    const _: fn(Failure, Duration) -> Failure = Failure::with_delay;
+    const _: fn(Failure, Option<Duration>) -> Failure = Failure::with_delay;
+    const _: [fn(&Failure) -> bool; 2] = [Failure::is_unavailable, Failure::is_throttled];
+
+    const _: fn(Record, &str, Bytes<'_>) -> Record = Record::with_header;
+    const _: fn(Record, Timestamp) -> Record = Record::with_timestamp;
+    const _: fn(Record, u32) -> Record = Record::with_attempt;
+
+    const _: fn(&Consumer<Handler>) -> Handle = Consumer::handle;
+    const _: [fn(&Handle); 2] = [Handle::pause, Handle::resume];
+    const _: fn(&Handle) -> State = Handle::state;
+    const _: fn(State) -> [bool; 2] = |it| [it.is_member, it.is_broker_in_reach];
+    const _: fn(State) -> [bool; 2] = |it| [it.is_paused, it.is_breaker_open];
+    const _: fn(State) -> Vec<(String, i32)> = |it| it.assignment;
+    const _: fn(State) -> Option<Unfinished> = |it| it.oldest_unfinished;
+    const _: fn(Unfinished) -> (String, i32, i64, Duration) =
+        |it| (it.topic, it.partition, it.offset, it.waited);
+
+    const _: fn(Report) -> (Vec<Call>, Vec<Record>, Vec<Commit>) =
+        |it| (it.calls, it.dead_letters, it.commits);
+    const _: fn(Call) -> (Duration, Vec<Record>) = |it| (it.at, it.records);
+    const _: fn(Commit) -> (Duration, String, i32, i64) =
+        |it| (it.at, it.topic, it.partition, it.offset);
+
+    #[tokio::test(start_paused = true)]
+    async fn a_handler_is_tested_with_no_broker() -> Result<(), Error> {
+        let builder = Consumer::builder(testing::config(), ["orders"]);
+        let consumer = builder.build(async |_| Ok(()))?;
+        let records = [Record::new("orders", 1, 2, None, None)];
+        let report = testing::run(consumer, records, Duration::from_secs(60)).await?;
+        assert_eq!(report.offsets_called(), [2]);
+        assert_eq!(report.committed("orders", 1), Some(3));
+        Ok(())
+    }
 }

@@ -1,5 +1,6 @@
 """Follows the README under Compose. `make test-compose` runs this."""
 
+import json
 import re
 import time
 import unittest
@@ -175,10 +176,14 @@ class RecipeTest(unittest.TestCase):
         def start_after_the_crash():
             events = self.stack.events(OFFSETS)
             events = events[[event.get("event") for event in events].index("crash") :]
-            starts = (event for event in events if event.get("event") == "start_position")
-            return next((start for start in starts if start["partition"] == partition), None)
+            for event in events:
+                if event.get("event") == "assigned":
+                    starts = event["starts_at"].strip("[]").split(", ")
+                    return dict(zip(json.loads(event["partitions"]), starts, strict=True))
+            return None
 
-        return offset, wait_for("the restart", start_after_the_crash).get("offset", 0)
+        start = wait_for("the restart", start_after_the_crash)[partition]
+        return offset, 0 if start == "earliest" else int(start)
 
     def test_offsets_auto_skips_the_record_in_hand(self):
         in_hand, resumed_at = self.crash_and_resume("auto")

@@ -210,18 +210,6 @@ impl ConsumerLog {
         let mut partitions = partitions_of(list);
         partitions.sort_unstable();
         info!(event = "assigned", ?partitions, %starts_at, "partitions assigned");
-        let event = "start_position";
-        for (partition, start) in starts {
-            match start {
-                Offset::Offset(offset) => {
-                    info!(event, partition, offset, "starts at the group's commit")
-                }
-                _ => info!(
-                    event,
-                    partition, "no commit yet: starts where KAFKA_RESET_STRATEGY={reset} says"
-                ),
-            }
-        }
     }
 
     /// Takes librdkafka's word on the assignment, tells an eviction once, and returns its time.

@@ -23,9 +23,7 @@ const RETRY_AFTER_MS: i64 = 900;
 /// What is reported, but fails a trial only on request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum Concern {
-    #[value(alias = "duplicates")]
     Duplicated,
-    #[value(alias = "reordering")]
     Reordered,
     Blocked,
     DeadLettered,

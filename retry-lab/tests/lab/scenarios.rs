@@ -195,13 +195,24 @@ timeline = [
 services.producer = { KAFKA_PARTITION = 1, RECORDS_PER_SECOND = 10 }
 services.mock-service.PERCENT_OF_ERROR = 100
 services.infinite-retries-consumer = { KAFKA_RESET_STRATEGY = "latest", KAFKA_COMMIT_INTERVAL_MS = 200 }
-expect = { delivered = ">= 1", lost = "any" }
-expect_logs = ["starts at the group's commit"]"#;
+expect = { delivered = ">= 1", lost = "any" }"#;
     let file = scenario_file(&folder, "latest", scenario);
-    assert_eq!(
-        json_lines(&mut lab_on_broker(["run", "--json", &file]), 0)[0]["as_expected"],
-        true
-    );
+    let logs = tempfile::tempdir().unwrap();
+    let mut command = lab_on_broker(["run", "--json", &file, "--logs"]);
+    let report = &json_lines(command.arg(logs.path()), 0)[0];
+    assert_eq!(report["as_expected"], true);
+    let run = logs.path().read_dir().unwrap().next().unwrap().unwrap();
+    let log = std::fs::read_to_string(run.path().join("latest/a.log")).unwrap();
+    let restart = log
+        .lines()
+        .rfind(|line| line.contains("starts_at"))
+        .unwrap();
+    let restart: serde_json::Value = serde_json::from_str(restart).unwrap();
+    let offset = restart["starts_at"]
+        .as_str()
+        .unwrap()
+        .trim_matches(['[', ']']);
+    assert!(offset.parse::<u64>().is_ok(), "no commit: {restart}");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Comparing what the binary does with what the released one did.
 
 use std::collections::BTreeSet;
+use std::fs::read_to_string;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -9,13 +10,17 @@ use serde_json::Value;
 
 pub(crate) type Facts = BTreeSet<String>;
 
+/// The oldest first.
+pub(crate) const RELEASES: [&str; 2] = ["78e2d7b", "6fd061e"];
+
 pub(crate) const DEADLINE: Duration = Duration::from_secs(90);
 const RECORDING_TIME: Duration = Duration::from_secs(30);
 
 /// Fields whose values are names that programs compare with.
-const NAMING_FIELDS: [&str; 5] = ["finding", "outcome", "scenario", "state", "trial"];
+const NAMING_FIELDS: [&str; 6] = ["finding", "outcome", "result", "scenario", "state", "trial"];
 
-/// With `RELEASED_BINARY` set, the tests run that binary, and write the files that are missing.
+/// With `RELEASED_BINARY` set, the tests run that binary as the last release, and write the files
+/// that its folder lacks.
 fn released_binary() -> Option<String> {
     std::env::var("RELEASED_BINARY").ok()
 }
@@ -41,20 +46,32 @@ pub(crate) fn output_of(command: &mut Command, exit_code: i32) -> (String, Strin
     (stdout, stderr)
 }
 
-pub(crate) fn fixture(name: &str) -> PathBuf {
+/// `path` begins with a release's folder.
+pub(crate) fn fixture(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join("tests/released/78e2d7b")
-        .join(name)
+        .join("tests/released")
+        .join(path)
 }
 
-pub(crate) fn released(name: &str) -> Facts {
-    let text = std::fs::read_to_string(fixture(name)).unwrap();
-    assert!(!text.is_empty(), "{name} pins nothing");
+fn files(name: &str) -> [PathBuf; RELEASES.len()] {
+    RELEASES.map(|release| fixture(release).join(name))
+}
+
+fn facts_so_far(name: &str) -> Facts {
+    let files = files(name).into_iter().filter(|file| file.exists());
+    let text: String = files.map(|file| read_to_string(file).unwrap()).collect();
     text.lines().map(String::from).collect()
 }
 
-fn is_recording(name: &str) -> bool {
-    released_binary().is_some() && !fixture(name).exists()
+/// The lines of that file, in every release that has it.
+pub(crate) fn released(name: &str) -> Facts {
+    let facts = facts_so_far(name);
+    assert!(!facts.is_empty(), "{name} pins nothing");
+    facts
+}
+
+pub(crate) fn is_recording(name: &str) -> bool {
+    released_binary().is_some() && !files(name).last().unwrap().exists()
 }
 
 pub(crate) fn assert_kept(name: &str, facts: &Facts) {
@@ -63,10 +80,13 @@ pub(crate) fn assert_kept(name: &str, facts: &Facts) {
             let says_more = |rest: &str| rest.starts_with([':', '.', '[']);
             (facts.iter()).any(|other| other.strip_prefix(*fact).is_some_and(says_more))
         };
-        let lines: String = (facts.iter().filter(|fact| !is_implied(fact)))
+        let added = facts - &facts_so_far(name);
+        let lines: String = (added.iter().filter(|fact| !is_implied(fact)))
             .map(|fact| format!("{fact}\n"))
             .collect();
-        std::fs::write(fixture(name), lines).unwrap();
+        if !lines.is_empty() {
+            std::fs::write(files(name).last().unwrap(), lines).unwrap();
+        }
     }
     let released = released(name);
     let (broken, new) = (&released - facts, facts - &released);
@@ -129,4 +149,13 @@ pub(crate) fn shape_of_lines(path: &str, lines: &str) -> Facts {
     (lines.lines())
         .flat_map(|line| shape(path, &serde_json::from_str(line).unwrap()))
         .collect()
+}
+
+pub(crate) fn to_hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub(crate) fn from_hex(hex: &str) -> Vec<u8> {
+    let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
+    (0..hex.len()).step_by(2).map(byte).collect()
 }

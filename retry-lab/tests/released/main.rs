@@ -1,14 +1,16 @@
-//! What users of commit 78e2d7b rely on, checked from outside the binary.
+//! What the manual of each release promises, checked from outside the binary.
 //!
-//! Each test lists facts about the binary, one a line. The files in `78e2d7b/` hold the facts of
-//! that commit's binary. A later one may add facts, and must keep all of these.
+//! Each test lists facts about the binary, one a line. A release's folder holds the facts that it
+//! added. A later binary must keep them all, unless `CHANGELOG.md` tells users what to do instead.
 
 #![allow(clippy::unwrap_used, reason = "helpers of tests")]
 
 mod commands;
+mod dead_letters;
 mod events;
 mod facts;
 mod http;
+mod relay;
 mod scenarios;
 mod stack;
 mod stored;

@@ -5,12 +5,12 @@ use std::process::Child;
 
 use rdkafka::ClientConfig;
 use rdkafka::mocking::MockCluster;
-use rdkafka::producer::DefaultProducerContext;
+use rdkafka::producer::{BaseProducer, BaseRecord, DefaultProducerContext, Producer};
 use serde_json::Value;
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
-use crate::facts::{retry_lab, wait_for};
+use crate::facts::{DEADLINE, retry_lab, wait_for};
 
 pub(crate) const CONSUMERS: [&str; 7] = [
     "no-retry-consumer",
@@ -100,7 +100,7 @@ impl Drop for Service {
 pub(crate) struct Stack {
     pub(crate) mock: Service,
     pub(crate) topic: String,
-    broker: String,
+    pub(crate) broker: String,
     _embedded: Option<MockCluster<'static, DefaultProducerContext>>,
 }
 
@@ -135,6 +135,17 @@ impl Stack {
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", &self.broker);
         config
+    }
+
+    pub(crate) fn produce<'a>(
+        &self,
+        records: impl IntoIterator<Item = BaseRecord<'a, [u8], [u8]>>,
+    ) {
+        let producer: BaseProducer = self.config().create().unwrap();
+        for record in records {
+            producer.send(record).map_err(|(error, _)| error).unwrap();
+        }
+        producer.flush(DEADLINE).unwrap();
     }
 
     /// Tells a service where the others are, and no more than that and `variables`.

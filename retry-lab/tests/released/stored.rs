@@ -5,11 +5,14 @@ use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::message::{Header, Headers, OwnedHeaders};
-use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use rdkafka::producer::BaseRecord;
 use rdkafka::{Message, Offset, TopicPartitionList};
 use serde_json::json;
 
-use crate::facts::{DEADLINE, Facts, assert_kept, assert_kept_soon, released, wait_for};
+use crate::facts::{
+    DEADLINE, Facts, assert_kept, assert_kept_soon, from_hex, is_recording, released, to_hex,
+    wait_for,
+};
 use crate::stack::{Service, Stack};
 
 const GROUP: &str = "billing";
@@ -20,32 +23,38 @@ const DEAD_LETTERS: (&str, i32) = ("orders-dlt", 0);
 const TIMESTAMP: i64 = 1_750_000_000_000;
 const UNFINISHED: [i64; 5] = [1, 6, 7, 8, 30];
 const RECORDS: i64 = 40;
+/// In `kr2`'s pin, two of ten keys are stuck from these offsets on, and one more record is in a call.
+const STUCK_FROM: [i64; 2] = [3, 47];
+const IN_A_CALL: i64 = 295;
+const RECORDS_OF_TEN_KEYS: i64 = 300;
 
+/// Each record with the number of its key.
 fn produce(
     stack: &Stack,
     (topic, partition): (&str, i32),
     records: impl IntoIterator<Item = (i64, OwnedHeaders)>,
 ) {
-    let producer: BaseProducer = stack.config().create().unwrap();
-    for (number, headers) in records {
-        let key = format!("key-{number}");
-        let record = BaseRecord::to(topic)
-            .partition(partition)
-            .key(&key)
-            .payload("value");
-        let record = record.timestamp(TIMESTAMP + number).headers(headers);
-        producer.send(record).map_err(|(error, _)| error).unwrap();
-    }
-    producer.flush(DEADLINE).unwrap();
+    let named = |(key, headers)| (format!("key-{key}"), headers);
+    let records = Vec::from_iter(records.into_iter().map(named));
+    stack.produce((TIMESTAMP..).zip(&records).map(|(time, (key, headers))| {
+        let record = BaseRecord::to(topic).partition(partition).timestamp(time);
+        let record = record.key(key.as_bytes()).payload(&b"value"[..]);
+        record.headers(headers.clone())
+    }));
 }
 
 fn stack_with(records: i64) -> Stack {
+    stack_with_keys(records, records)
+}
+
+fn stack_with_keys(records: i64, keys: i64) -> Stack {
     let stack = Stack::with_partitions(PARTITION + 1);
     let own = OwnedHeaders::new().insert(Header {
         key: "trace",
         value: Some("abc"),
     });
-    produce(&stack, ORDERS, (0..records).map(|n| (n, own.clone())));
+    let records = (0..records).map(|offset| (offset % keys, own.clone()));
+    produce(&stack, ORDERS, records);
     stack
 }
 
@@ -59,11 +68,11 @@ fn start(stack: &Stack, name: &str, variables: &[(&str, &str)]) -> Service {
     stack.start(name, &[&common, variables].concat())
 }
 
-fn client(stack: &Stack) -> BaseConsumer {
+pub(crate) fn client(stack: &Stack) -> BaseConsumer {
     stack.config().set("group.id", GROUP).create().unwrap()
 }
 
-fn position((topic, partition): (&str, i32), offset: Offset) -> TopicPartitionList {
+pub(crate) fn position((topic, partition): (&str, i32), offset: Offset) -> TopicPartitionList {
     let mut list = TopicPartitionList::new();
     list.add_partition_offset(topic, partition, offset).unwrap();
     list
@@ -123,13 +132,61 @@ fn released_commit_metadata_spares_the_finished_records() {
     assert_eq!(called_offsets(&stack), expected);
 }
 
+fn unfinished_with_stuck_keys() -> BTreeSet<i64> {
+    let stuck = STUCK_FROM.map(|from| (from..RECORDS_OF_TEN_KEYS).step_by(10));
+    stuck.into_iter().flatten().chain([IN_A_CALL]).collect()
+}
+
+/// When a release chooses `kr2` is no promise, so only the reading is pinned.
+fn record_kr2() {
+    let stack = stack_with_keys(RECORDS_OF_TEN_KEYS, 10);
+    let place = |offset| json!({"partition": PARTITION, "offset": offset});
+    let faults = json!({"failing": STUCK_FROM.map(place), "latency_ms": 0});
+    stack.mock.json("PATCH /faults", &faults.to_string());
+    let hold = json!({"records": [place(IN_A_CALL)]});
+    stack.mock.json("POST /holds", &hold.to_string());
+    let _consumer = start(
+        &stack,
+        "resilient-consumer",
+        &[("MAX_BUFFERED_RECORDS", "32")],
+    );
+    let client = client(&stack);
+    assert_kept_soon("kr2.txt", || {
+        let (offset, metadata) = committed(&client);
+        Facts::from([format!("{} {metadata}", offset.to_raw().unwrap())])
+    });
+}
+
+#[test]
+fn released_kr2_gives_the_stuck_keys_their_records_and_spares_all_others() {
+    if is_recording("kr2.txt") {
+        record_kr2();
+    }
+    for line in released("kr2.txt") {
+        let (offset, metadata) = line.split_once(' ').unwrap();
+        assert!(metadata.starts_with("kr2:"), "{metadata}");
+        // One more record for each key has come since.
+        let end = RECORDS_OF_TEN_KEYS + 10;
+        let stack = stack_with_keys(end, 10);
+        let client = client(&stack);
+        commit(&client, offset.parse().unwrap(), metadata);
+        let _consumer = start(&stack, "resilient-consumer", &[]);
+        wait_for("the last commit", || {
+            (committed(&client).0 == Offset::Offset(end)).then_some(())
+        });
+        let mut expected = unfinished_with_stuck_keys();
+        expected.extend(RECORDS_OF_TEN_KEYS..end);
+        assert_eq!(called_offsets(&stack), expected);
+    }
+}
+
 /// One record is refused for good, and one runs out of attempts.
 #[test]
 fn dead_letter_headers_are_written_the_same() {
     let stack = stack_with(2);
     let faults = r#"{"poison": [{"partition": 1, "offset": 1}], "fail_first_attempts": 9}"#;
     stack.mock.json("PATCH /faults", faults);
-    // With no other traffic, a 503 would be waited out.
+    // The upgrade step for a lone 503, from CHANGELOG.md.
     let variables = [("KAFKA_NUMBER_RETRY", "1"), ("UNAVAILABLE_ON", "none")];
     let _consumer = start(&stack, "resilient-consumer", &variables);
     let client = client(&stack);
@@ -145,25 +202,28 @@ fn dead_letter_headers_are_written_the_same() {
                 "kafka_dlt-exception-message" => b"text",
                 _ => value.unwrap(),
             };
-            let hex: String = value.iter().map(|byte| format!("{byte:02x}")).collect();
-            facts.insert(format!("{key} {name} {hex} {}", value.escape_ascii()));
+            let (hex, text) = (to_hex(value), value.escape_ascii());
+            facts.insert(format!("{key} {name} {hex} {text}"));
         }
     }
     assert_kept("dead-letter-headers.txt", &facts);
 }
 
-#[test]
-fn released_dead_letter_headers_name_their_record_to_the_audit() {
-    let stack = stack_with(2);
+/// Those of the record at offset 1.
+pub(crate) fn released_dead_letter_headers() -> OwnedHeaders {
     let mut headers = OwnedHeaders::new();
     for line in released("dead-letter-headers.txt") {
         if let ["key-1", key, hex, ..] = line.split(' ').collect::<Vec<_>>()[..] {
-            let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
-            let bytes: Vec<u8> = (0..hex.len()).step_by(2).map(byte).collect();
-            let value = Some(&bytes);
+            let value = Some(&from_hex(hex));
             headers = headers.insert(Header { key, value });
         }
     }
+    headers
+}
+
+#[test]
+fn released_dead_letter_headers_name_their_record_to_the_audit() {
+    let (stack, headers) = (stack_with(2), released_dead_letter_headers());
     // Under another key, so that only the headers can tell which record this was.
     produce(&stack, DEAD_LETTERS, [(99, headers)]);
     commit(&client(&stack), 2, "");

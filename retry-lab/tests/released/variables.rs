@@ -10,7 +10,7 @@ const CONSUMER: &str = "KAFKA_PARTITION KAFKA_GROUP_ID KAFKA_NUMBER_RETRY KAFKA_
 const OWN: [(&str, &str); 10] = [
     (
         "producer",
-        "KAFKA_PARTITION RECORDS_PER_SECOND RECORD_COUNT KEY_COUNT",
+        "KAFKA_PARTITION RECORDS_PER_SECOND RECORD_COUNT KEY_COUNT KEY_PREFIX RECORD_BYTES",
     ),
     (
         "mock-service",
@@ -43,19 +43,24 @@ const OWN: [(&str, &str); 10] = [
     (
         "resilient-consumer",
         "CONCURRENCY ORDERING RETRY_BACKOFF_MS RETRY_BACKOFF_MAX_MS \
-        DEAD_LETTER_TOPIC METRICS_ADDR",
+        DEAD_LETTER_TOPIC METRICS_ADDR MAX_CALLS_PER_SECOND MAX_BUFFERED_BYTES \
+        MAX_BUFFERED_RECORDS MAX_HEADER_BYTES PERMANENT_ON UNAVAILABLE_ON UNAUTHORIZED_ON \
+        SERVICE_CA_FILE SERVICE_HEADER_AUTHORIZATION SERVICE_HEADER_AUTHORIZATION_FILE",
     ),
 ];
 
-/// These have no value that is wrong.
-const FREE_TEXT: [&str; 7] = [
+/// These have no value that is wrong, or none that is wrong without HTTPS.
+const FREE_TEXT: [&str; 10] = [
     "ALLOWED_HOSTS",
     "DEFAULT_GROUP",
     "FAILING_GROUPS",
     "KAFKA_GROUP_ID",
     "KAFKA_GROUP_IDS",
     "KAFKA_OFFSET_STORE_PATH",
+    "KEY_PREFIX",
     "LEDGER_DIR",
+    "SERVICE_CA_FILE",
+    "SERVICE_HEADER_AUTHORIZATION",
 ];
 
 /// [`Stack::start`] sets these.
