@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rdkafka::Timestamp;
 use tokio::time::Instant;
+use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::block::{Block, Entry, Fetched, RawHeader, RecordsBuilder, Source};
 
@@ -118,6 +119,27 @@ impl Record {
         named.last()?.value
     }
 
+    /// A name by which a service can skip a record that it has already handled, such as
+    /// `orders-2-7.81863648fcb2f433`: the topic, the partition, the offset, and a hash of the
+    /// timestamp, the key, the value and the headers.
+    ///
+    /// The place alone would not do, since a recreated topic, a truncated log and another cluster
+    /// all use its offset again. The name is the same on every attempt, for every member and in
+    /// every release, and for an exact copy of the record at the same place.
+    pub fn idempotency_key(&self) -> String {
+        // Services store these, so never change what is hashed. The topic's id is left out: a member
+        // learns it apart from the records, late or not at all, so two could name a record differently.
+        let mut hash = Xxh3Default::new();
+        hash.update(&self.timestamp().to_millis().unwrap_or(-1).to_be_bytes());
+        let headers = (self.raw_headers()).flat_map(|(name, value)| [Some(name), value]);
+        for field in [self.key(), self.value()].into_iter().chain(headers) {
+            hash.update(&field.map_or(-1, |it| it.len() as i64).to_be_bytes());
+            hash.update(field.unwrap_or_default());
+        }
+        let (topic, partition, offset) = (self.topic(), self.partition(), self.offset());
+        format!("{topic}-{partition}-{offset}.{:016x}", hash.digest())
+    }
+
     /// Which attempt this is, from 1.
     ///
     /// The number stands still over calls that spend no attempt of a limit, and starts again
@@ -201,5 +223,51 @@ impl fmt::Debug for Record {
             .field("offset", &self.offset())
             .field("attempt", &self.attempt)
             .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    fn record(key: Option<&str>, value: Option<&str>) -> Record {
+        let (key, value) = (key.map(str::as_bytes), value.map(str::as_bytes));
+        Record::new("orders", 2, 7, key, value)
+    }
+
+    #[test]
+    fn records_at_one_place_that_differ_in_anything_have_different_idempotency_keys() {
+        let plain = || record(Some("a"), Some("b"));
+        let records = [
+            plain(),
+            record(Some("ab"), Some("")),
+            record(Some("ab"), None),
+            record(Some(""), Some("ab")),
+            record(None, Some("ab")),
+            plain().with_timestamp(Timestamp::CreateTime(1)),
+            plain().with_timestamp(Timestamp::CreateTime(2)),
+            plain().with_header("", None),
+            plain().with_header("cd", None),
+            plain().with_header("cd", Some(b"")),
+            plain().with_header("c", Some(b"d")),
+            plain().with_header("c", None).with_header("d", None),
+            plain().with_header("d", None).with_header("c", None),
+        ];
+        let keys = BTreeSet::from_iter(records.iter().map(Record::idempotency_key));
+        assert_eq!(keys.len(), records.len());
+    }
+
+    /// Services have stored such keys: never change this one.
+    #[test]
+    fn an_idempotency_key_is_the_same_on_every_attempt_and_in_every_release() {
+        let record = record(Some("user-1"), Some("{}"))
+            .with_timestamp(Timestamp::CreateTime(1_750_000_000_000))
+            .with_header("tenant", Some(b"a"))
+            .with_header("gone", None);
+        for record in [record.clone(), record.with_attempt(9)] {
+            assert_eq!(record.idempotency_key(), "orders-2-7.81863648fcb2f433");
+        }
     }
 }

@@ -38,7 +38,7 @@ impl Caller {
             ..Self::default()
         };
         let named = |key: &str| {
-            let (topic, record) = parse_key(key.trim())?;
+            let (topic, record) = parse_key(key)?;
             Some(Self {
                 topic: topic.to_owned(),
                 record: Some(record),
@@ -56,10 +56,14 @@ impl Caller {
     }
 }
 
-/// From the right, since a topic's name may hold dashes and digits.
-fn parse_key(key: &str) -> Option<(&str, RecordId)> {
+/// The topic and the place that an `Idempotency-Key` names: `TOPIC-PARTITION-OFFSET`, with or
+/// without a dot and a hash after it.
+pub fn parse_key(key: &str) -> Option<(&str, RecordId)> {
     // The IETF draft for this header puts the key in quotes.
-    let (rest, offset) = key.trim_matches('"').rsplit_once('-')?;
+    let key = key.trim().trim_matches('"');
+    // From the right, since a topic's name may hold dashes, dots and digits.
+    let (rest, last) = key.rsplit_once('-')?;
+    let offset = last.split_once('.').map_or(last, |(offset, _hash)| offset);
     let (topic, partition) = rest.rsplit_once('-')?;
     let record = RecordId::new(partition.parse().ok()?, offset.parse().ok()?);
     ((1..=MAX_TOPIC_BYTES).contains(&topic.len()) && record.partition < MAX_PARTITIONS)
@@ -90,6 +94,10 @@ mod tests {
             Some(("orders-2-v1", RecordId::new(3, 40)))
         );
         assert_eq!(parse_key("\"t-0-0\""), Some(("t", RecordId::new(0, 0))));
+        assert_eq!(
+            parse_key("a.b-1-3-40.0123456789012345"),
+            Some(("a.b-1", RecordId::new(3, 40)))
+        );
         for bad in [
             "",
             "t-1",

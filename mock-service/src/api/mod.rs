@@ -17,6 +17,8 @@ use serde::{Deserialize, Serialize};
 pub(crate) use table::insert_tightly;
 pub use table::{CallTable, Entries, Entry};
 
+pub use crate::caller::parse_key;
+
 /// A record's place in its topic.
 #[derive(
     Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,

@@ -15,7 +15,7 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::serve::ListenerExt;
 use common::kafka::lock;
-use mock_service::api::RecordId;
+use mock_service::api::{RecordId, parse_key};
 use tokio::net::TcpListener;
 
 use super::Subject;
@@ -66,10 +66,8 @@ impl Referee {
 
     /// The record that an `Idempotency-Key` names.
     fn named_by(&self, key: &str) -> Option<RecordId> {
-        let place = key.trim().trim_matches('"').strip_prefix(&self.topic)?;
-        let (partition, offset) = place.strip_prefix('-')?.split_once('-')?;
-        let partition = partition.parse::<u16>().ok()?.into();
-        Some(RecordId::new(partition, offset.parse::<u32>().ok()?.into()))
+        let (topic, record) = parse_key(key)?;
+        (topic == self.topic && u32::try_from(record.offset).is_ok()).then_some(record)
     }
 }
 
