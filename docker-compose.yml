@@ -99,7 +99,8 @@ services:
       CONCURRENCY: 64 # calls at once
       ORDERING: key # or partition, or none
       RETRY_BACKOFF_MS: 100 # the first wait; it grows with each failure
-      RETRY_BACKOFF_MAX_MS: 2000 # the longest wait
+      RETRY_BACKOFF_MAX_MS: 2000 # the longest wait; short, so that a recovery shows soon
+      KAFKA_COMMIT_INTERVAL_MS: 10000 # as the other lessons; a crash repeats up to this much work
 
   # docker compose --profile rebalance up -d
   # docker compose --profile rebalance up -d --scale rebalance-consumer=2

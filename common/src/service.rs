@@ -8,11 +8,12 @@ use std::time::{Duration, SystemTime};
 
 use rdkafka::Message;
 use reqwest::header::{CONTENT_LENGTH, HeaderMap, RETRY_AFTER};
-use reqwest::{RequestBuilder, Response, StatusCode, Url};
+use reqwest::{Client, RequestBuilder, Response, StatusCode, Url};
 use serde::Deserialize;
 use tokio::runtime::Handle;
 use tracing::warn;
 
+use self::tls::Trust;
 use crate::Shutdown;
 use crate::settings::{Env, Flag, Millis, Name, Percent, clean};
 use crate::time::{Short, Timer};
@@ -29,6 +30,9 @@ pub const DEFAULTS: &[(&str, &str)] = &[
     ("SERVICE_CA_FILE", ""),
 ];
 
+/// Some firewalls refuse a request that has none.
+const USER_AGENT: &str = concat!("retriable-consumer/", env!("CARGO_PKG_VERSION"));
+
 /// After SIGTERM a call may still finish for this long, which saves its record a repeat.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
 
@@ -40,9 +44,9 @@ const ANSWER_BODY_TIMEOUT: Duration = Duration::from_millis(250);
 struct Settings {
     kafka_group_id: Name,
     kafka_external_service_url: ServiceUrl,
-    kafka_simulate_external: Flag,
-    kafka_external_percentage_failures: Percent,
-    duration_sleep_service_fail: Millis,
+    kafka_simulate_external: Option<Flag>,
+    kafka_external_percentage_failures: Option<Percent>,
+    duration_sleep_service_fail: Option<Millis>,
     service_timeout_ms: Millis<1>,
     service_ca_file: Option<Name>,
 }
@@ -93,33 +97,37 @@ pub enum CallError {
 #[derive(Clone)]
 pub struct Service {
     settings: Settings,
-    http: reqwest::Client,
+    trust: Trust,
+    http: Client,
     shutdown: Shutdown,
 }
 
 impl Service {
     pub fn new(env: &Env, shutdown: &Shutdown) -> anyhow::Result<Self> {
         let settings: Settings = env.read()?;
-        // Following a redirect would turn the POST into a GET, and its 200 into a false success.
-        // It would also take our secret headers to wherever it leads.
-        let mut http = reqwest::Client::builder()
-            .redirect(reqwest::redirect::Policy::none())
-            // Before the call's own, so that a host that is gone is not taken for a slow call.
-            .connect_timeout(settings.service_timeout_ms.0.mul_f64(0.9))
-            .no_proxy();
         let ca_file = settings.service_ca_file.as_ref().map(|name| &*name.0);
-        if settings.kafka_external_service_url.0.scheme() == "https" {
-            http = tls::trust(http, ca_file, env)?;
-        } else if ca_file.is_some() {
+        let is_https = settings.kafka_external_service_url.0.scheme() == "https";
+        let trust = Trust::read(is_https, ca_file, env)?;
+        if !is_https && ca_file.is_some() {
             warn!(
                 event = "ignored_variable",
                 "SERVICE_CA_FILE is ignored: KAFKA_EXTERNAL_SERVICE_URL is not https://, so calls are not encrypted"
             );
         }
         Ok(Self {
+            http: new_client(&settings, &trust)?,
             settings,
-            http: http.build()?,
+            trust,
             shutdown: shutdown.clone(),
+        })
+    }
+
+    /// The same service with no connection yet. Those that it opens are closed when it is dropped.
+    pub fn with_own_connections(&self) -> Result<Self, CallError> {
+        let http = new_client(&self.settings, &self.trust);
+        Ok(Self {
+            http: http.map_err(|error| CallError::Unreachable(error.to_string()))?,
+            ..self.clone()
         })
     }
 
@@ -148,13 +156,13 @@ impl Service {
     }
 
     pub fn is_simulated(&self) -> bool {
-        self.settings.kafka_simulate_external.0
+        (self.settings.kafka_simulate_external).is_some_and(|flag| flag.0)
     }
 
     /// The longest that one call can take.
     pub fn longest_call(&self) -> Duration {
         if self.is_simulated() {
-            self.settings.duration_sleep_service_fail.0
+            self.simulated_wait()
         } else {
             self.settings.service_timeout_ms.0
         }
@@ -165,8 +173,12 @@ impl Service {
         if self.is_simulated() {
             Duration::ZERO
         } else {
-            self.settings.duration_sleep_service_fail.0
+            self.simulated_wait()
         }
+    }
+
+    fn simulated_wait(&self) -> Duration {
+        (self.settings.duration_sleep_service_fail).map_or(Duration::ZERO, |wait| wait.0)
     }
 
     /// One call for `record`, blocking the thread as a poll loop does.
@@ -188,16 +200,15 @@ impl Service {
         key: Option<&[u8]>,
         value: Option<&[u8]>,
     ) -> Result<(), CallError> {
-        (self.send_with(HeaderMap::new(), topic, partition, offset, key, value)).await
+        let place = place(topic, partition, offset);
+        self.send_with(HeaderMap::new(), &place, key, value).await
     }
 
-    /// [`Self::send`] with further headers.
+    /// [`Self::send`] with further headers, and an `Idempotency-Key` of the caller's choice.
     pub async fn send_with(
         &self,
         headers: HeaderMap,
-        topic: &str,
-        partition: i32,
-        offset: i64,
+        idempotency_key: &str,
         key: Option<&[u8]>,
         value: Option<&[u8]>,
     ) -> Result<(), CallError> {
@@ -205,7 +216,7 @@ impl Service {
             if self.is_simulated() {
                 return self.simulate().await;
             }
-            let mut request = self.request(topic, partition, offset).headers(headers);
+            let mut request = self.request(idempotency_key).headers(headers);
             if let Some(key) = key.filter(|key| fits_a_header(key)) {
                 request = request.header("X-Record-Key", key);
             }
@@ -235,16 +246,16 @@ impl Service {
     /// Starts a call for `record` that announces a body and never sends it, so the service can never accept it.
     pub fn start_stalled_call(&self, record: &impl Message) {
         if !self.is_simulated() {
-            let request = self.request(record.topic(), record.partition(), record.offset());
+            let request = self.request(&place(record.topic(), record.partition(), record.offset()));
             tokio::spawn(request.header(CONTENT_LENGTH, 1).send());
         }
     }
 
-    fn request(&self, topic: &str, partition: i32, offset: i64) -> RequestBuilder {
+    fn request(&self, idempotency_key: &str) -> RequestBuilder {
         let url = self.settings.kafka_external_service_url.0.clone();
         let group = self.settings.kafka_group_id.0.as_bytes();
         (self.http.post(url))
-            .header("Idempotency-Key", format!("{topic}-{partition}-{offset}"))
+            .header("Idempotency-Key", idempotency_key)
             .header("X-Consumer-Group", group)
     }
 
@@ -272,12 +283,30 @@ impl Service {
     }
 
     async fn simulate(&self) -> Result<(), CallError> {
-        tokio::time::sleep(self.settings.duration_sleep_service_fail.0).await;
-        match rand::random_bool(self.settings.kafka_external_percentage_failures.0 / 100.0) {
+        tokio::time::sleep(self.simulated_wait()).await;
+        let failures = self.settings.kafka_external_percentage_failures;
+        match rand::random_bool(failures.map_or(0.0, |percent| percent.0 / 100.0)) {
             true => Err(CallError::Simulated),
             false => Ok(()),
         }
     }
+}
+
+/// What a lesson names a record by. The audit needs no more, but offsets can be used again.
+fn place(topic: &str, partition: i32, offset: i64) -> String {
+    format!("{topic}-{partition}-{offset}")
+}
+
+fn new_client(settings: &Settings, trust: &Trust) -> reqwest::Result<Client> {
+    (trust.client())
+        // Following a redirect would turn the POST into a GET, and its 200 into a false success.
+        // It would also take our secret headers to wherever it leads.
+        .redirect(reqwest::redirect::Policy::none())
+        // Before the call's own, so that a host that is gone is not taken for a slow call.
+        .connect_timeout(settings.service_timeout_ms.0.mul_f64(0.9))
+        .user_agent(USER_AGENT)
+        .no_proxy()
+        .build()
 }
 
 /// The status alone decides, whatever becomes of the body.

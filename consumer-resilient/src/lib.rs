@@ -10,6 +10,7 @@
 //!
 //! The other files make it a relay for a service in any language: see `docs/relay.md`.
 
+mod connections;
 mod failures;
 mod open_files;
 mod probes;

@@ -5,7 +5,7 @@ use tracing::warn;
 
 /// For the brokers, the probes and the runtime.
 const RESERVED: u64 = 128;
-/// A call that opens a connection may be handed another that came free, and both stay in the pool.
+/// A client whose connection is not yet free again opens a second one, and keeps both.
 const PER_CALL: u64 = 2;
 
 /// Raises the limit as far as needed and allowed, and returns how many calls at once then fit.

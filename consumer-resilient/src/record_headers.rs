@@ -15,7 +15,8 @@ const OWN_NAMES: [&str; 3] = ["content-type", "traceparent", "tracestate"];
 /// What the W3C asks everyone to pass on of a `tracestate`.
 const MAX_OWN_VALUE_BYTES: usize = 512;
 
-const IN_NAMES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+/// An underscore too: Envoy Gateway refuses a request that has one in a header's name.
+const IN_NAMES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.');
 /// Servers trim blanks and join repeated headers with commas, and some decoders read `+` as a blank.
 const IN_VALUES: &AsciiSet = &CONTROLS.add(b'%').add(b' ').add(b',').add(b'+').add(b'"');
 
@@ -217,6 +218,14 @@ mod tests {
     }
 
     proptest! {
+        #[test]
+        fn no_name_has_an_underscore_and_each_can_be_decoded(name in "__TypeId__|[a-zA-Z_%5f.-]{0,9}|.{0,9}") {
+            let sent = lines(HeaderMap::new(), &record(None, &[(&name, Some(b""))]));
+            let encoded = sent[0].strip_prefix("kafka-header-").unwrap().strip_suffix(": ").unwrap();
+            assert!(!encoded.contains('_'), "{encoded}");
+            assert_eq!(percent_decode(encoded.as_bytes()).decode_utf8().unwrap(), name.to_ascii_lowercase());
+        }
+
         #[test]
         fn any_record_stays_within_its_names_and_its_room(
             key in vec(any::<u8>(), 0..200),

@@ -12,19 +12,24 @@ use kafka_retry::Record;
 use serde::Deserialize;
 use tracing::warn;
 
+use crate::connections::Connections;
 use crate::failures::{self, Failures};
 use crate::record_headers;
 use crate::service_headers::ServiceHeaders;
 
 const REPEAT_INTERVAL: Duration = Duration::from_secs(1);
+/// The record's key and the commit wait with it. Some services send a time since 1970 by mistake.
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60 * 60);
 
 pub(crate) struct Relay {
     pub(crate) service: Service,
     pub(crate) failures: Failures,
+    connections: Connections,
     service_headers: ServiceHeaders,
     retries: Retries,
     max_header_bytes: usize,
     omission_reminder: Mutex<Timer>,
+    retry_after_reminder: Mutex<Timer>,
 }
 
 #[derive(Deserialize)]
@@ -38,13 +43,16 @@ impl Relay {
         kafka: &ConsumerSettings,
         shutdown: &Shutdown,
     ) -> anyhow::Result<Self> {
+        let reminder = || Mutex::new(Timer::now_and_every(Duration::from_secs(30)));
         Ok(Self {
             service: Service::new(env, shutdown)?,
             failures: Failures::read(env, kafka.retries)?,
+            connections: Connections::default(),
             service_headers: ServiceHeaders::watch(env)?,
             retries: kafka.retries,
             max_header_bytes: env.read::<Variables>()?.max_header_bytes.0 as usize,
-            omission_reminder: Mutex::new(Timer::now_and_every(Duration::from_secs(30))),
+            omission_reminder: reminder(),
+            retry_after_reminder: reminder(),
         })
     }
 
@@ -53,15 +61,35 @@ impl Relay {
     pub(crate) async fn call(&self, record: &Record) -> Result<(), CallError> {
         let is_last_attempt = !self.retries.are_left_after(record.attempt().into());
         loop {
-            let Err(error) = self.send(record).await else {
+            let Err(mut error) = self.send(record).await else {
                 return Ok(());
             };
             failures::count(&error);
             let is_at_risk = is_last_attempt && self.failures.is_unauthorized(&error);
             if !is_at_risk || !self.service_headers.is_rotating() {
+                self.cap_retry_after(record, &mut error);
                 return Err(error);
             }
             tokio::time::sleep(REPEAT_INTERVAL).await;
+        }
+    }
+
+    fn cap_retry_after(&self, record: &Record, error: &mut CallError) {
+        if let CallError::Refused { retry_after, .. } = error
+            && let Some(asked) = retry_after.filter(|&asked| asked > LONGEST_RETRY_AFTER)
+        {
+            *retry_after = Some(LONGEST_RETRY_AFTER);
+            if lock(&self.retry_after_reminder).is_due() {
+                warn!(
+                    event = "retry_after_capped",
+                    topic = record.topic(),
+                    partition = record.partition(),
+                    offset = record.offset(),
+                    "the service's Retry-After asks for {} s, and the relay waits {} s at most",
+                    asked.as_secs(),
+                    LONGEST_RETRY_AFTER.as_secs()
+                );
+            }
         }
     }
 
@@ -82,10 +110,9 @@ impl Relay {
                 );
             }
         }
-        let (key, value) = (record.key(), record.value());
-        (self
-            .service
-            .send_with(headers, topic, partition, offset, key, value))
-        .await
+        let (name, key, value) = (record.idempotency_key(), record.key(), record.value());
+        let send =
+            async |service: &Service| service.send_with(headers.clone(), &name, key, value).await;
+        self.connections.call(&self.service, send).await
     }
 }

@@ -6,6 +6,7 @@ use common::settings::{Address, BadSetting, Choice, Count, Defaults, Env, Millis
 use kafka_retry::Ordering;
 use serde::Deserialize;
 
+/// Production's. A demo's values stand in `docker-compose.yml`.
 pub const DEFAULTS: Defaults = &[
     kafka::DEFAULTS,
     kafka::CONSUMER_DEFAULTS,
@@ -13,10 +14,11 @@ pub const DEFAULTS: Defaults = &[
     &[
         ("KAFKA_GROUP_ID", "resilient-consumer-group"),
         ("KAFKA_NUMBER_RETRY", "-1"),
+        ("KAFKA_COMMIT_INTERVAL_MS", "1000"),
         ("CONCURRENCY", "64"),
         ("ORDERING", "key"),
         ("RETRY_BACKOFF_MS", "100"),
-        ("RETRY_BACKOFF_MAX_MS", "2000"),
+        ("RETRY_BACKOFF_MAX_MS", "10000"),
         ("MAX_CALLS_PER_SECOND", ""),
         ("MAX_BUFFERED_RECORDS", "100000"),
         ("MAX_BUFFERED_BYTES", "33554432"),
@@ -29,6 +31,10 @@ pub const DEFAULTS: Defaults = &[
         ("SERVICE_HEADER_AUTHORIZATION_FILE", ""),
         ("DEAD_LETTER_TOPIC", ""),
         ("METRICS_ADDR", ""),
+        // Unset, so that the first log line tells of no simulation.
+        ("KAFKA_SIMULATE_EXTERNAL", ""),
+        ("KAFKA_EXTERNAL_PERCENTAGE_FAILURES", ""),
+        ("DURATION_SLEEP_SERVICE_FAIL", ""),
     ],
 ];
 
@@ -72,4 +78,23 @@ impl Settings {
 #[cfg(test)]
 pub(crate) fn env_with(variables: &[(&str, &str)]) -> Env {
     Env::new(DEFAULTS, variables.iter().copied())
+}
+
+#[cfg(test)]
+mod tests {
+    use kafka_retry::Consumer;
+
+    use super::*;
+
+    #[test]
+    fn the_commit_interval_and_the_backoff_default_to_the_librarys() {
+        let env = env_with(&[]);
+        let kafka = ConsumerSettings::read(&env).unwrap();
+        let settings = Settings::read(&env, &kafka).unwrap();
+        let librarys = Consumer::builder(kafka.config, ["orders"]);
+        let relays = (librarys.clone())
+            .commit_interval(kafka.commit_interval)
+            .backoff(kafka.retry_backoff, settings.retry_backoff_max_ms.0);
+        assert_eq!(format!("{relays:?}"), format!("{librarys:?}"));
+    }
 }

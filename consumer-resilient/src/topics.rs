@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
-use std::time::Duration;
 
 use common::Shutdown;
 use common::kafka::{self, ConsumerSettings, Topic, TopicName};
@@ -64,7 +63,9 @@ impl Topics {
         }
         let given = (env.effective().into_iter()).filter(|(name, _)| env.is_given(name));
         let with_first = given.chain([("KAFKA_TOPIC", &*topics.sources[0])]);
-        let kafka = ConsumerSettings::read(&Env::new(DEFAULTS, with_first))?;
+        let mut kafka = ConsumerSettings::read(&Env::new(DEFAULTS, with_first))?;
+        // A dead-letter topic that is deleted would come back with the cluster's defaults.
+        kafka::set_default(&mut kafka.config, "allow.auto.create.topics", false);
         Ok((topics, kafka))
     }
 
@@ -72,7 +73,8 @@ impl Topics {
         (self.shared_dead_letter_topic.clone()).unwrap_or_else(|| kafka::dead_letter_topic(source))
     }
 
-    /// Returns when the broker and all of the topics are there, or at the shutdown.
+    /// Returns when the broker and all of the topics are there, or at the shutdown. It creates no
+    /// source: a misspelt name would give a relay that looks well and never gets a record.
     pub(crate) async fn ensure(
         &self,
         kafka: &ConsumerSettings,
@@ -82,9 +84,9 @@ impl Topics {
             name,
             ..kafka.topic.clone()
         };
-        kafka.wait_for_topic(shutdown).await?;
-        for source in &self.sources[1..] {
-            (named(source.clone()).ensure(&kafka.config, Duration::ZERO, shutdown)).await?;
+        kafka.log_group_settings();
+        for source in &self.sources {
+            (named(source.clone()).wait_until_created(&kafka.config, shutdown)).await?;
         }
         let mut sources_of = BTreeMap::<String, Vec<&str>>::new();
         for source in &self.sources {

@@ -19,7 +19,6 @@ services:
       KAFKA_TOPIC: orders
       KAFKA_GROUP_ID: orders-relay
       KAFKA_PARTITION_ASSIGNMENT_STRATEGY: cooperative-sticky # a new member stops only what it takes
-      KAFKA_COMMIT_INTERVAL_MS: 1000 # a crash repeats up to this much work
       KAFKA_EXTERNAL_SERVICE_URL: http://service:8000/orders
       SERVICE_HEADER_AUTHORIZATION: Bearer {file}
       SERVICE_HEADER_AUTHORIZATION_FILE: /run/secrets/token

@@ -45,6 +45,7 @@ pub(crate) const PRODUCER: &str = "producer";
 pub(crate) const MOCK: &str = "mock-service";
 pub(crate) const LAG_UI: &str = "lag-ui";
 pub(crate) const SHARE: &str = "share-consumer";
+const RELAY: &str = "resilient-consumer";
 
 pub(crate) const PRODUCER_SERVICE: Service = service!(producer, PRODUCER);
 pub(crate) const MOCK_SERVICE: Service = service!(mock_service, MOCK);
@@ -95,6 +96,17 @@ impl Service {
             "{} has no variable {variable}; the nearest is {nearest}",
             self.name
         ))
+    }
+
+    /// What Compose, `up` and a scenario give it. The relay's own defaults are production's.
+    pub(crate) fn demo_variables(&self) -> Variables {
+        match self.name {
+            RELAY => variables([
+                ("KAFKA_COMMIT_INTERVAL_MS", "10000"),
+                ("RETRY_BACKOFF_MAX_MS", "2000"),
+            ]),
+            _ => Variables::new(),
+        }
     }
 
     pub(crate) fn env(&self, variables: &Variables) -> Env {
@@ -214,7 +226,7 @@ mod tests {
     }
 
     #[test]
-    fn every_binarys_defaults_equal_its_compose_values_but_for_real_calls() {
+    fn compose_gives_every_service_the_values_that_up_does() {
         for service in SERVICES {
             let in_compose = compose_variables(service.name);
             assert!(
@@ -222,7 +234,8 @@ mod tests {
                 "{} has no environment map",
                 service.name
             );
-            let in_a_stack = for_real_calls(service);
+            let mut in_a_stack = for_real_calls(service);
+            in_a_stack.extend(service.demo_variables());
             let is_in_compose = |name: &String| in_compose.iter().any(|it| it.0 == name.as_str());
             assert!(in_a_stack.keys().all(is_in_compose), "{in_a_stack:?}");
             let defaults = service.env(&in_a_stack);

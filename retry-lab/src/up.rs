@@ -66,9 +66,8 @@ pub(crate) async fn up(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
     for (service, colour) in chosen.into_iter().zip(COLOURS.into_iter().cycle()) {
         let pairs = inherited.effective().into_iter();
         let own = pairs.filter(|(name, _)| service.takes(name));
-        let mut variables = own
-            .map(|(name, value)| (name.into(), value.into()))
-            .collect();
+        let mut variables = service.demo_variables();
+        variables.extend(own.map(|(name, value)| (name.into(), value.into())));
         overrides::apply(&args.overrides, service, &mut variables);
         stack.push(Container {
             service,

@@ -90,6 +90,10 @@ static ADVICE: &[Advice] = &[
         "a topic whose cleanup.policy is compact takes no record without a key",
     ),
     hint(
+        "Invalid replication factor",
+        "it needs as many brokers as its source has replicas, and as default.replication.factor says",
+    ),
+    hint(
         "Not enough in-sync replicas",
         "see the topic's min.insync.replicas",
     ),

@@ -5,6 +5,7 @@ mod budget;
 mod client_log;
 mod consumer_log;
 mod creation;
+mod durability;
 mod ending;
 mod headers;
 mod login;
@@ -25,6 +26,7 @@ pub use advice::with_advice;
 pub use budget::log_poll_budget;
 pub use client_log::ClientLog;
 pub use consumer_log::ConsumerLog;
+pub use creation::TopicCreator;
 pub use ending::{fail_if_fatal, run_then_close};
 pub use headers::{Header, headers_of};
 pub use probe::{Probe, coordinator_trouble, until_login_refused};
@@ -161,6 +163,14 @@ impl ConsumerSettings {
 
     /// Returns when the broker and the topic are there, or at the shutdown.
     pub async fn wait_for_topic(&self, shutdown: &Shutdown) -> anyhow::Result<()> {
+        self.log_group_settings();
+        // The producer gets a head start, so that its KAFKA_PARTITION is the one that counts.
+        self.topic
+            .ensure(&self.config, Duration::from_secs(3), shutdown)
+            .await
+    }
+
+    pub fn log_group_settings(&self) {
         let shown: String = [
             "group.id",
             "group.protocol",
@@ -171,10 +181,6 @@ impl ConsumerSettings {
         .filter_map(|name| Some(format!(" {name}={}", self.config.get(name)?)))
         .collect();
         info!(event = "group_settings", "group settings:{shown}");
-        // The producer gets a head start, so that its KAFKA_PARTITION is the one that counts.
-        self.topic
-            .ensure(&self.config, Duration::from_secs(3), shutdown)
-            .await
     }
 
     /// [`Self::wait_for_stack`] for a plain poll loop.

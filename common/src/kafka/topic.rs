@@ -12,9 +12,10 @@ use rdkafka::metadata::Metadata;
 use serde::Deserialize;
 use tracing::{info, warn};
 
-use super::{ClientLog, Probe, creation, with_advice};
+use super::probe::REQUEST_TIMEOUT;
+use super::{Probe, TopicCreator, with_advice};
 use crate::Shutdown;
-use crate::settings::{BadSetting, Count, Env, clean};
+use crate::settings::{BadSetting, Count, Env, clean, nearest};
 use crate::time::Timer;
 
 /// A name that Kafka allows for a topic.
@@ -57,6 +58,34 @@ struct Variables {
     kafka_partition: Count<1, 1000>,
 }
 
+#[derive(Clone, Copy)]
+enum IfMissing<'a> {
+    Wait,
+    CreateAfter(Duration),
+    /// Create it as the dead-letter topic of these.
+    CreateFor(&'a [&'a str]),
+}
+
+impl IfMissing<'_> {
+    async fn advice(self, missing: &str, probe: &Probe) -> Result<String> {
+        Ok(match self {
+            Self::CreateAfter(_) => "start the producer, or check KAFKA_TOPIC".to_owned(),
+            Self::CreateFor(_) => "create it, or check DEAD_LETTER_TOPIC".to_owned(),
+            Self::Wait => {
+                let all = probe.metadata(None).await?;
+                let existing = (all.iter().flat_map(Metadata::topics))
+                    .filter(|it| !it.partitions().is_empty() && !it.name().starts_with("__"));
+                let hint = nearest(missing, existing.map(|it| it.name()))
+                    .map(|name| format!("; the nearest is {name}"));
+                format!(
+                    "create it, or check KAFKA_TOPIC{}",
+                    hint.unwrap_or_default()
+                )
+            }
+        })
+    }
+}
+
 impl Topic {
     pub fn read(env: &Env) -> Result<Self, BadSetting> {
         let variables: Variables = env.read()?;
@@ -73,35 +102,46 @@ impl Topic {
         delay: Duration,
         shutdown: &Shutdown,
     ) -> Result<()> {
-        let waiting = self.wait_or_create(config, delay, &[]);
-        (shutdown.run_until_cancelled(waiting).await).unwrap_or(Ok(()))
+        self.wait(config, IfMissing::CreateAfter(delay), shutdown)
+            .await
     }
 
     /// [`Self::ensure`] for the dead-letter topic of `sources`. A new one takes whatever any of
-    /// them takes, and keeps it at least as long.
+    /// them takes, and keeps it at least as long and as safely.
     pub async fn ensure_dead_letters(
         &self,
         sources: &[&str],
         config: &ClientConfig,
         shutdown: &Shutdown,
     ) -> Result<()> {
-        let waiting = self.wait_or_create(config, Duration::ZERO, sources);
+        self.wait(config, IfMissing::CreateFor(sources), shutdown)
+            .await
+    }
+
+    /// Returns when somebody else has created the topic, or at the shutdown.
+    pub async fn wait_until_created(
+        &self,
+        config: &ClientConfig,
+        shutdown: &Shutdown,
+    ) -> Result<()> {
+        self.wait(config, IfMissing::Wait, shutdown).await
+    }
+
+    async fn wait(
+        &self,
+        config: &ClientConfig,
+        if_missing: IfMissing<'_>,
+        shutdown: &Shutdown,
+    ) -> Result<()> {
+        let waiting = self.wait_or_create(config, if_missing);
         (shutdown.run_until_cancelled(waiting).await).unwrap_or(Ok(()))
     }
 
-    async fn wait_or_create(
-        &self,
-        config: &ClientConfig,
-        delay: Duration,
-        sources: &[&str],
-    ) -> Result<()> {
+    async fn wait_or_create(&self, config: &ClientConfig, if_missing: IfMissing<'_>) -> Result<()> {
         let name = &self.name;
         let servers = config.get("bootstrap.servers").unwrap_or_default();
-        let advice = match sources {
-            [] => "start the producer, or check KAFKA_TOPIC",
-            _ => "create it, or check DEAD_LETTER_TOPIC",
-        };
         let mut probe = Probe::new(config)?;
+        let creator = || TopicCreator::new(config, 2 * REQUEST_TIMEOUT);
         let mut broker_reminder = Timer::for_waiting();
         // When the topic was first missed, and the reminder that runs from then.
         let mut missing = None;
@@ -115,18 +155,23 @@ impl Topic {
                 Ok(Ok(0)) => {
                     let (since, reminder) =
                         missing.get_or_insert((Instant::now(), Timer::for_waiting()));
-                    let reason = if since.elapsed() < delay {
-                        Some("nobody has created it yet".to_owned())
-                    } else if probe.is_embedded() {
-                        // It has no CreateTopics, but creates what a producer asks for.
-                        probe = Probe::with_auto_create(config, true)?;
-                        None
-                    } else {
-                        let admin = config.create_with_context(ClientLog::silent())?;
-                        let refusal = creation::create(&admin, self, sources).await.err();
-                        refusal.map(|code| format!("it cannot be created: {}", explained(code)))
+                    let reason = match if_missing {
+                        IfMissing::Wait => Some("it does not exist".to_owned()),
+                        IfMissing::CreateAfter(delay) if since.elapsed() < delay => {
+                            Some("nobody has created it yet".to_owned())
+                        }
+                        _ if probe.is_embedded() => {
+                            // It has no CreateTopics, but creates what a producer asks for.
+                            probe = Probe::with_auto_create(config, true)?;
+                            None
+                        }
+                        IfMissing::CreateAfter(_) => refusal(creator()?.create(self).await),
+                        IfMissing::CreateFor(sources) => {
+                            refusal(creator()?.create_dead_letters(self, sources).await)
+                        }
                     };
                     if let Some(reason) = reason.filter(|_| reminder.is_due()) {
+                        let advice = if_missing.advice(name, &probe).await?;
                         warn!(
                             event = "waiting",
                             "waiting for topic {name}, as {reason}: {advice}"
@@ -153,13 +198,14 @@ impl Topic {
 }
 
 /// Any address answers for metadata, but CreateTopics goes to the one that the broker gives.
-fn explained(refusal: RDKafkaErrorCode) -> String {
-    match refusal {
+fn refusal(creation: Result<(), RDKafkaErrorCode>) -> Option<String> {
+    let why = match creation.err()? {
         OperationTimedOut => {
             "no answer from the address in the broker's advertised.listeners".into()
         }
         other => with_advice(other),
-    }
+    };
+    Some(format!("it cannot be created: {why}"))
 }
 
 /// 0 for a topic that is not there yet.

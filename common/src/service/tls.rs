@@ -4,44 +4,54 @@ use std::error::Error;
 
 use reqwest::ClientBuilder;
 
-use crate::settings::{BadSetting, Env};
+use crate::settings::Env;
 
-/// Has the client trust the CAs in `ca_file` alone, or else the system's.
+/// The CAs to trust. They are read once, since that takes far longer than making a client.
+#[derive(Clone)]
+pub(super) struct Trust(#[cfg(feature = "tls")] native_tls::TlsConnector);
+
 #[cfg(feature = "tls")]
-pub(super) fn trust(
-    client: ClientBuilder,
-    ca_file: Option<&str>,
-    env: &Env,
-) -> Result<ClientBuilder, BadSetting> {
-    let Some(path) = ca_file else {
-        return Ok(client);
-    };
-    let pem = std::fs::read(path)
-        .map_err(|error| env.refuse("SERVICE_CA_FILE", format!("cannot read it: {error}")))?;
-    // Unlike reqwest's, this reader takes the byte order mark that some editors write.
-    let certificates = native_tls::Certificate::stack_from_pem(&pem).unwrap_or_default();
-    let certificates: Option<Vec<_>> = (certificates.iter())
-        .map(|certificate| reqwest::Certificate::from_der(&certificate.to_der().ok()?).ok())
-        .collect();
-    match certificates {
-        Some(certificates) if !certificates.is_empty() => Ok(client.tls_certs_only(certificates)),
-        _ => Err(env.refuse(
-            "SERVICE_CA_FILE",
-            "expected a PEM file, with one or more blocks that begin -----BEGIN CERTIFICATE-----",
-        )),
+impl Trust {
+    /// Those in `ca_file` alone, or else the system's.
+    pub(super) fn read(is_https: bool, ca_file: Option<&str>, env: &Env) -> anyhow::Result<Self> {
+        let mut connector = native_tls::TlsConnector::builder();
+        connector.request_alpns(&["http/1.1"]);
+        if let Some(path) = ca_file.filter(|_| is_https) {
+            let refuse = |reason: &str| env.refuse("SERVICE_CA_FILE", reason);
+            let pem =
+                std::fs::read(path).map_err(|error| refuse(&format!("cannot read it: {error}")))?;
+            let certificates = native_tls::Certificate::stack_from_pem(&pem).unwrap_or_default();
+            anyhow::ensure!(
+                !certificates.is_empty(),
+                refuse(
+                    "expected a PEM file, with one or more blocks that begin -----BEGIN CERTIFICATE-----"
+                )
+            );
+            connector.disable_built_in_roots(true);
+            for certificate in certificates {
+                connector.add_root_certificate(certificate);
+            }
+        }
+        Ok(Self(connector.build()?))
+    }
+
+    pub(super) fn client(&self) -> ClientBuilder {
+        ClientBuilder::new().tls_backend_preconfigured(self.0.clone())
     }
 }
 
 #[cfg(not(feature = "tls"))]
-pub(super) fn trust(
-    _: ClientBuilder,
-    _: Option<&str>,
-    env: &Env,
-) -> Result<ClientBuilder, BadSetting> {
-    Err(env.refuse(
-        "KAFKA_EXTERNAL_SERVICE_URL",
-        "this build has no TLS: build with the cargo feature `tls`, or use an http:// URL",
-    ))
+impl Trust {
+    pub(super) fn read(is_https: bool, _: Option<&str>, env: &Env) -> anyhow::Result<Self> {
+        let advice =
+            "this build has no TLS: build with the cargo feature `tls`, or use an http:// URL";
+        anyhow::ensure!(!is_https, env.refuse("KAFKA_EXTERNAL_SERVICE_URL", advice));
+        Ok(Self())
+    }
+
+    pub(super) fn client(&self) -> ClientBuilder {
+        ClientBuilder::new()
+    }
 }
 
 /// Whether this is a failed handshake.

@@ -211,7 +211,7 @@ mod tests {
         );
         assert_eq!(
             env.show(|_| false),
-            "A_URL=http://***@host/x?*** KAFKA_SASL_PASSWORD=***"
+            "A_URL=http://***@host/*** KAFKA_SASL_PASSWORD=***"
         );
         assert_eq!(
             env.refuse("KAFKA_SASL_PASSWORD", "no").to_string(),

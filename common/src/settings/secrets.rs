@@ -34,13 +34,12 @@ pub fn line_without_secret(line: &str) -> String {
     without_secret("", &shown)
 }
 
-/// An address can carry secrets before its host, in place of its port, and after its path.
+/// An address can carry secrets before its host, in place of its port, and anywhere after those.
 fn address_without_secret(value: &str) -> String {
-    const TAIL: [char; 4] = ['?', ';', '#', '='];
     let (scheme, rest) = value.split_at(scheme_end(value));
     let (user, rest) = match rest.rsplit_once('@') {
-        // The @ may be in a password or in a query, so either side of it may be secret.
-        Some((before, _)) if before.contains(TAIL) => return format!("{scheme}{HIDDEN}"),
+        // The @ may be in a password, a path or a query, so either side of it may be secret.
+        Some((before, _)) if tail_start(before).is_some() => return format!("{scheme}{HIDDEN}"),
         Some((_, host)) => ("***@", host),
         None => ("", rest),
     };
@@ -48,13 +47,26 @@ fn address_without_secret(value: &str) -> String {
         let is_in_ipv6 = rest[..at].rfind('[') > rest[..at].rfind(']');
         let is_of_port = |it: char| it.is_ascii_digit() || " \t\r\"'".contains(it);
         let after = rest[at + 1..].trim_start_matches(is_of_port);
-        !(is_in_ipv6 || after.is_empty() || after.starts_with([',', '/', '?', ';', '#']))
+        !(is_in_ipv6 || after.is_empty() || after.starts_with([',', '/', '\\', '?', ';', '#']))
     };
     let colon = rest.match_indices(':').map(|(at, _)| at).find(has_no_port);
-    match colon.into_iter().chain(rest.find(TAIL)).min() {
+    let cut = colon.into_iter().chain(tail_start(rest)).min();
+    match cut.filter(|&at| at + 1 < rest.len()) {
         Some(at) => format!("{scheme}{user}{}{HIDDEN}", &rest[..=at]),
         None => format!("{scheme}{user}{rest}"),
     }
+}
+
+/// Where the hosts end. A list of brokers may have a scheme before each, which is no path.
+fn tail_start(hosts: &str) -> Option<usize> {
+    let is_in_list = |at: usize| {
+        let before = hosts[..at].strip_suffix('/').unwrap_or(&hosts[..at]);
+        before.contains(',') && before.ends_with(':')
+    };
+    // URL parsers take a backslash for a slash.
+    let mut marks = hosts.match_indices(['/', '\\', '?', ';', '#', '=']);
+    let found = marks.find(|&(at, mark)| mark != "/" || !is_in_list(at));
+    found.map(|(at, _)| at)
 }
 
 fn scheme_end(address: &str) -> usize {
@@ -69,9 +81,17 @@ mod tests {
     #[test]
     fn an_address_is_shown_up_to_where_a_secret_could_be() {
         for (address, shown) in [
-            ("http://me:pw@host/x?key=pw", "http://***@host/x?***"),
+            ("http://me:pw@host/x?key=pw", "http://***@host/***"),
+            ("https://host/hooks/T0/pw", "https://host/***"),
+            ("https://host/hooks/a@pw", "https://***"),
+            ("https://host:1\\pw", "https://host:1\\***"),
+            ("https://host://pw", "https://host:/***"),
+            ("https://host?pw", "https://host?***"),
+            ("https:/host/pw", "https:/***"),
+            ("host/hooks/pw", "host/***"),
+            ("http://[::1]:80/pw", "http://[::1]:80/***"),
             ("http://host/x?key=p@w", "http://***"),
-            ("http://host:80/x#pw", "http://host:80/x#***"),
+            ("http://host:80/x#pw", "http://host:80/***"),
             ("host:1 sasl.password=pw", "host:***"),
             ("host:1,password=pw", "host:1,password=***"),
             ("host:1,password=p@w", "***"),
@@ -79,7 +99,7 @@ mod tests {
         ] {
             assert_eq!(without_secret("A_URL", address), shown);
         }
-        for plain in ["\"SSL://a:1, SSL://b:2\"\r", "http://[::1]:80/x", "a"] {
+        for plain in ["\"SSL://a:1, SSL://b:2\"\r", "http://[::1]:80/", "a"] {
             assert_eq!(without_secret("A_URL", plain), plain);
         }
     }

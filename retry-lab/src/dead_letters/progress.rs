@@ -7,11 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use common::kafka::ClientLog;
+use common::kafka::{ClientLog, Topic, TopicCreator};
 use mock_service::api::RecordId;
 use rdkafka::Message;
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
-use rdkafka::error::RDKafkaErrorCode as Code;
+use rdkafka::admin::{AdminClient, AdminOptions, ResourceSpecifier};
 
 use super::Source;
 use super::cluster::{Cluster, POLL};
@@ -144,9 +143,15 @@ impl Progress {
     }
 
     /// Becomes the topic's one replay, once an earlier one has marked its last batch and ended.
-    pub(super) async fn take_over(&mut self, cluster: &Cluster, writer: &mut Writer) -> Result<()> {
+    /// A new progress topic is as durable as `sources`.
+    pub(super) async fn take_over(
+        &mut self,
+        cluster: &Cluster,
+        sources: &[&str],
+        writer: &mut Writer,
+    ) -> Result<()> {
         if !cluster.is_embedded {
-            self.ensure_topic(cluster).await?;
+            self.ensure_topic(cluster, sources).await?;
         }
         self.set_running(writer, &self.name, true)?;
         self.catch_up()?;
@@ -237,7 +242,7 @@ impl Progress {
         read.map(drop)
     }
 
-    async fn ensure_topic(&self, cluster: &Cluster) -> Result<()> {
+    async fn ensure_topic(&self, cluster: &Cluster, sources: &[&str]) -> Result<()> {
         let admin: AdminClient<_> = cluster.config.create_with_context(ClientLog::silent())?;
         let options = AdminOptions::new().request_timeout(Some(cluster.timeout));
         let (name, policy) = (&self.topic, "cleanup.policy");
@@ -253,13 +258,23 @@ impl Progress {
             );
             return Ok(());
         }
-        // -1 leaves the replication factor to the cluster.
-        let topic = NewTopic::new(name, 1, TopicReplication::Fixed(-1)).set(policy, "compact");
-        let results = admin.create_topics([&topic], &options).await;
-        let why = match results.map(|mut results| results.pop()) {
-            Ok(None | Some(Ok(_) | Err((_, Code::TopicAlreadyExists)))) => return Ok(()),
-            Ok(Some(Err((_, code)))) => code.to_string(),
-            Err(error) => error.to_string(),
+        let (creator, compact) = (
+            TopicCreator::new(&cluster.config, cluster.timeout)?,
+            [(policy, "compact")],
+        );
+        let topic = Topic {
+            name: name.clone(),
+            partitions: 1,
+        };
+        let why = match creator
+            .create_as_durable_as(&topic, sources, &compact)
+            .await
+        {
+            Ok(warning) => {
+                warning.inspect(|it| note(it));
+                return Ok(());
+            }
+            Err(code) => code.to_string(),
         };
         bail!(
             "cannot create {name}, which remembers what was replayed: {why}\n\

@@ -64,8 +64,8 @@ struct Timing {
     kafka_session_timeout_ms: Option<Millis<1>>,
     kafka_number_retry: Option<Retries>,
     kafka_max_poll_records: Option<Count<1, 100_000>>,
-    kafka_simulate_external: Flag,
-    duration_sleep_service_fail: Millis,
+    kafka_simulate_external: Option<Flag>,
+    duration_sleep_service_fail: Option<Millis>,
     retry_backoff_ms: Option<Millis>,
 }
 
@@ -133,6 +133,7 @@ impl Plan {
     ) -> Result<Self> {
         let (given, timeline) = (scenario.services.clone(), scenario.timeline.clone());
         let mut plan = Self::new(&scenario.name, Program::Service(given.consumer), timeline);
+        plan.member.extend(given.consumer.demo_variables());
         plan.member.extend(given.consumer_variables);
         // The plan's unique group wins over a pasted one.
         (plan.member).extend(variables([("KAFKA_GROUP_ID", &plan.group)]));
@@ -142,7 +143,7 @@ impl Plan {
         }
         let env = given.consumer.env(&plan.member);
         let timing: Timing = env.read()?;
-        plan.is_auditable = !timing.kafka_simulate_external.0;
+        plan.is_auditable = !timing.kafka_simulate_external.is_some_and(|it| it.0);
 
         // The poll interval cannot be shorter than a session, so the broker limits the speed.
         let (poll_interval, shortest) = (
@@ -226,7 +227,7 @@ fn longest_round(env: &Env, timing: &Timing, mock: &Variables) -> Duration {
     let time = |time: Option<Millis>| time.map_or(Duration::ZERO, |time| time.0);
     let latency = |name: &str| time(mock.get(name).and_then(|value| value.parse().ok()));
     let call = latency("LATENCY_MS").max(latency("FAILURE_LATENCY_MS"))
-        + timing.duration_sleep_service_fail.0
+        + time(timing.duration_sleep_service_fail)
         + time(timing.retry_backoff_ms);
     let calls = timing.kafka_number_retry.and_then(Retries::calls);
     let records = timing.kafka_max_poll_records.map_or(1, |it| it.0 as u32);
@@ -338,6 +339,14 @@ mod tests {
             (["5000", "500", "3000"], 0)
         );
         assert_eq!(plan.producer["RECORDS_PER_SECOND"], "60.0000");
+    }
+
+    #[test]
+    fn a_scenario_gives_the_relay_the_demos_values_under_its_own() {
+        let scenario = crate::scenario::load("resilient-poison".as_ref()).unwrap();
+        let member = Plan::of_scenario(&scenario, &[], 1.0, None).unwrap().member;
+        assert_eq!(member["RETRY_BACKOFF_MAX_MS"], "2000");
+        assert_eq!(member["KAFKA_COMMIT_INTERVAL_MS"], "500");
     }
 
     #[test]

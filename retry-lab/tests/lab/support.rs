@@ -195,11 +195,17 @@ impl PrivateKafka {
 
     /// With the properties that `overrides` makes of its port. `scripts/kafka` explains both.
     pub(crate) fn start_with(scram_user: &str, overrides: impl FnOnce(u16) -> String) -> Self {
+        let port = free_port();
+        Self::start_on(port, scram_user, &overrides(port))
+    }
+
+    /// For a broker whose port others must know before it starts.
+    pub(crate) fn start_on(port: u16, scram_user: &str, overrides: &str) -> Self {
         let kafka = Self {
-            port: free_port(),
+            port,
             folder: tempfile::tempdir().unwrap(),
         };
-        std::fs::write(kafka.folder.path().join("overrides"), overrides(kafka.port)).unwrap();
+        std::fs::write(kafka.folder.path().join("overrides"), overrides).unwrap();
         let mut start = kafka.script("start");
         let output = start.env("BROKER_SCRAM", scram_user).output().unwrap();
         assert!(output.status.success(), "{}", text(&output));

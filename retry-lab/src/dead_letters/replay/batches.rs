@@ -64,7 +64,8 @@ impl<'a> Batches<'a> {
     }
 
     pub(super) async fn take_over(&mut self, cluster: &Cluster) -> Result<()> {
-        self.progress.take_over(cluster, &mut self.writer).await
+        let sources = Vec::from_iter(self.plan.destinations().chain([&*self.args.source.topic.0]));
+        (self.progress.take_over(cluster, &sources, &mut self.writer)).await
     }
 
     pub(super) fn write_all(

@@ -143,6 +143,10 @@ impl Plan {
         }
     }
 
+    pub(super) fn destinations(&self) -> impl Iterator<Item = &str> {
+        self.shares.keys().map(String::as_str)
+    }
+
     pub(super) fn leaves_some_behind(&self) -> bool {
         self.unroutable.records() > 0
     }

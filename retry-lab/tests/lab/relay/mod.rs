@@ -1,7 +1,9 @@
 //! `resilient-consumer` as a relay, in front of a service that notes what it is sent.
 
+mod connections;
 mod secure;
 mod service;
+mod topics;
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -16,13 +18,14 @@ use axum::response::{IntoResponse, Redirect};
 use futures_util::{FutureExt, StreamExt, stream};
 use nix::sys::signal::Signal;
 use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::mocking::MockCluster;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use tokio::runtime::Handle;
 use tokio::task::block_in_place;
 
 use self::service::{Call, Service};
 use crate::rig::{Rig, WAIT, real_broker, test_broker};
-use crate::support::{RETRY_LAB, Running, lab, wait_until};
+use crate::support::{RETRY_LAB, Running, lab, text, wait_until};
 
 /// With no retry, so that any failure that counts against a record dead-letters it.
 fn relay(rig: &Rig, url: &str) -> Command {
@@ -107,6 +110,7 @@ async fn either_broker_a_call_has_all_of_the_record_and_no_record_forges_a_heade
         ("traceparent", Some(trace.as_bytes())),
         ("tracestate", Some(b"a=1,b=2")),
         ("tenant", Some(b"\xff\n")),
+        ("__TypeId__", Some(b"Order")),
     ];
     let forged = [
         "Authorization",
@@ -134,7 +138,7 @@ async fn either_broker_a_call_has_all_of_the_record_and_no_record_forges_a_heade
         producer.send(record).unwrap();
     }
     producer.flush(WAIT).unwrap();
-    let url = format!("{}?key=hunter2", service.url);
+    let url = format!("{}hooks/hunter2?key=hunter2", service.url);
     let mut relay = Running::start(relay(&rig, &url).envs([
         ("SERVICE_HEADER_AUTHORIZATION", "Bearer hunter2"),
         ("SERVICE_HEADER_X_API_KEY", "hunter2"),
@@ -150,8 +154,12 @@ async fn either_broker_a_call_has_all_of_the_record_and_no_record_forges_a_heade
             .unwrap()
     };
     for (offset, name, value) in [
-        (0, "idempotency-key", Some(&*format!("{}-0-0", rig.topic))),
-        (0, "x-consumer-group", Some(&rig.topic)),
+        (0, "x-consumer-group", Some(&*rig.topic)),
+        (
+            0,
+            "user-agent",
+            Some(concat!("retriable-consumer/", env!("CARGO_PKG_VERSION"))),
+        ),
         (0, "x-record-key", Some("user-1")),
         (0, "x-api-key", Some("hunter2")),
         (0, "kafka-topic", Some(&rig.topic)),
@@ -163,6 +171,7 @@ async fn either_broker_a_call_has_all_of_the_record_and_no_record_forges_a_heade
         (0, "traceparent", Some(trace)),
         (0, "tracestate", Some("a=1,b=2")),
         (0, "kafka-header-tenant", Some("%FF%0A")),
+        (0, "kafka-header-%5f%5ftypeid%5f%5f", Some("Order")),
         (1, "kafka-key", Some("%C3%A9%201")),
         (1, "kafka-tombstone", Some("true")),
         (1, "kafka-null-header", Some("gone")),
@@ -240,6 +249,83 @@ async fn several_topics_have_a_dead_letter_topic_each_and_a_redirect_is_not_foll
             .iter()
             .any(|call| call.header("kafka-attempt") == Some("2"))
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn nothing_after_the_host_reaches_the_log_a_metric_or_a_dead_letter_record() {
+    let rig = rig_on(None).await;
+    let service = Service::start(|call| match call.offset() {
+        0 => Redirect::to("/hooks/hunter2/").into_response(),
+        1 => std::panic::resume_unwind(Box::new("drops the connection")),
+        _ => ().into_response(),
+    })
+    .await;
+    produce(&rig, 3);
+    let mut command = relay(&rig, &format!("{}hooks/T0/hunter2", service.url));
+    let relay = Running::start(command.envs([("UNAVAILABLE_ON", "none"), ("RUST_LOG", "trace")]));
+    wait_for_dead_letters(&rig, &rig.topic, 2);
+    relay.wait_for(&[&format!("KAFKA_EXTERNAL_SERVICE_URL={}***", service.url)]);
+    let show = |place| {
+        let mut command = lab(["dead-letters", "show", &rig.dead_letter_topic, place]);
+        text(
+            &command
+                .env("KAFKA_BOOTSTRAP_SERVER", &rig.broker)
+                .output()
+                .unwrap(),
+        )
+    };
+    let shown = show("0@0") + &show("0@1");
+    assert!(
+        shown.contains("HTTP 303") && shown.contains("connection closed"),
+        "{shown}"
+    );
+    for seen in [
+        shown,
+        get(&rig, &relay, "/metrics"),
+        relay.lines_with("").concat(),
+    ] {
+        assert!(!seen.contains("hunter2"), "{seen}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_retry_after_of_years_is_capped_at_an_hour() {
+    let rig = rig_on(None).await;
+    produce(&rig, 1);
+    let answers = [
+        (StatusCode::TOO_MANY_REQUESTS, "1798609999"),
+        (
+            StatusCode::SERVICE_UNAVAILABLE,
+            "Fri, 31 Dec 9999 23:59:59 GMT",
+        ),
+    ];
+    for (status, wait) in answers {
+        let service =
+            Service::start(move |_| (status, [("retry-after", wait)]).into_response()).await;
+        let mut command = relay(&rig, &service.url);
+        let relay = Running::start(command.env("KAFKA_GROUP_ID", status.as_str()));
+        relay.wait_for(&["attempt_failed", r#""retry_in_ms":3600000,"#]);
+        relay.wait_for(&["WARN", "retry_after_capped", "3600 s at most"]);
+    }
+}
+
+#[test]
+fn the_first_line_has_productions_values_and_no_simulation_that_was_not_given() {
+    let mut command = lab(["service", "resilient-consumer"]);
+    let cluster = MockCluster::new(1).unwrap();
+    command.env("KAFKA_BOOTSTRAP_SERVER", cluster.bootstrap_servers());
+    let line = Running::start(&mut command).wait_for(&["starts with"]) + " ";
+    for setting in [
+        "KAFKA_COMMIT_INTERVAL_MS=1000 ",
+        "RETRY_BACKOFF_MAX_MS=10000 ",
+    ] {
+        assert!(line.contains(setting), "{line}");
+    }
+    for word in ["SIMULATE", "PERCENTAGE_FAILURES", "DURATION_SLEEP"] {
+        assert!(!line.contains(word), "{line}");
+    }
+    Running::start(command.env("KAFKA_SIMULATE_EXTERNAL", "true"))
+        .wait_for(&["starts with", "KAFKA_SIMULATE_EXTERNAL=true"]);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -10,7 +10,6 @@ use axum::body::Bytes;
 use axum::extract::ConnectInfo;
 use axum::http::HeaderMap;
 use axum::response::Response;
-use axum::routing::any;
 use tokio::net::TcpListener;
 
 #[derive(Clone)]
@@ -70,7 +69,7 @@ impl Service {
             }
             answer(&call)
         };
-        let routes = Router::new().route("/", any(handler));
+        let routes = Router::new().fallback(handler);
         let routes = routes.into_make_service_with_connect_info::<SocketAddr>();
         tokio::spawn(axum::serve(listener, routes).into_future());
         Self { url, calls }
