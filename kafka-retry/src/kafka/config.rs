@@ -15,7 +15,11 @@ use crate::policy::{FETCHES_PER_BUFFER, Load};
 use crate::settings::Group;
 
 /// Properties that the user may override.
-const DEFAULTS: [(&str, &str); 7] = [
+///
+/// `fetch.wait.max.ms` stays at Kafka's 500, although a resumed partition waits for the fetch that
+/// is under way. Before Kafka 3.8 a broker cancels a read from tiered storage after that wait
+/// (KIP-1018), so with less an old backlog may never come.
+const DEFAULTS: [(&str, &str); 6] = [
     // librdkafka's `latest` would drop whatever was written before the group's first start.
     ("auto.offset.reset", "earliest"),
     // The client's own prefetch comes on top of our buffer, and has to fit into a quarter of it.
@@ -23,8 +27,6 @@ const DEFAULTS: [(&str, &str); 7] = [
     ("queued.min.messages", "15000"),
     // So small a queue runs dry if it is refilled only once a second.
     ("fetch.queue.backoff.ms", "1"),
-    // A resumed partition waits for the fetch that is under way.
-    ("fetch.wait.max.ms", "100"),
     // New topics and partitions are otherwise found after five minutes.
     ("topic.metadata.refresh.interval.ms", "5000"),
     ("metadata.max.age.ms", "900000"),
@@ -164,5 +166,22 @@ impl Login {
         let token = catch_unwind(AssertUnwindSafe(source));
         let token = token.map_err(|_| "the oauth_token callback panicked")?;
         token.map_err(|error| error as Box<dyn StdError>)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_readers_give_tiered_storage_kafkas_usual_time() {
+        let member = for_member(&ClientConfig::new(), Load::default());
+        for config in [for_rereader(&member), member] {
+            let wait = config
+                .create_native_config()
+                .unwrap()
+                .get("fetch.wait.max.ms");
+            assert_eq!(wait.unwrap().trim_end_matches('\0'), "500");
+        }
     }
 }

@@ -12,6 +12,7 @@ use super::config::{self, Login};
 use super::connection::{Connection, code_of};
 use super::context::{Context, acknowledge, list_of};
 use super::native::{self, Requests};
+use super::topic_check::TopicCheck;
 use crate::client::{
     Client, ClientResult, CommitAnswer, CommitSet, Fetch, Fetcher, Position, Rebalance,
     TopicAnswer, TopicPartition,
@@ -19,11 +20,10 @@ use crate::client::{
 
 /// A seek waits only for the client's own thread.
 const SEEK_TIMEOUT: Duration = Duration::from_millis(200);
-const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Member {
     commits: Requests<Context>,
-    topics: RefCell<Requests<Context>>,
+    topics: RefCell<Option<TopicCheck>>,
     connection: Connection,
     config: ClientConfig,
     login: Login,
@@ -34,7 +34,7 @@ impl Member {
         let connection = Connection::new(consumer);
         Self {
             commits: Requests::new(&connection.consumer),
-            topics: RefCell::new(Requests::new(&connection.consumer)),
+            topics: RefCell::default(),
             connection,
             config,
             login,
@@ -187,12 +187,11 @@ impl Client for Member {
 
     fn describe_topics(&self, topics: &[&str]) {
         let requests = Requests::new(&self.connection.consumer);
-        requests.describe_topics(topics, DESCRIBE_TIMEOUT);
-        self.topics.replace(requests);
+        *self.topics.borrow_mut() = Some(TopicCheck::start(requests, topics));
     }
 
     async fn topics_answer(&self, wait: Duration) -> Option<ClientResult<Vec<TopicAnswer>>> {
-        self.topics.borrow().topics_answer(wait)
+        self.topics.borrow_mut().as_mut()?.answer(wait)
     }
 
     async fn query_log_start(

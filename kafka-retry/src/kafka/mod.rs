@@ -8,6 +8,7 @@ mod native;
 #[cfg(feature = "tls")]
 mod openssl;
 mod producer;
+mod topic_check;
 mod unassigned;
 
 use std::mem::ManuallyDrop;

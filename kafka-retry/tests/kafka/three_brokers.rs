@@ -1,13 +1,14 @@
-//! A million records on three brokers, while brokers and members are killed and frozen.
+//! Three brokers, while brokers and members are killed and frozen.
 
 use std::net::TcpStream;
 use std::process::Command;
 use std::sync::Mutex;
+use std::time::Instant;
 
 use rdkafka::producer::{BaseProducer, Producer};
 
 use crate::support::{
-    Broker, Cluster, Deliveries, Process, Protocol, child, for_each, ms, wait_until,
+    Broker, Cluster, Deliveries, Member, Process, Protocol, child, for_each, ms, wait_until,
 };
 
 const RECORDS: usize = 1_000_000;
@@ -17,6 +18,9 @@ const STUCK_KEYS: usize = 100;
 const ROUNDS: usize = 6;
 /// Longer than the sessions of members and of brokers, so that each is replaced while it is frozen.
 const FAULT_MS: u64 = 9000;
+
+/// Three JVMs are enough for a small machine.
+static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
 
 fn start_brokers() -> [Broker; 3] {
     let brokers = [(); 3].map(|()| Broker::new());
@@ -76,8 +80,6 @@ fn consume() {
 }
 
 fn survive(protocol: Protocol, member: impl Fn() -> Command) {
-    // Three JVMs are enough for a small machine.
-    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = ONE_AT_A_TIME.lock();
     let brokers = start_brokers();
     let servers = brokers.each_ref().map(Broker::address).join(",");
@@ -138,6 +140,51 @@ fn survive(protocol: Protocol, member: impl Fn() -> Command) {
     drop(cluster);
     // The last of them could not stop cleanly without a quorum.
     brokers.iter().for_each(kill);
+}
+
+/// Under KRaft each answer names a broker at random as the controller, a dead one too until its
+/// session ends. So of many members some will ask that one about their topics.
+#[test]
+#[ignore = "needs Java and Maven, for brokers of its own: make test-kafka"]
+fn real_kafka_members_stay_ready_while_one_of_three_brokers_is_gone() {
+    let _turn = ONE_AT_A_TIME.lock();
+    let brokers = start_brokers();
+    let servers = brokers.each_ref().map(Broker::address).join(",");
+    let cluster = Cluster::at(&servers, 12).with_dead_letter_topic();
+    let members = [(); 12].map(|()| {
+        let mut config = cluster.config(Protocol::Cooperative);
+        // The default, which outlasts a move of the group's coordinator.
+        config.set("session.timeout.ms", "45000");
+        let consumer = cluster.builder_with(config).build(async |_| Ok(()));
+        let consumer = consumer.unwrap();
+        let handle = consumer.handle();
+        (handle, Member::run(async |stop| consumer.run(stop).await))
+    });
+    let states = || members.iter().map(|(handle, _)| handle.state());
+    let stay_ready = |fault: &str| {
+        let began = Instant::now();
+        while began.elapsed() < ms(FAULT_MS + 3000) {
+            for state in states() {
+                assert!(state.is_broker_in_reach, "{fault}: {state:?}");
+                assert!(state.is_member, "{fault}: {state:?}");
+            }
+            std::thread::sleep(ms(50));
+        }
+    };
+    wait_until("each member has its partition", || {
+        states().all(|it| it.is_member && it.is_broker_in_reach && it.assignment.len() == 1)
+    });
+    brokers[0].signal("STOP");
+    stay_ready("frozen");
+    brokers[0].signal("CONT");
+    wait_for_three_in_sync_replicas(&cluster);
+    kill(&brokers[1]);
+    stay_ready("killed");
+
+    [&brokers[0], &brokers[2]].into_iter().for_each(kill);
+    wait_until("no broker is in reach", || {
+        states().all(|it| !it.is_broker_in_reach)
+    });
 }
 
 #[test]

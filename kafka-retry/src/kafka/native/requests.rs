@@ -54,8 +54,26 @@ impl<C: ConsumerContext> Requests<C> {
         }
     }
 
-    pub(crate) fn describe_topics(&self, topics: &[&str], timeout: Duration) {
-        let names = topics.iter().filter_map(|topic| CString::new(*topic).ok());
+    /// The ids of the brokers that the client knows of.
+    pub(crate) fn brokers(&self) -> Vec<i32> {
+        let mut count = 0;
+        // SAFETY: the client is alive. The list has `count` ids, and is ours to free.
+        unsafe {
+            let list = sys::rd_kafka_brokers_learned_ids(self.0.client(), &mut count);
+            let ids = slice(list.cast_const(), count).unwrap_or_default().to_vec();
+            sys::rd_kafka_mem_free(self.0.client(), list.cast());
+            ids
+        }
+    }
+
+    /// Asks that broker, or else the one that the client takes for the controller.
+    pub(crate) fn describe_topics(
+        &self,
+        topics: &[String],
+        broker: Option<i32>,
+        timeout: Duration,
+    ) {
+        let names = topics.iter().filter_map(|it| CString::new(&**it).ok());
         let names: Vec<CString> = names.collect();
         let mut pointers: Vec<*const c_char> = names.iter().map(|name| name.as_ptr()).collect();
         // SAFETY: the names outlive the calls, which copy them and the options. No error text is
@@ -71,6 +89,9 @@ impl<C: ConsumerContext> Requests<C> {
                 ptr::null_mut(),
                 0,
             );
+            if let Some(broker) = broker {
+                sys::rd_kafka_AdminOptions_set_broker(options, broker, ptr::null_mut(), 0);
+            }
             let collection =
                 sys::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
             sys::rd_kafka_DescribeTopics(self.0.client(), collection, options, self.0.queue);
