@@ -122,11 +122,13 @@ pub(crate) fn connect_with(config: &ClientConfig, own: &[(&str, &str)]) -> Kafka
         .set("allow.auto.create.topics", "false")
         .set("auto.offset.reset", "earliest")
         .set("isolation.level", "read_committed")
-        // The embedded broker always waits this long when it has nothing.
-        .set("fetch.wait.max.ms", "100")
         .set("fetch.queue.backoff.ms", "10")
         .set("queued.max.messages.kbytes", "8192")
         .set_log_level(RDKafkaLogLevel::Emerg);
+    // The embedded broker always waits this long when it has nothing. Tiered storage may need more.
+    if config.get("fetch.wait.max.ms").is_none() {
+        config.set("fetch.wait.max.ms", "100");
+    }
     for &(property, value) in own {
         config.set(property, value);
     }

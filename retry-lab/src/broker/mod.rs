@@ -83,7 +83,7 @@ impl Args {
         };
         let process = Env::from_process(&[]);
         let mut variables = process.effective();
-        variables.retain(|name, _| is_login(name));
+        variables.retain(|name, _| is_about_connecting(name));
         variables.insert("KAFKA_BOOTSTRAP_SERVER", servers);
         let config = kafka::client_config(&Env::new(&[kafka::DEFAULTS], variables))?;
         // It may have come from a variable that the user has forgotten.
@@ -92,11 +92,19 @@ impl Args {
     }
 }
 
-pub(crate) fn is_login(variable: &str) -> bool {
+/// A login, or what keeps an idle connection alive, which Azure Event Hubs needs.
+pub(crate) fn is_about_connecting(variable: &str) -> bool {
     let starts = |word| variable.starts_with(&format!("KAFKA_{word}_"));
-    ["SECURITY", "SASL", "SSL", "ENABLE_SSL"]
-        .into_iter()
-        .any(starts)
+    [
+        "SECURITY",
+        "SASL",
+        "SSL",
+        "ENABLE_SSL",
+        "SOCKET_KEEPALIVE",
+        "METADATA_MAX_AGE",
+    ]
+    .into_iter()
+    .any(starts)
 }
 
 /// Below a second a busy machine loses members by accident, whatever the broker allows.

@@ -11,12 +11,21 @@ use rdkafka::ClientConfig;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
 
-use crate::broker::is_login;
+use crate::broker::is_about_connecting;
 use crate::output::note;
 
 /// A cluster that has never answered is most likely the wrong address, so it is given less time.
 const FIRST_ANSWER: Duration = Duration::from_secs(10);
+const FETCH_WAIT: Duration = Duration::from_secs(5);
 pub(super) const POLL: Duration = Duration::from_millis(100);
+/// The shell may hold a consumer's variables, and most of those would do harm here.
+const OBEYED: [&str; 5] = [
+    "KAFKA_BOOTSTRAP_SERVER",
+    "KAFKA_COMPRESSION_CODEC",
+    "KAFKA_COMPRESSION_TYPE",
+    "KAFKA_ENABLE_IDEMPOTENCE",
+    "KAFKA_FETCH_WAIT_MAX_MS",
+];
 
 #[derive(clap::Args)]
 #[group(id = "cluster")]
@@ -54,7 +63,7 @@ impl Cluster {
     pub(super) fn connect(args: &Args) -> Result<Self> {
         let process = Env::from_process(&[]);
         let mut variables = process.effective();
-        variables.retain(|&name, _| is_login(name) || name == "KAFKA_BOOTSTRAP_SERVER");
+        variables.retain(|name, _| is_about_connecting(name) || OBEYED.contains(name));
         let given = args.bootstrap_server.as_deref();
         let given = given.filter(|servers| !clean(servers).is_empty());
         variables.extend(given.map(|servers| ("KAFKA_BOOTSTRAP_SERVER", servers)));
@@ -113,8 +122,17 @@ impl Cluster {
     }
 
     /// A client that sees neither aborted records nor those of open transactions.
-    pub(super) fn client(&self) -> Result<Client> {
-        new_client(&self.config, "read_committed")
+    pub(super) fn client(&self, fetch_wait: Duration) -> Result<Client> {
+        let mut config = self.config.clone();
+        config.set("fetch.wait.max.ms", fetch_wait.as_millis().to_string());
+        new_client(&config, "read_committed")
+    }
+
+    /// Before Kafka 3.8, a broker cancels a read from tiered storage after this wait (KIP-1018).
+    pub(super) fn fetch_wait(&self) -> Duration {
+        let given = self.config.get("fetch.wait.max.ms");
+        let given = given.and_then(|millis| millis.parse().ok());
+        given.map_or(FETCH_WAIT.min(self.timeout / 2), Duration::from_millis)
     }
 }
 
@@ -130,8 +148,6 @@ fn new_client(config: &ClientConfig, isolation_level: &str) -> Result<Client> {
         .set("enable.partition.eof", "true")
         // For when retention overtakes the reading.
         .set("auto.offset.reset", "earliest")
-        // The next partition's first fetch queues behind the last one's wait.
-        .set("fetch.wait.max.ms", "10")
         .set("fetch.queue.backoff.ms", "5")
         // A count, since the limit in bytes leaves out headers, and so stack traces.
         .set("queued.min.messages", "2000")

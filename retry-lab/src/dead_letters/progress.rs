@@ -22,6 +22,9 @@ const FORMAT: &str = "krp1";
 const BLOCK_OFFSETS: i64 = 4096;
 /// The only one in use, so that all readers see one order.
 const PARTITION: i32 = 0;
+/// Short, since each catching up queues behind the last one's idle fetch. A compacted topic is
+/// never in tiered storage.
+const FETCH_WAIT: Duration = Duration::from_millis(10);
 /// A running replay gives way within about a second. One that has not after this was killed.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
@@ -116,7 +119,7 @@ impl Progress {
         };
         let mut progress = Self {
             topic: topic.clone(),
-            reader: PartitionReader::new(cluster, topic)?,
+            reader: PartitionReader::new(cluster, topic, FETCH_WAIT)?,
             next_offset: 0,
             marks: Marks {
                 subject: format!("{dead_letters} {id:032x}"),
@@ -219,7 +222,8 @@ impl Progress {
         for (key, value) in records {
             let mut record = Outgoing::with_opaque_to(&self.topic, Box::default());
             record.payload = value.as_deref();
-            writer.send(record.partition(PARTITION).key(key.as_bytes()))?;
+            let bytes = key.len() + value.as_ref().map_or(0, Vec::len);
+            writer.send(record.partition(PARTITION).key(key.as_bytes()), bytes)?;
         }
         let failed = format!("cannot write to {} (--progress-topic)", self.topic);
         let answers = writer.answers().context(failed.clone())?;

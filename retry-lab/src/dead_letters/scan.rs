@@ -21,16 +21,17 @@ pub(super) const CONTINUE: Next = Ok(ControlFlow::Continue(()));
 pub(super) const STOP: Next = Ok(ControlFlow::Break(()));
 
 /// A dead-letter topic as it was when this was made.
-pub(super) struct Snapshot {
-    reader: PartitionReader,
+pub(super) struct Snapshot<'a> {
+    cluster: &'a Cluster,
+    topic: &'a str,
     /// By partition.
     offsets: Vec<Range<i64>>,
 }
 
-impl Snapshot {
-    pub(super) fn take(cluster: &Cluster, topic: &str) -> Result<Self> {
+impl<'a> Snapshot<'a> {
+    pub(super) fn take(cluster: &'a Cluster, topic: &'a str) -> Result<Self> {
         let partitions = cluster.partitions(topic)?;
-        let reader = PartitionReader::new(cluster, topic)?;
+        let reader = PartitionReader::new(cluster, topic, cluster.fetch_wait())?;
         let mut offsets = Vec::new();
         for partition in 0..partitions {
             let written = reader.offsets_by(&cluster.uncommitted, partition)?;
@@ -43,7 +44,11 @@ impl Snapshot {
             }
             offsets.push(stable);
         }
-        Ok(Self { reader, offsets })
+        Ok(Self {
+            cluster,
+            topic,
+            offsets,
+        })
     }
 
     /// Visits the records that pass the filter, one partition after the other.
@@ -69,8 +74,12 @@ impl Snapshot {
         for (partition, offsets) in (0..).zip(&self.offsets) {
             let offsets = filter.narrow(partition, offsets.clone());
             let visit = |message: &BorrowedMessage<'_>| visit(&DeadLetter::of(message));
-            let next = self.reader.read(partition, offsets, visit)?;
-            if next.is_break() {
+            if offsets.is_empty() {
+                continue;
+            }
+            // With one client, a partition's first fetch would queue behind the last one's idle wait.
+            let reader = PartitionReader::new(self.cluster, self.topic, self.cluster.fetch_wait())?;
+            if reader.read(partition, offsets, visit)?.is_break() {
                 break;
             }
         }
@@ -85,9 +94,9 @@ pub(super) struct PartitionReader {
 }
 
 impl PartitionReader {
-    pub(super) fn new(cluster: &Cluster, topic: &str) -> Result<Self> {
+    pub(super) fn new(cluster: &Cluster, topic: &str, fetch_wait: Duration) -> Result<Self> {
         Ok(Self {
-            client: cluster.client()?,
+            client: cluster.client(fetch_wait)?,
             topic: topic.to_owned(),
             timeout: cluster.timeout,
         })
@@ -141,7 +150,10 @@ impl PartitionReader {
                 // A long run of aborted records shows only here.
                 None => position = self.position()?,
             }
-            if (left.start, position) != before {
+            // The client tells of the log's end only after an idle fetch.
+            if position.is_some_and(|position| position >= left.end) {
+                break;
+            } else if (left.start, position) != before {
                 advanced = Instant::now();
             } else if advanced.elapsed() >= self.timeout {
                 bail!(failed(left.start, self.why_silent()));

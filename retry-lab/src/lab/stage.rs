@@ -16,7 +16,7 @@ use tokio::process::Command;
 use super::harness::Harness;
 use super::journal::Journal;
 use super::{Plan, Program};
-use crate::broker::{Broker, is_login};
+use crate::broker::{Broker, is_about_connecting};
 use crate::clock::elapsed_ms;
 use crate::process::{Process, describe_exit, service_command};
 use crate::scenario::{BURST, Target};
@@ -155,7 +155,7 @@ impl<'a> Stage<'a> {
         for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
             let is_setting = name.starts_with("KAFKA_")
                 || SERVICES.iter().any(|service| service.declares(&name));
-            if is_setting && (!self.broker.is_the_users() || !is_login(&name)) {
+            if is_setting && (!self.broker.is_the_users() || !is_about_connecting(&name)) {
                 command.env_remove(name);
             }
         }

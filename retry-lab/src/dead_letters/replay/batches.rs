@@ -19,7 +19,7 @@ use crate::dead_letters::progress::Progress;
 use crate::dead_letters::record::DeadLetter;
 use crate::dead_letters::scan::{CONTINUE, STOP, Snapshot};
 use crate::dead_letters::text::records;
-use crate::dead_letters::writer::{Outgoing, Receipt, Writer, owned_headers};
+use crate::dead_letters::writer::{Outgoing, Receipt, Writer, is_too_large, owned_headers};
 use crate::output::{INTERRUPTED, note, say};
 
 /// A batch is a second's worth of records, within these.
@@ -70,7 +70,7 @@ impl<'a> Batches<'a> {
 
     pub(super) fn write_all(
         &mut self,
-        snapshot: &Snapshot,
+        snapshot: &Snapshot<'_>,
         router: &Router<'_>,
         shutdown: &Shutdown,
     ) -> Result<()> {
@@ -110,7 +110,11 @@ impl<'a> Batches<'a> {
 
     /// Returns its size. It gets the present time: with its old one, retention could delete it at once.
     fn send(&mut self, record: &DeadLetter<'_>, destination: &Destination<'_>) -> Result<usize> {
-        self.writer.send(Outgoing {
+        let headers = record.headers.own();
+        let parts = headers.flat_map(|(name, value)| [Some(name), value]);
+        let parts = parts.chain([record.key, record.value]);
+        let bytes = parts.flatten().map(<[u8]>::len).sum();
+        let outgoing = Outgoing {
             topic: destination.topic,
             partition: destination.partition,
             key: record.key,
@@ -121,11 +125,10 @@ impl<'a> Batches<'a> {
                 dead_letter: record.id,
                 topic: destination.topic.to_owned(),
             }),
-        })?;
+        };
+        self.writer.send(outgoing, bytes)?;
         self.bar.inc(1);
-        let header_values = record.headers.own().map(|(_, value)| value);
-        let parts = header_values.chain([record.key, record.value]);
-        Ok(parts.flatten().map(<[u8]>::len).sum())
+        Ok(bytes)
     }
 
     fn finish_batch(&mut self) -> Result<()> {
@@ -196,10 +199,10 @@ impl<'a> Batches<'a> {
 /// Why the broker will not have this record. `None` for trouble that every other would meet too.
 fn refusal(error: &KafkaError, shares_requests: bool) -> Option<String> {
     let advice = match error.rdkafka_error_code()? {
-        Code::MessageSizeTooLarge | Code::MessageBatchTooLarge if shares_requests => {
+        _ if is_too_large(error) && shares_requests => {
             " (raise its max.message.bytes; --rate 100 sends each record alone)"
         }
-        Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => " (raise its max.message.bytes)",
+        _ if is_too_large(error) => " (raise its max.message.bytes)",
         Code::InvalidRecord => " (a compacted topic needs a key)",
         Code::TopicAuthorizationFailed | Code::InvalidTopic => "",
         _ => return None,

@@ -105,7 +105,7 @@ pub(super) struct Plan {
 impl Plan {
     pub(super) fn make(
         args: &Args,
-        snapshot: &Snapshot,
+        snapshot: &Snapshot<'_>,
         router: &Router<'_>,
         progress: Option<&Progress>,
     ) -> Result<Self> {

@@ -2,6 +2,7 @@
 
 mod list;
 mod replay;
+mod requests;
 mod round;
 
 use std::process::Command;
