@@ -165,6 +165,9 @@ mod since_6fd061e {
 
     type BatchHandler = fn(Vec<Record>) -> std::future::Ready<BatchResult>;
     type Built<H> = Result<Consumer<H>, Error>;
+    type Results = Vec<Result<(), Failure>>;
+    type Running = tokio::task::JoinHandle<Result<(), Error>>;
+    type TopicNamer = fn(&str) -> String;
     type TokenSource = fn() -> Result<OAuthToken, Cause>;
 
     implements!(Handler: kafka_retry::Handler);
@@ -179,14 +182,14 @@ mod since_6fd061e {
     const _: fn(Builder, Option<Duration>) -> Builder = Builder::max_age;
     const _: fn(Builder, f64) -> Builder = Builder::max_calls_per_second;
     const _: fn(Builder, Option<f64>) -> Builder = Builder::max_calls_per_second;
-    const _: fn(Builder, fn(&str) -> String) -> Builder = Builder::dead_letter_topic_for;
+    const _: fn(Builder, TopicNamer) -> Builder = Builder::dead_letter_topic_for;
     const _: fn(Builder, u32, usize) -> Builder = Builder::breaker_thresholds;
     const _: fn(Builder, TokenSource) -> Builder = Builder::oauth_token;
     const _: fn(Builder, usize, Duration, BatchHandler) -> Built<Batches<BatchHandler>> =
         Builder::build_batch;
-    const _: fn(BatchResult) -> Result<Vec<Result<(), Failure>>, Failure> = |result| result;
-    const _: fn(Builder, Handler) -> tokio::task::JoinHandle<Result<(), Error>> =
-        |builder, handler| tokio::spawn(builder.build_parallel(handler).unwrap().run(async {}));
+    const _: fn(BatchResult) -> Result<Results, Failure> = |result| result;
+    const _: fn(Builder, Handler) -> Result<Running, Error> =
+        |builder, handler| Ok(tokio::spawn(builder.build_parallel(handler)?.run(async {})));
 
     const _: fn(Cause) -> Failure = Failure::unavailable;
     const _: fn(String) -> Failure = Failure::throttled;
@@ -208,8 +211,8 @@ mod since_6fd061e {
     const _: fn(Unfinished) -> (String, i32, i64, Duration) =
         |it| (it.topic, it.partition, it.offset, it.waited);
 
-    const _: fn(Report) -> (Vec<Call>, Vec<Record>, Vec<Commit>) =
-        |it| (it.calls, it.dead_letters, it.commits);
+    const _: fn(Report) -> (Vec<Call>, Vec<Commit>) = |it| (it.calls, it.commits);
+    const _: fn(Report) -> Vec<Record> = |it| it.dead_letters;
     const _: fn(Call) -> (Duration, Vec<Record>) = |it| (it.at, it.records);
     const _: fn(Commit) -> (Duration, String, i32, i64) =
         |it| (it.at, it.topic, it.partition, it.offset);
