@@ -2,6 +2,7 @@
 
 import json
 import re
+import tempfile
 import time
 import unittest
 
@@ -123,6 +124,18 @@ class StackTest(unittest.TestCase):
         self.stack.wait_for_group(group, "two members", lambda row: len(row["members"]) == 2)
         self.stack.compose("up", "--detach", "--scale", f"{INFINITE}=1")
         self.stack.wait_for_group(group, "one member", lambda row: len(row["members"]) == 1)
+
+    def test_the_build_context_has_no_secrets(self):
+        with tempfile.NamedTemporaryFile("w") as dockerfile:
+            dockerfile.write(
+                "FROM docker.io/library/debian:bookworm-slim\n"
+                "COPY examples/relay /relay\n"
+                "RUN test -f /relay/service.py && test ! -e /relay/secrets\n"
+            )
+            dockerfile.flush()
+            image = f"localhost/retriable-consumer:context-{time.time_ns()}"
+            run(["docker", "build", "--tag", image, "--file", dockerfile.name, "."])
+        run(["docker", "image", "rm", image])
 
     def test_services_run_without_root_and_publish_on_loopback_only(self):
         for container in self.stack.containers():
