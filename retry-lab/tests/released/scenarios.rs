@@ -17,7 +17,7 @@ fn every_key_step_and_condition_works_and_run_has_its_fields() {
 }
 
 #[test]
-#[ignore = "needs a real Kafka, the repository's history and five minutes: make test-long"]
+#[ignore = "needs a real Kafka, the repository's history and two minutes: make test-long"]
 fn long_every_released_scenario_ends_as_it_says() {
     let broker = std::env::var("TEST_BOOTSTRAP_SERVER").unwrap();
     let repository = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
