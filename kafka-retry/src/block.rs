@@ -174,7 +174,7 @@ impl RecordsBuilder {
             offset: record.offset,
             timestamp: record.timestamp,
             leader_epoch: record.leader_epoch,
-            // To the breaker, each record without a key counts as a key of its own.
+            // To the controller, each record without a key counts as a key of its own.
             key_hash: record.key.map_or(record.offset as u64, xxh3_64),
             size: (self.bytes.len() - start) as u32,
             start: start as u32,

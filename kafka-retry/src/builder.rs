@@ -2,7 +2,6 @@
 
 use std::error::Error as StdError;
 use std::fmt;
-use std::panic::{AssertUnwindSafe, RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,10 +26,6 @@ pub struct Builder {
     pub(crate) settings: Settings,
 }
 
-// The callbacks that it holds are only ever called, so a panic leaves nothing of ours half done.
-impl UnwindSafe for Builder {}
-impl RefUnwindSafe for Builder {}
-
 impl Builder {
     pub(crate) fn new(config: ClientConfig, topics: Vec<String>) -> Self {
         Self {
@@ -46,7 +41,8 @@ impl Builder {
         self
     }
 
-    /// How many calls of the handler run at once, over all partitions. The default is 64.
+    /// How many calls of the handler run at once at most, over all partitions. The default is 64.
+    /// Fewer run while calls time out in the service's queue.
     pub fn concurrency(mut self, attempts: usize) -> Self {
         self.settings.policy.concurrency = attempts;
         self
@@ -119,15 +115,21 @@ impl Builder {
         self
     }
 
-    /// Whether many failures in a row, over several keys, count as an outage. The consumer then
-    /// sends only five probes a second, and spends no attempts, until one succeeds. On by default.
+    /// Whether failures may be taken for the service's fault. On by default.
+    ///
+    /// Many failures in a row, over several keys, then count as an outage: the consumer sends only
+    /// five probes a second, and spends no attempts, until one succeeds. And while no call succeeds,
+    /// it gives up only three records, and then one a minute.
+    ///
+    /// Turn it off if you know that a long run of records is bad. Every record is then given up as
+    /// soon as its own failures say so.
     pub fn circuit_breaker(mut self, enabled: bool) -> Self {
         self.settings.policy.breaker = enabled;
         self
     }
 
     /// How many failures in a row open the circuit breaker, and over how many keys at least. The
-    /// defaults are 40 and 5.
+    /// defaults are 40 and 5. It takes more on a service where long runs of failures are usual.
     pub fn breaker_thresholds(mut self, failures: u32, keys: usize) -> Self {
         self.settings.policy.failures_to_open = failures;
         self.settings.policy.keys_to_open = keys;
@@ -247,7 +249,7 @@ impl Builder {
         let engine = Engine::new(self.settings.policy.clone(), fastrand::u64(..));
         Ok(Consumer {
             group: kafka::read_group(&self.config)?,
-            shared: AssertUnwindSafe(Arc::new(Shared::new(engine))),
+            shared: Arc::new(Shared::new(engine)),
             builder: self,
             handler,
         })

@@ -1,7 +1,6 @@
 //! The consumer that the builder makes.
 
 use std::fmt;
-use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use rdkafka::ClientConfig;
@@ -19,8 +18,7 @@ use crate::{Builder, Error, Handle};
 pub struct Consumer<H> {
     pub(crate) builder: Builder,
     pub(crate) group: Group,
-    /// Its locks are taken whether or not they are poisoned.
-    pub(crate) shared: AssertUnwindSafe<Arc<Shared>>,
+    pub(crate) shared: Arc<Shared>,
     pub(crate) handler: H,
 }
 

@@ -34,16 +34,8 @@ pub(crate) enum FailureKind {
 }
 
 impl FailureKind {
-    pub(crate) fn may_be_an_outage(self) -> bool {
-        matches!(
-            self,
-            Self::Retry | Self::Unavailable | Self::Timeout | Self::Panic
-        )
-    }
-
-    /// Whether one of a batch's records may be the cause.
-    pub(crate) fn blames_records(self) -> bool {
-        !matches!(self, Self::Throttled | Self::Cancelled)
+    pub(crate) fn made_no_call(self) -> bool {
+        matches!(self, Self::Filtered | Self::Cancelled)
     }
 }
 
@@ -69,7 +61,7 @@ impl Failure {
 
     /// The service asks for fewer calls, as with HTTP 429.
     ///
-    /// This spends no attempt. If several keys get it, the whole consumer slows down to the rate
+    /// This spends no attempt. If a lower rate cures it, the whole consumer slows down to the rate
     /// that the service takes.
     pub fn throttled(cause: impl Into<Cause>) -> Self {
         Self::new(FailureKind::Throttled, cause)
@@ -83,6 +75,9 @@ impl Failure {
     }
 
     /// Give this record up: no further attempt can succeed.
+    ///
+    /// If every record gets this answer, the service may be at fault. Beyond the first three, a
+    /// record then waits until some call succeeds, and is tried again before it is given up.
     pub fn permanent(cause: impl Into<Cause>) -> Self {
         Self::new(FailureKind::Permanent, cause)
     }

@@ -40,6 +40,7 @@ pub(crate) struct Metrics {
     pub(crate) revoked: Counter,
     pub(crate) lost: Counter,
     pub(crate) breaker_open: Gauge,
+    pub(crate) held_records: Gauge,
     pub(crate) throttled_rate: Gauge,
     pub(crate) keys_left_in_log: Gauge,
     pub(crate) in_flight: Gauge,
@@ -126,9 +127,13 @@ impl Metrics {
                 "kafka_retry_breaker_open",
                 "1 while the circuit breaker is open",
             ),
+            held_records: gauge(
+                "kafka_retry_held_records",
+                "Records that would be given up if the service were seen to accept others",
+            ),
             throttled_rate: gauge(
                 "kafka_retry_throttled_calls_per_second",
-                "The rate that throttling has slowed the consumer to, or 0",
+                "The rate that the service has slowed the consumer to, or 0",
             ),
             keys_left_in_log: gauge(
                 "kafka_retry_keys_left_in_log",

@@ -23,8 +23,8 @@ macro_rules! implements {
 type Handler = fn(Record) -> std::future::Ready<Result<(), Failure>>;
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
-implements!(Builder: Clone + Debug + Send + Sync + Unpin + UnwindSafe + RefUnwindSafe + 'static);
-implements!(Consumer<Handler>: Debug + Send + Sync + Unpin + UnwindSafe + RefUnwindSafe + 'static);
+implements!(Builder: Clone + Debug + Send + Sync + Unpin + 'static);
+implements!(Consumer<Handler>: Debug + Send + Sync + Unpin + 'static);
 implements!(Error: std::error::Error + Send + Sync + Unpin + UnwindSafe + RefUnwindSafe + 'static);
 implements!(Failure: Debug + Display + Send + Sync + Unpin + 'static);
 implements!(Failure: From<&'static str> + From<String> + From<std::io::Error> + From<Cause>);

@@ -135,7 +135,7 @@ impl Engine {
             _ => total < NEARLY_HIGH || (total < 1.0 && !self.exceeds_reserve(id, Load::default())),
         };
         // What it has may be what opened the breaker.
-        has_room && (self.has_nothing_to_start(id) || self.breaker.is_open())
+        has_room && (self.has_nothing_to_start(id) || self.controller.is_probing())
     }
 
     pub(crate) fn has_nothing_to_start(&self, id: PartitionId) -> bool {

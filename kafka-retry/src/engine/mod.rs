@@ -1,25 +1,26 @@
 //! The pure core: which record runs next, what follows from its outcome, and what may be committed.
 //!
 //! It does no I/O and reads no clock. This file has its state and the life of a partition.
-//! `schedule` and `outcome` are the side that the runner sees; `buffer`, `stuck_keys` and
-//! `progress` are the side that the poller sees.
+//! `schedule`, `retries` and `outcome` are the side that the runner sees, and they ask `blame` whose
+//! fault a failure is and `controller` when a call may start. `buffer`, `stuck_keys` and `progress`
+//! are the side that the poller sees.
 
-mod breaker;
+mod blame;
 mod buffer;
 mod checkpoint;
+mod controller;
 mod inheritance;
 mod metadata;
 mod outcome;
-mod pace;
 mod progress;
+mod retries;
 mod schedule;
 mod stuck_keys;
 #[cfg(test)]
 mod tests;
 mod tracker;
 
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::VecDeque;
 use std::fmt;
 use std::ops::AddAssign;
 use std::sync::{Arc, Weak};
@@ -30,13 +31,14 @@ use slab::Slab;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use self::breaker::Breaker;
+use self::blame::Blame;
 pub(crate) use self::checkpoint::Checkpoint;
 #[cfg(test)]
 pub(crate) use self::checkpoint::{Anchor, hash_prefix};
+use self::controller::Controller;
 pub(crate) use self::metadata::Commit;
 pub(crate) use self::outcome::{AttemptResult, CallResult, Failed, RetryDecision};
-use self::pace::Pace;
+use self::retries::Retries;
 pub(crate) use self::schedule::{DeadLetterWrite, Work};
 use self::stuck_keys::LeftInLog;
 use self::tracker::Tracker;
@@ -124,10 +126,22 @@ struct Trouble {
     since: Instant,
     /// What its backoff grows with.
     failures: u32,
-    /// The engine's count of successes at its first failure.
+    /// How often it failed outside an outage: in all, and since its batch was last halved.
+    failed_calls: u32,
+    failed_at_size: u32,
+    /// The count of successes at its first failure.
     successes_before: u64,
-    /// Whether another call succeeded soon after it last found the service unavailable.
-    failed_alone: bool,
+    /// The number of the call in which it last failed.
+    last_call: u64,
+    /// Whether it has failed again after another call succeeded.
+    has_failed_alone: bool,
+    /// Whether its last failure spends an attempt only once it has a witness.
+    owes_attempt: bool,
+    /// Whether its last call had a witness, and how often it was unavailable beside one.
+    has_witness: bool,
+    witnesses: u8,
+    /// Whether it would have been given up if there had been evidence.
+    is_held: bool,
     /// Halved whenever a batch with this record fails as a whole.
     max_batch_size: usize,
     /// Set once the record is given up.
@@ -165,15 +179,6 @@ struct Call {
     is_probe: bool,
 }
 
-/// A record that found the service unavailable. Whose fault that was shows in the next calls.
-struct Suspect {
-    job: JobId,
-    /// The number of the last call that had started by then.
-    last_call: u64,
-    deadline: Instant,
-    retry_at: Instant,
-}
-
 /// The records that have come to an end since this was last taken, but for those given up.
 #[derive(Debug, Default)]
 pub(crate) struct Tally {
@@ -185,8 +190,8 @@ pub(crate) struct Tally {
 pub(crate) struct Engine {
     policy: Policy,
     random: fastrand::Rng,
-    breaker: Breaker,
-    pace: Pace,
+    blame: Blame,
+    controller: Controller,
     partitions: Slab<Partition>,
     /// Partitions that may have an untried record to start. They take turns.
     rotation: VecDeque<PartitionId>,
@@ -194,18 +199,13 @@ pub(crate) struct Engine {
     last_serial: u64,
     /// The untried records of the next call.
     gathered: Vec<JobId>,
-    suspects: VecDeque<Suspect>,
-    backoffs: BinaryHeap<Reverse<(Instant, JobId)>>,
-    due_retries: VecDeque<JobId>,
+    retries: Retries,
     due_dead_letters: VecDeque<JobId>,
     calls: Slab<Call>,
     last_call: u64,
     /// Calls with a record whose partition has been released.
     stale_calls: Vec<CallId>,
-    /// How many of the running calls are retries.
-    retries: usize,
     last_call_was_retry: bool,
-    successes: u64,
     dead_letter_writes: usize,
     /// Of the reasons that jobs hold.
     reason_bytes: usize,
@@ -225,23 +225,19 @@ impl Engine {
     pub(crate) fn new(policy: Policy, seed: u64) -> Self {
         Self {
             random: fastrand::Rng::with_seed(seed),
-            breaker: Breaker::default(),
-            pace: Pace::new(policy.max_calls_per_second),
+            blame: Blame::new(policy.concurrency),
+            controller: Controller::new(&policy),
             partitions: Slab::new(),
             rotation: VecDeque::new(),
             jobs: Slab::new(),
             last_serial: 0,
             gathered: Vec::new(),
-            suspects: VecDeque::new(),
-            backoffs: BinaryHeap::new(),
-            due_retries: VecDeque::new(),
+            retries: Retries::default(),
             due_dead_letters: VecDeque::new(),
             calls: Slab::new(),
             last_call: 0,
             stale_calls: Vec::new(),
-            retries: 0,
             last_call_was_retry: false,
-            successes: 0,
             dead_letter_writes: 0,
             reason_bytes: 0,
             load: Load::default(),
@@ -287,10 +283,7 @@ impl Engine {
         let stale = self.calls.iter().filter(|(_, call)| is_stale(call));
         self.stale_calls = stale.map(|(id, _)| id).collect();
         self.reason_bytes = jobs.iter().map(|(_, job)| job.reason_bytes()).sum();
-        self.suspects.retain(|suspect| jobs.contains(suspect.job));
-        self.backoffs
-            .retain(|Reverse((_, job))| jobs.contains(*job));
-        self.due_retries.retain(|job| jobs.contains(*job));
+        self.retries.retain(|job| jobs.contains(job));
         self.due_dead_letters.retain(|job| jobs.contains(*job));
         self.rotation.retain(|other| *other != id);
         let partition = self.partitions.remove(id);
@@ -328,11 +321,17 @@ impl Engine {
     }
 
     pub(crate) fn is_breaker_open(&self) -> bool {
-        self.breaker.is_open()
+        self.controller.is_breaker_open()
     }
 
     pub(crate) fn throttled_rate(&self) -> Option<f64> {
-        self.pace.throttled_rate()
+        self.controller.throttled_rate()
+    }
+
+    /// How many records would have been given up if the service were seen to accept others.
+    pub(crate) fn held_records(&self) -> usize {
+        let troubles = self.jobs.iter().filter_map(|(_, job)| job.trouble.as_ref());
+        troubles.filter(|trouble| trouble.is_held).count()
     }
 
     pub(crate) fn in_flight(&self) -> usize {

@@ -1,19 +1,17 @@
 //! What follows from a call's result: whose fault a failure is, and whether it spends an attempt.
 
-use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Activity, Call, CallId, Engine, JobId, Suspect, Ticket, Trouble};
+use super::controller::{Answer, Refusal};
+use super::{Activity, Call, CallId, Engine, JobId, Ticket, Trouble};
 use crate::failure::{FailureKind, GaveUpBecause, Reason};
 use crate::policy::{GiveUp, LONGEST_WAIT};
 use crate::record::Record;
 
 const DEAD_LETTER_RETRY: Duration = Duration::from_secs(1);
-/// How long a record that found the service unavailable waits for another call to start.
-const SUSPECT_FOR: Duration = Duration::from_secs(3);
 /// While many dead letters wait, their reasons are cut short, since the buffer does not count them.
 const MAX_REASON_BYTES: usize = 8 << 20;
 const SHORT_REASON_BYTES: usize = 64;
@@ -53,9 +51,21 @@ pub(crate) enum RetryDecision {
         record: Record,
         delay: Duration,
         message: String,
+        /// It would have been given up, but no call has succeeded of late.
+        is_held: bool,
     },
     /// The policy says what becomes of the record.
     GiveUp { record: Record, reason: Arc<Reason> },
+}
+
+/// What became of the other records of a call in which one failed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Company {
+    None,
+    /// They failed with it as one, so any of them may be the cause.
+    Failed,
+    /// Some succeeded, which is as good as a witness.
+    Succeeded,
 }
 
 impl Engine {
@@ -67,12 +77,13 @@ impl Engine {
         decisions: &mut Vec<RetryDecision>,
     ) {
         let call = self.calls.remove(id);
-        self.retries -= usize::from(call.is_retry);
+        self.retries.running -= usize::from(call.is_retry);
         self.stale_calls.retain(|stale| *stale != id);
         let results = result.as_slice();
-        self.judge_service(&call, results, now);
+        self.learn_from(&call, results, now);
 
         let failed_as_one = call.tickets.len() > 1 && matches!(result, CallResult::Whole(_));
+        let has_success = results.iter().any(Result::is_ok);
         for (index, ticket) in call.tickets.iter().enumerate() {
             if !self.end_attempt(*ticket) {
                 continue;
@@ -80,17 +91,25 @@ impl Engine {
             match &results[index.min(results.len() - 1)] {
                 Ok(()) => {
                     self.tally.handled += 1;
-                    self.finish(ticket.job);
+                    self.finish(ticket.job, now);
                 }
                 Err(failed) if failed.kind == FailureKind::Filtered && !failed_as_one => {
                     self.tally.filtered += 1;
-                    self.finish(ticket.job);
+                    self.finish(ticket.job, now);
                 }
                 Err(failed) => {
-                    let may_be_innocent = failed_as_one && failed.kind.blames_records();
-                    let half = may_be_innocent.then(|| call.tickets.len().div_ceil(2));
+                    let company = match &result {
+                        CallResult::Whole(_) if failed_as_one => Company::Failed,
+                        _ if has_success => Company::Succeeded,
+                        _ => Company::None,
+                    };
+                    let half = (company == Company::Failed && self.splits(ticket.job, failed.kind))
+                        .then(|| call.tickets.len().div_ceil(2));
                     self.hold_back_lane(ticket.job, half, now);
-                    decisions.extend(self.fail(ticket.job, failed, &call, may_be_innocent, now));
+                    decisions.extend(self.fail(ticket.job, failed, &call, company, now));
+                    if half.is_some() {
+                        self.trouble(ticket.job, now).failed_at_size = 0;
+                    }
                 }
             }
         }
@@ -103,8 +122,8 @@ impl Engine {
             self.partitions[job.partition].active.dead_letter_writes -= 1;
             self.dead_letter_writes -= 1;
             match is_written {
-                true => self.finish(ticket.job),
-                false => (self.backoffs).push(Reverse((now + DEAD_LETTER_RETRY, ticket.job))),
+                true => self.finish(ticket.job, now),
+                false => self.retries.back_off(ticket.job, now + DEAD_LETTER_RETRY),
             }
         }
     }
@@ -136,62 +155,53 @@ impl Engine {
         }
     }
 
-    /// Tells the breaker and the pace what the call shows of the service.
-    fn judge_service(&mut self, call: &Call, results: &[AttemptResult], now: Instant) {
-        if let [Ok(())] = results {
-            self.pace.accepted(call.is_retry, now);
-            return self.succeeded(call, now);
-        }
-        let failure = |index: usize, is_meant: fn(FailureKind) -> bool| {
-            let ticket = call.tickets[index];
-            let is_meant = results[index]
-                .as_ref()
-                .is_err_and(|failed| is_meant(failed.kind));
-            (is_meant && ticket.is_valid(&self.jobs)).then(|| &self.jobs[ticket.job])
+    /// Tells the controller and the blame what the call shows of the service.
+    #[inline]
+    fn learn_from(&mut self, call: &Call, results: &[AttemptResult], now: Instant) {
+        let has_asked =
+            |result: &AttemptResult| !result.as_ref().is_err_and(|it| it.kind.made_no_call());
+        let index = results.iter().position(Result::is_ok);
+        let index = index.or_else(|| results.iter().position(has_asked));
+        let Some(index) = index.filter(|it| call.tickets[*it].is_valid(&self.jobs)) else {
+            return self.controller.skipped(now);
         };
-        let first = |is_meant| (0..results.len()).find_map(|index| failure(index, is_meant));
-
-        let refused =
-            first(|kind| kind == FailureKind::Throttled).map(|job| job.record.entry().key_hash);
-        // A record that keeps failing while others get through says nothing of the service.
-        let many = u64::from(self.policy.failures_to_open);
-        let is_known_bad = |trouble: &Trouble| self.successes - trouble.successes_before >= many;
-        let failed = first(FailureKind::may_be_an_outage)
-            .filter(|job| !job.trouble.as_deref().is_some_and(is_known_bad))
-            .map(|job| job.record.entry().key_hash);
-        let made_no_call = |result: &AttemptResult| {
-            let kinds = [FailureKind::Filtered, FailureKind::Cancelled];
-            (result.as_ref()).is_err_and(|failed| kinds.contains(&failed.kind))
+        let id = call.tickets[index].job;
+        let trouble = self.jobs[id].trouble.as_deref();
+        let refusal = results[index].as_ref().err().map(|failed| Refusal {
+            key: self.jobs[id].record.entry().key_hash,
+            kind: failed.kind,
+            has_failed_alone: trouble.is_some_and(|it| it.has_failed_alone || self.stands_out(it)),
+        });
+        let answer = Answer {
+            took: now - call.started,
+            in_flight: self.calls.len() + 1,
+            earlier_failures: trouble.map_or(0, |it| it.failed_calls),
+            refusal,
         };
-
-        if results.iter().all(made_no_call) {
-            if call.is_probe {
-                self.breaker.probe_again(now);
-            }
-            return;
+        let has_long_failed = self.has_long_failed(id);
+        if refusal.is_none() {
+            // What a halving has cured was not chance.
+            let by_chance = trouble.map_or(0, |it| it.failed_at_size);
+            self.blame.accepted(call.number, by_chance, now);
         }
-        match refused {
-            Some(key) => self.pace.refused(key, call.is_retry, call.started, now),
-            None => self.pace.accepted(call.is_retry, now),
-        }
-        if results.iter().any(Result::is_ok) {
-            self.succeeded(call, now);
-        } else if let Some(key) = failed {
-            self.breaker.failed(key, &self.policy, now);
+        if refusal.is_none() || !has_long_failed {
+            self.retries.earn(has_long_failed, self.policy.concurrency);
+            self.controller.answered(answer, now);
         }
     }
 
-    fn succeeded(&mut self, call: &Call, now: Instant) {
-        self.successes += 1;
-        self.breaker.succeeded(call.is_retry, now);
-        // The service was there just after these failed, so that attempt was theirs.
-        let failed_before = |suspect: &mut Suspect| suspect.last_call < call.number;
-        while let Some(suspect) = self.suspects.pop_front_if(failed_before) {
-            if call.started <= suspect.deadline {
-                self.trouble(suspect.job, now).failed_alone = true;
-                self.spend_attempt(suspect.job);
+    /// Whether a batch that failed as one is halved, in search of a bad record.
+    fn splits(&self, id: JobId, kind: FailureKind) -> bool {
+        match kind {
+            FailureKind::Throttled | FailureKind::Cancelled => false,
+            FailureKind::Filtered => true,
+            _ => {
+                let failures = self.jobs[id]
+                    .trouble
+                    .as_ref()
+                    .map_or(0, |it| it.failed_at_size);
+                !self.blame.chance_explains(failures + 1)
             }
-            self.backoffs.push(Reverse((suspect.retry_at, suspect.job)));
         }
     }
 
@@ -200,8 +210,15 @@ impl Engine {
             Box::new(Trouble {
                 since: now,
                 failures: 0,
-                successes_before: self.successes,
-                failed_alone: false,
+                failed_calls: 0,
+                failed_at_size: 0,
+                successes_before: self.blame.successes(),
+                last_call: self.last_call,
+                has_failed_alone: false,
+                owes_attempt: false,
+                has_witness: false,
+                witnesses: 0,
+                is_held: false,
                 max_batch_size: usize::MAX,
                 reason: None,
             })
@@ -213,69 +230,140 @@ impl Engine {
         *attempt = (attempt.saturating_add(1)).min(self.policy.max_attempts.unwrap_or(u32::MAX));
     }
 
+    /// Whether the record's next call should have a witness.
+    pub(super) fn is_on_trial(&self, id: JobId, now: Instant) -> bool {
+        let job = &self.jobs[id];
+        let is_last_call = |trouble: &Trouble| {
+            let is_alone = self.policy.max_batch_size.min(trouble.max_batch_size) == 1;
+            trouble.is_held || (is_alone && self.exceeded_limit(&job.record, now).is_some())
+        };
+        (job.trouble.as_deref())
+            .is_some_and(|it| it.owes_attempt || (self.policy.breaker && is_last_call(it)))
+    }
+
+    /// Whether it has gone on failing while as many calls succeeded as it takes to open the breaker.
+    fn stands_out(&self, trouble: &Trouble) -> bool {
+        self.blame.successes() - trouble.successes_before >= self.policy.failures_to_open.into()
+            && !self.blame.chance_explains(trouble.failed_calls)
+    }
+
+    fn has_witness(&self, trouble: &Trouble, now: Instant) -> bool {
+        let any_will_do =
+            trouble.has_failed_alone && !trouble.owes_attempt && self.stands_out(trouble);
+        self.blame.has_witness(trouble.last_call, now)
+            || (any_will_do && !self.blame.is_in_the_dark(now))
+    }
+
+    /// Whether a failure of a call that starts now would count, with a witness or by the allowance.
+    pub(super) fn can_be_judged(&self, id: JobId, now: Instant) -> bool {
+        self.jobs[id].trouble.as_ref().is_none_or(|trouble| {
+            self.has_witness(trouble, now)
+                || (!trouble.owes_attempt && self.retries.running < self.blame.allowance(now))
+        })
+    }
+
+    /// Notes which of a retry's records have a witness.
+    pub(super) fn call_witness(&mut self, tickets: &[Ticket], now: Instant) {
+        let mut witnessed = None;
+        for ticket in tickets {
+            let trouble = self.jobs[ticket.job].trouble.as_ref();
+            let has_witness = trouble
+                .is_some_and(|it| self.has_witness(it, now) && self.is_on_trial(ticket.job, now));
+            let Some(trouble) = &mut self.jobs[ticket.job].trouble else {
+                continue;
+            };
+            trouble.has_witness = has_witness;
+            witnessed = witnessed.or(trouble.has_witness.then_some(trouble.failed_calls));
+            if std::mem::take(&mut trouble.owes_attempt) && trouble.has_witness {
+                self.spend_attempt(ticket.job);
+            }
+        }
+        if let Some(failures) = witnessed {
+            self.blame.use_witness(failures, self.calls.len());
+        }
+    }
+
     fn fail(
         &mut self,
         id: JobId,
         failed: &Failed,
         call: &Call,
-        may_be_innocent: bool,
+        company: Company,
         now: Instant,
     ) -> Option<RetryDecision> {
-        if failed.kind == FailureKind::Cancelled {
-            self.due_retries.push_back(id);
+        use FailureKind::{Cancelled, Permanent, Throttled, Unavailable};
+        if failed.kind == Cancelled {
+            self.retries.push_due(id, now);
             return None;
         }
         self.count_as_ordinary(id);
         let record = self.jobs[id].record.clone();
-        let is_telling = !may_be_innocent && !call.is_probe && !self.breaker.is_open();
-        let trouble = self.trouble(id, now);
-        let failed_alone = std::mem::take(&mut trouble.failed_alone);
+        let successes_before = self.trouble(id, now).successes_before;
+        let has_failed_alone =
+            company == Company::Succeeded || self.blame.successes() > successes_before;
         // Neither an outage nor the search for a batch's bad record is a reason to back off further.
-        trouble.failures = trouble.failures.saturating_add(u32::from(is_telling));
-        let failures = trouble.failures;
-
+        let is_telling =
+            company != Company::Failed && !call.is_probe && !self.controller.is_probing();
+        let may_be_load = !call.is_probe && (company, failed.kind) != (Company::Failed, Permanent);
         let has_limit = self.policy.max_attempts.is_some() || self.policy.max_age.is_some();
-        let is_suspect = failed.kind == FailureKind::Unavailable && has_limit && !may_be_innocent;
-        let is_own_fault =
-            is_telling && failed.kind != FailureKind::Throttled && (!is_suspect || failed_alone);
+        let may_be_overload =
+            self.controller.suspects_overload() && !self.blame.is_in_the_dark(now);
+        let trouble = self.trouble(id, now);
+        let is_witnessed = trouble.has_witness && failed.kind == Unavailable;
+        trouble.witnesses =
+            trouble.witnesses.saturating_add(is_witnessed.into()) * u8::from(!may_be_overload);
+        trouble.failures = trouble.failures.saturating_add(is_telling.into());
+        trouble.failed_calls = trouble.failed_calls.saturating_add(may_be_load.into());
+        trouble.failed_at_size = trouble
+            .failed_at_size
+            .saturating_add((!call.is_probe).into());
+        (trouble.last_call, trouble.has_failed_alone) = (call.number, has_failed_alone);
+        trouble.owes_attempt = is_telling && has_limit && failed.kind == Unavailable;
+        let (failures, owes_attempt, witnesses) =
+            (trouble.failures, trouble.owes_attempt, trouble.witnesses);
+        // A witness vouches for a failure that is repeated, and this one may be new.
+        let has_witness = std::mem::take(&mut trouble.has_witness)
+            && (failed.kind != Permanent || trouble.is_held);
+
         let because = match failed.kind {
-            FailureKind::Permanent if !may_be_innocent => Some(GaveUpBecause::Permanent),
-            _ if is_own_fault => self.exceeded_limit(&record, now),
-            _ => None,
+            Permanent if company != Company::Failed => Some(GaveUpBecause::Permanent),
+            Throttled => None,
+            // An outage may begin just after one witness.
+            Unavailable if !has_witness || witnesses < 2 => None,
+            _ => self.exceeded_limit(&record, now).filter(|_| is_telling),
         };
-        if let Some(because) = because {
+        if let Some(because) = because
+            && (!self.policy.breaker
+                || (!may_be_overload
+                    && (has_witness
+                        || company == Company::Succeeded
+                        || self.blame.draw_on_allowance(call.number, now))))
+        {
             let reason = self.give_up(id, because, &failed.message, now);
             return Some(RetryDecision::GiveUp { record, reason });
+        }
+        self.trouble(id, now).is_held = because.is_some();
+        if is_telling && !owes_attempt && !matches!(failed.kind, Throttled | Permanent) {
+            self.spend_attempt(id);
         }
 
         // The same for all records of a call, so that they come back as one batch.
         let mut jitter = fastrand::Rng::with_seed(self.random.get_seed() ^ call.number);
         let delay = match (failed.kind, failed.delay) {
-            (FailureKind::Permanent | FailureKind::Filtered, _) => Duration::ZERO,
-            // The pace does the rest, and a growing backoff would leave the service idle.
-            (FailureKind::Throttled, Some(asked)) => asked.max(self.policy.backoff.initial),
+            (Permanent | FailureKind::Filtered, None) if because.is_none() => Duration::ZERO,
+            // The controller does the rest, and a growing backoff would leave the service idle.
+            (Throttled, Some(asked)) => asked.max(self.policy.backoff.initial),
             (_, asked) => {
                 (self.policy.backoff.delay(failures, &mut jitter)).max(asked.unwrap_or_default())
             }
         };
         let retry_at = now + delay.min(LONGEST_WAIT);
-        if is_suspect {
-            self.suspects.push_back(Suspect {
-                job: id,
-                last_call: self.last_call,
-                deadline: now + SUSPECT_FOR,
-                retry_at,
-            });
-        } else {
-            if is_own_fault {
-                self.spend_attempt(id);
-            }
-            self.backoffs.push(Reverse((retry_at, id)));
-        }
+        self.retries.back_off(id, retry_at);
         Some(RetryDecision::Retry {
             record,
             delay: retry_at - now,
             message: failed.message.clone(),
+            is_held: because.is_some() && self.blame.is_in_the_dark(now),
         })
     }
 
@@ -309,16 +397,17 @@ impl Engine {
         self.reason_bytes += message.len();
         let message = message.to_owned();
         let reason = Arc::new(Reason { because, message });
-        self.trouble(id, now).reason = Some(Arc::clone(&reason));
+        let trouble = self.trouble(id, now);
+        (trouble.reason, trouble.is_held) = (Some(Arc::clone(&reason)), false);
         match self.policy.give_up {
             GiveUp::Stop => self.stop(),
-            GiveUp::Discard => self.finish(id),
+            GiveUp::Discard => self.finish(id, now),
             GiveUp::DeadLetter => self.due_dead_letters.push_back(id),
         }
         reason
     }
 
-    fn finish(&mut self, id: JobId) {
+    fn finish(&mut self, id: JobId, now: Instant) {
         let job = self.remove_job(id);
         let lane = self.lane_of(&job.record);
         let partition = &mut self.partitions[job.partition];
@@ -330,7 +419,7 @@ impl Engine {
             next.key_failing_since = given_up.map(|it| job.key_failing_since.unwrap_or(it.since));
             match (next.activity, &next.trouble) {
                 (Activity::Waiting, None) => partition.ready.push_back(id),
-                (Activity::Waiting, Some(_)) => self.due_retries.push_back(id),
+                (Activity::Waiting, Some(_)) => self.retries.push_due(id, now),
                 _ => {}
             }
         } else if let Some(lane) = lane {

@@ -1,14 +1,11 @@
 //! Which records run next.
 
-use std::cmp::Reverse;
 use std::hint::black_box;
 use std::sync::Arc;
-use std::time::Duration;
 
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::breaker::{PROBE_INTERVAL, Probe};
 use super::tracker::Next;
 use super::{Activity, Call, CallId, Engine, Job, JobId, PartitionId, Ticket, Tickets};
 use crate::failure::Reason;
@@ -19,8 +16,14 @@ use crate::record::Record;
 const MAX_DEAD_LETTER_WRITES: usize = 64;
 /// So few stay in the processor's cache from start to finish, if the handler does not wait.
 const RECORDS_PER_START: usize = 128;
-const LONGEST_AWAITED_CALL: Duration = Duration::from_secs(60);
-const LONGEST_PROBE_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Which record a probe takes. One that has failed may be a bad one, and so may its neighbours.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Probe {
+    Newest,
+    AnyUntried,
+    Retry,
+}
 
 /// What the runner is to do.
 #[derive(Default)]
@@ -51,21 +54,7 @@ impl Engine {
     /// Adds to `work` what may start now. If it adds any, there may be more.
     pub(crate) fn start(&mut self, now: Instant, work: &mut Work) {
         work.stale_calls.append(&mut self.stale_calls);
-        // No call has succeeded since these failed, so it may well have been the service.
-        while self.suspect_deadline(now).is_some_and(|due| due <= now)
-            && let Some(suspect) = self.suspects.pop_front()
-        {
-            self.backoffs.push(Reverse((suspect.retry_at, suspect.job)));
-        }
-        while let Some(&Reverse((due, id))) = self.backoffs.peek()
-            && due <= now
-        {
-            self.backoffs.pop();
-            match self.jobs[id].reason() {
-                Some(_) => self.due_dead_letters.push_back(id),
-                None => self.due_retries.push_back(id),
-            }
-        }
+        self.end_backoffs(now);
         // This goes on during a drain, or the next owner would call the handler again.
         while self.dead_letter_writes < MAX_DEAD_LETTER_WRITES
             && let Some(id) = self.due_dead_letters.pop_front()
@@ -74,9 +63,9 @@ impl Engine {
         }
         while !self.stopped
             && !self.paused
-            && self.calls.len() < self.policy.concurrency
+            && self.calls.len() < self.controller.max_in_flight()
             && work.records.len() < RECORDS_PER_START
-            && self.next_call().is_none_or(|due| due <= now)
+            && self.controller.next_call().is_none_or(|due| due <= now)
             && self.start_call(now, work)
         {}
     }
@@ -99,27 +88,19 @@ impl Engine {
 
     /// When `start` may have more to give although nothing was fetched or reported.
     pub(crate) fn next_wake(&self, now: Instant) -> Option<Instant> {
-        let backoff = self.backoffs.peek().map(|Reverse((due, _))| *due);
-        let suspect = self.suspect_deadline(now);
-        let times = [backoff, suspect, self.next_call(), self.batch_deadline()];
-        times.into_iter().flatten().filter(|due| *due > now).min()
+        let times = [self.controller.next_call(), self.batch_deadline()];
+        let times = times.into_iter().chain(self.retries.wakes()).flatten();
+        times.filter(|due| *due > now).min()
     }
 
-    /// The first suspect also waits for the end of the calls that started in time.
-    fn suspect_deadline(&self, now: Instant) -> Option<Instant> {
-        let suspect = self.suspects.front()?;
-        let may_tell =
-            |call: &Call| call.number > suspect.last_call && call.started <= suspect.deadline;
-        Some(
-            match suspect.deadline <= now && self.calls.iter().any(|(_, call)| may_tell(call)) {
-                true => suspect.deadline + LONGEST_AWAITED_CALL,
-                false => suspect.deadline,
-            },
-        )
-    }
-
-    fn next_call(&self) -> Option<Instant> {
-        self.breaker.next_probe().max(self.pace.next_call())
+    fn probe(&self) -> Option<Probe> {
+        let turns = [
+            Probe::Newest,
+            Probe::AnyUntried,
+            Probe::Newest,
+            Probe::Retry,
+        ];
+        (self.controller.is_probing()).then(|| turns[self.last_call as usize % turns.len()])
     }
 
     fn batch_deadline(&self) -> Option<Instant> {
@@ -130,96 +111,68 @@ impl Engine {
     /// Retries go first, since they hold back the commit, but only up to half of the workers: keys
     /// that fail slowly must not starve the healthy ones.
     fn start_call(&mut self, now: Instant, work: &mut Work) -> bool {
-        let retry_first = match (self.breaker.probe(), self.policy.concurrency) {
+        let retry_first = match (self.probe(), self.controller.max_in_flight()) {
             (Some(probe), _) => probe == Probe::Retry,
             (None, 1) => !self.last_call_was_retry,
-            // Where the pace is the limit, few workers are in use.
-            (None, _) if self.pace.next_call().is_some() => !self.last_call_was_retry,
-            (None, workers) => self.retries < workers / 2,
+            // Where the rate is the limit, few workers are in use.
+            (None, _) if self.controller.next_call().is_some() => !self.last_call_was_retry,
+            (None, workers) => self.retries.running < workers / 2,
         };
         let mut tickets = Tickets::new();
-        if retry_first && !self.due_retries.is_empty() {
-            self.take_retries(&mut tickets);
-        }
+        let mut has_room = retry_first && self.take_retries(now, &mut tickets);
         let is_retry = !tickets.is_empty() || !self.take_untried(now, &mut tickets);
         if tickets.is_empty() {
-            self.take_retries(&mut tickets);
+            has_room = self.take_retries(now, &mut tickets);
+        }
+        if is_retry && has_room && !tickets.is_empty() && !self.controller.is_probing() {
+            self.take_untried(now, &mut tickets);
         }
         if tickets.is_empty() {
             return false;
         }
 
+        if is_retry {
+            self.call_witness(&tickets, now);
+        }
         for ticket in &tickets {
             let job = &mut self.jobs[ticket.job];
             job.activity = Activity::Attempt;
             self.partitions[job.partition].active.attempts += 1;
             work.records.push(job.record.clone());
         }
-        let is_probe = self.breaker.is_open();
-        if is_probe {
-            self.breaker.probed(now + self.probe_interval());
-        }
-        self.pace.called(now);
+        let running = self.calls.iter().map(|(_, call)| call.started);
+        self.controller.started(now, running);
         self.last_call += 1;
         self.last_call_was_retry = is_retry;
-        self.retries += usize::from(is_retry);
+        self.retries.running += usize::from(is_retry);
         work.calls.push((self.calls.vacant_key(), tickets.len()));
         self.calls.insert(Call {
             number: self.last_call,
             started: now,
             tickets,
             is_retry,
-            is_probe,
+            is_probe: self.controller.is_probing(),
         });
         true
     }
 
-    /// Probes that hang must not take every worker, or none could go out until they time out.
-    fn probe_interval(&self) -> Duration {
-        let spare = self.policy.concurrency.div_ceil(2);
-        if self.calls.len() < spare {
-            return PROBE_INTERVAL;
-        }
-        let spread = self.policy.attempt_timeout.div_f64(spare as f64);
-        spread.clamp(PROBE_INTERVAL, LONGEST_PROBE_INTERVAL)
-    }
-
     #[inline]
-    fn ticket(&self, job: JobId) -> Ticket {
+    pub(super) fn ticket(&self, job: JobId) -> Ticket {
         let serial = self.jobs[job].serial;
         Ticket { job, serial }
     }
 
-    /// Takes due retries and what follows them in their lanes, into a batch that suits them all.
-    fn take_retries(&mut self, tickets: &mut Tickets) {
-        let mut max_size = self.policy.max_batch_size;
-        while let Some(&first) = self.due_retries.front() {
-            if !self.partitions[self.jobs[first].partition].draining {
-                let before = tickets.len();
-                for id in self.lane_from(first) {
-                    max_size = max_size.min(self.jobs[id].max_batch_size());
-                    if tickets.len() >= max_size {
-                        break;
-                    }
-                    tickets.push(self.ticket(id));
-                }
-                if tickets.len() == before {
-                    return;
-                }
-            }
-            self.due_retries.pop_front();
-        }
-    }
-
-    /// Takes the untried records of a call, if a whole batch is there or its wait is over.
+    /// Adds untried records to a call, if it has some already, a whole batch is there or its wait is over.
     fn take_untried(&mut self, now: Instant, tickets: &mut Tickets) -> bool {
-        let max_size = self.policy.max_batch_size;
-        if let Some(probe) = self.breaker.probe() {
+        let max_size = self.policy.max_batch_size - tickets.len();
+        if self.gathered.len() > max_size {
+            return false;
+        } else if let Some(probe) = self.probe() {
             if self.gathered.is_empty() {
                 let probe = self.next_probe(probe);
                 self.gathered.extend(probe);
             }
-        } else if max_size == 1 {
+        } else if self.policy.max_batch_size == 1 {
             let Some(id) = self.next_untried() else {
                 return false;
             };
@@ -237,7 +190,10 @@ impl Engine {
                     next = self.jobs[id].next_in_lane;
                 }
             }
-            if self.gathered.len() < max_size && self.batch_deadline() > Some(now) {
+            if tickets.is_empty()
+                && self.gathered.len() < max_size
+                && self.batch_deadline() > Some(now)
+            {
                 return false;
             }
         }

@@ -52,6 +52,7 @@ impl<C: Client> Poller<'_, C> {
         let is_kept_waiting = |key| engine.could_use_more(self.assigned[key].id);
         let waits_for_room = self.paused.iter().any(is_kept_waiting) || self.rereading.lacks_room();
         let is_held_up = waits_for_room && !engine.is_saturated() && !self.assigned.is_empty();
+        let held = engine.held_records();
         drop(engine);
 
         let metrics = &self.run.metrics;
@@ -59,6 +60,7 @@ impl<C: Client> Poller<'_, C> {
         metrics.buffered_records.set(load.records as f64);
         metrics.buffered_bytes.set(load.bytes as f64);
         metrics.keys_left_in_log.set(keys as f64);
+        metrics.held_records.set(held as f64);
         metrics.throttled_rate.set(rate.unwrap_or(0.0));
         (metrics.oldest_unfinished).set(oldest.map_or(Duration::ZERO, |it| now - it.fetched_at()));
 

@@ -13,6 +13,9 @@ use crate::telemetry::LogLimit;
 
 const REPEAT_INTERVAL: Duration = Duration::from_secs(5);
 const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
+const HELD_INTERVAL: Duration = Duration::from_secs(60);
+const LET_GO: &str = "If you know that the records are bad, turn the circuit breaker off: \
+    circuit_breaker(false), or CIRCUIT_BREAKER=false in the relay";
 
 /// A dead-letter write that has ended.
 pub(super) struct Written {
@@ -26,6 +29,7 @@ pub(super) struct Reporter<'a> {
     breaker_opened_at: Option<Instant>,
     next_reminder: Instant,
     failure_log: LogLimit,
+    held_log: LogLimit,
     write_log: LogLimit,
 }
 
@@ -37,6 +41,7 @@ impl<'a> Reporter<'a> {
             breaker_opened_at: None,
             next_reminder: Instant::now(),
             failure_log: LogLimit::new(REPEAT_INTERVAL),
+            held_log: LogLimit::new(HELD_INTERVAL),
             write_log: LogLimit::new(REPEAT_INTERVAL),
         }
     }
@@ -51,7 +56,25 @@ impl<'a> Reporter<'a> {
             record.attempt(),
         );
         match (&decision, self.run.settings.policy.give_up) {
-            (RetryDecision::Retry { delay, message, .. }, _) => {
+            (
+                RetryDecision::Retry {
+                    delay,
+                    message,
+                    is_held,
+                    ..
+                },
+                _,
+            ) => {
+                if *is_held && self.held_log.admit(now).is_some() {
+                    warn!(
+                        event = "records_held",
+                        topic,
+                        partition,
+                        offset,
+                        error = message,
+                        "every call fails, so this may be the service's fault: giving up one record a minute until a call succeeds. {LET_GO}"
+                    );
+                }
                 if self.breaker_opened_at.is_some() && now >= self.next_reminder {
                     self.next_reminder = now + REMINDER_INTERVAL;
                     warn!(
@@ -60,7 +83,7 @@ impl<'a> Reporter<'a> {
                         partition,
                         offset,
                         error = message,
-                        "no probe has succeeded: either the service is down, or only bad records are left to try, and these are not given up until a call succeeds"
+                        "no probe has succeeded: either the service is down, or only bad records are left to try, and these are not given up until a call succeeds. {LET_GO}"
                     );
                 }
                 let retry_in_ms = delay.as_millis() as u64;
@@ -159,7 +182,7 @@ impl<'a> Reporter<'a> {
         ) {
             (false, true) => warn!(
                 event = "throttled",
-                "the service is throttling: slowing down to the rate that it takes"
+                "the service is throttling or overloaded: slowing down to the rate that it takes"
             ),
             (true, false) => info!(
                 event = "unthrottled",

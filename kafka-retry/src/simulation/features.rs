@@ -197,9 +197,13 @@ fn the_rate_limit_counts_retries() {
             secs(30_000),
         ));
         let times: Vec<Duration> = report.unwrap().calls.iter().map(|call| call.at).collect();
-        let span = (times[9999] - times[0]).as_secs_f64();
+        // So many failures have the consumer try lower rates now and then.
+        let spans = times.windows(101).map(|calls| calls[100] - calls[0]);
+        let mut spans = Vec::from_iter(spans);
+        spans.sort_unstable();
+        let span = spans[spans.len() / 2].as_secs_f64();
         assert!(
-            (0.99..1.01).contains(&(span * rate / 9999.0)),
+            (0.99..1.01).contains(&(span * rate / 100.0)),
             "{span} s at {rate}"
         );
         let most = (rate * 1.011) as usize + 2;

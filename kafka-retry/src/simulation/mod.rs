@@ -1,9 +1,12 @@
 //! Drives the poller, the runner and the engine that ship over the Kafka in memory, on a virtual
 //! clock. Only the client is replaced.
 
+mod blame;
+mod events;
 mod features;
 mod histories;
 mod oracle;
+mod services;
 mod stuck_keys;
 mod traffic;
 mod world;

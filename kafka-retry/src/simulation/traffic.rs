@@ -82,11 +82,7 @@ fn a_throttling_service_gets_its_rate_and_nothing_is_given_up() {
                 let last = world.oracle(|it| it.all().filter_map(|it| it.first_done_at).max());
                 let (took, refused) = (last.unwrap() - began, calls(&world) - 2000);
                 println!("{kind}, {keys} keys: {took:?}, {refused} refused");
-                // A service with no burst idles while Retry-After holds back most of so few keys.
-                assert!(
-                    took <= secs(25) || (kind, keys) == ("no burst", 10),
-                    "{kind}, {keys} keys"
-                );
+                assert!(took <= secs(25), "{kind}, {keys} keys");
                 assert!(refused < 1000, "{kind}, {keys} keys");
                 assert_eq!(count(&world, |truth| truth.is_dead_lettered), 0);
             });

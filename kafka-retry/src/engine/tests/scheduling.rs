@@ -332,8 +332,10 @@ fn probes_that_hang_leave_a_worker_for_the_next_until_they_time_out() {
 
 #[test]
 fn the_reasons_of_waiting_dead_letters_are_bounded() {
-    let mut rig =
-        Rig::new(|policy| (policy.give_up, policy.concurrency) = (GiveUp::DeadLetter, 20_000));
+    let mut rig = Rig::new(|policy| {
+        (policy.give_up, policy.concurrency) = (GiveUp::DeadLetter, 20_000);
+        policy.breaker = false;
+    });
     rig.push(0, 0..20_000, 20_000);
     while let tasks = rig.start()
         && !tasks.is_empty()

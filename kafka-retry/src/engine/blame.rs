@@ -1,0 +1,115 @@
+//! Blame needs evidence: a record is given up only while the service is seen to accept others.
+//!
+//! The evidence is a witness: the record failed, a call that started later succeeded, and the
+//! record failed again just after that. Without a witness, only a small allowance may be given up.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+/// How long a success speaks for the service, and so how long a record waits for one.
+pub(super) const WITNESS_LIFETIME: Duration = Duration::from_secs(3);
+const ALLOWANCE: usize = 3;
+/// Without a success, one more record may be given up this often.
+const ALLOWANCE_INTERVAL: Duration = Duration::from_secs(60);
+/// How many accepted records the usual number of failures is taken from.
+pub(super) const USUAL_OVER: f64 = 64.0;
+/// By chance, about one healthy record in a thousand fails so often that it looks bad.
+const CHANCE: f64 = 1e-3;
+
+/// Calls are known by their numbers, which ascend in the order in which they start.
+pub(super) struct Blame {
+    /// How many calls one success speaks for: a fault may begin just after it.
+    calls_per_witness: usize,
+    witness: Option<Witness>,
+    successes: u64,
+    allowance: usize,
+    /// The call that last drew on the allowance, and since when that has been coming back.
+    last_drawn: Option<(u64, Instant)>,
+    /// A moving average of how often a record has failed before it is accepted.
+    usual_failures: f64,
+}
+
+struct Witness {
+    call: u64,
+    ended: Instant,
+    calls_left: usize,
+}
+
+impl Blame {
+    pub(super) fn new(calls_per_witness: usize) -> Self {
+        Self {
+            calls_per_witness,
+            witness: None,
+            successes: 0,
+            allowance: ALLOWANCE,
+            last_drawn: None,
+            usual_failures: 0.0,
+        }
+    }
+
+    #[inline]
+    pub(super) fn accepted(&mut self, call: u64, earlier_failures: u32, now: Instant) {
+        // The least keeps an average that only decays from ending in slow, subnormal numbers.
+        let failures = f64::from(earlier_failures).max(f64::EPSILON);
+        self.usual_failures += (failures - self.usual_failures) / USUAL_OVER;
+        self.successes += 1;
+        self.witness = Some(Witness {
+            call: self.witness.as_ref().map_or(call, |it| it.call.max(call)),
+            ended: now,
+            calls_left: self.calls_per_witness,
+        });
+        // A call that was already running may be the last to pass before a fault.
+        let is_news = self.last_drawn.is_none_or(|(drawn, _)| call > drawn);
+        self.allowance = ALLOWANCE.min(self.allowance + if is_news { ALLOWANCE } else { 1 });
+    }
+
+    /// Whether a retry that starts now has a witness, if its record last failed in this call.
+    pub(super) fn has_witness(&self, failed_call: u64, now: Instant) -> bool {
+        let speaks = |witness: &Witness| witness.call > failed_call && witness.calls_left > 0;
+        self.witness.as_ref().is_some_and(speaks) && !self.is_in_the_dark(now)
+    }
+
+    /// A retry that has a witness starts, after so many failures. If healthy records fail that
+    /// often too, many of them may be on trial, and it speaks only for those in flight.
+    pub(super) fn use_witness(&mut self, failures: u32, in_flight: usize) {
+        let most = if self.chance_explains(failures) {
+            in_flight
+        } else {
+            usize::MAX
+        };
+        if let Some(witness) = &mut self.witness {
+            witness.calls_left = most.min(witness.calls_left.saturating_sub(1));
+        }
+    }
+
+    pub(super) fn allowance(&self, now: Instant) -> usize {
+        let has_come_back = |(_, since): (u64, Instant)| now - since >= ALLOWANCE_INTERVAL;
+        (self.allowance).max(self.last_drawn.is_some_and(has_come_back).into())
+    }
+
+    /// Whether the record that failed in this call may be given up although it has no witness.
+    pub(super) fn draw_on_allowance(&mut self, call: u64, now: Instant) -> bool {
+        let is_allowed = self.allowance(now) > 0;
+        if is_allowed {
+            self.allowance = self.allowance.saturating_sub(1);
+            self.last_drawn = Some((call, now));
+        }
+        is_allowed
+    }
+
+    pub(super) fn successes(&self) -> u64 {
+        self.successes
+    }
+
+    /// Whether healthy records too fail so often, on this service.
+    pub(super) fn chance_explains(&self, failures: u32) -> bool {
+        let share = self.usual_failures / (self.usual_failures + 1.0);
+        share.powf(failures.into()) > CHANCE
+    }
+
+    /// Whether no call has succeeded of late.
+    pub(super) fn is_in_the_dark(&self, now: Instant) -> bool {
+        (self.witness.as_ref()).is_none_or(|it| now - it.ended > WITNESS_LIFETIME)
+    }
+}

@@ -1,0 +1,150 @@
+//! Load follows what the service accepts: the one place that says when a call may start.
+//!
+//! It seeks the most accepted calls with the fewest wasted ones, and has three brakes for that:
+//! `rate` for calls that are refused, `window` for calls that time out in a queue, and `halt` for
+//! when calls only fail. Failures that no lower load cures pull none of them.
+
+mod halt;
+mod rate;
+mod round;
+mod window;
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use self::halt::Halt;
+pub(super) use self::halt::PROBE_INTERVAL;
+use self::rate::Rate;
+use self::window::Window;
+use crate::failure::FailureKind;
+use crate::policy::Policy;
+
+/// Calls that a late timer has missed are made up for, this far back.
+const TIMER_SLACK: Duration = Duration::from_millis(10);
+
+/// What a call has shown of the service.
+#[derive(Clone, Copy)]
+pub(super) struct Answer {
+    pub(super) took: Duration,
+    /// How many calls were running, itself included.
+    pub(super) in_flight: usize,
+    /// How often its record had failed before, outages apart.
+    pub(super) earlier_failures: u32,
+    pub(super) refusal: Option<Refusal>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Refusal {
+    pub(super) key: u64,
+    pub(super) kind: FailureKind,
+    /// Whether the record has failed twice, with another's success in between.
+    pub(super) has_failed_alone: bool,
+}
+
+pub(super) struct Controller {
+    concurrency: usize,
+    max_calls_per_second: Option<f64>,
+    halt: Halt,
+    /// One for each way to refuse a call, so that bad records and failures by chance do not blur
+    /// what another kind of failure says.
+    rates: [Rate; 3],
+    window: Window,
+    /// Whether the last call did.
+    has_timed_out_in_queue: bool,
+    /// When the rate allows the next call.
+    next_call: Option<Instant>,
+}
+
+impl Controller {
+    pub(super) fn new(policy: &Policy) -> Self {
+        Self {
+            concurrency: policy.concurrency,
+            max_calls_per_second: policy.max_calls_per_second,
+            halt: Halt::new(policy),
+            rates: [
+                FailureKind::Throttled,
+                FailureKind::Retry,
+                FailureKind::Permanent,
+            ]
+            .map(Rate::new),
+            window: Window::new(policy.concurrency),
+            has_timed_out_in_queue: false,
+            next_call: None,
+        }
+    }
+
+    /// How many calls may run at once.
+    #[inline]
+    pub(super) fn max_in_flight(&self) -> usize {
+        match self.is_probing() {
+            true => self.concurrency,
+            false => self.window.size(),
+        }
+    }
+
+    /// When the next call may start, if calls are spaced out.
+    #[inline]
+    pub(super) fn next_call(&self) -> Option<Instant> {
+        self.next_call.max(self.halt.next_probe())
+    }
+
+    /// A call starts. For a probe, `running` says when those that still run have started.
+    #[inline]
+    pub(super) fn started(&mut self, now: Instant, running: impl Iterator<Item = Instant>) {
+        let rates = self
+            .rates
+            .iter()
+            .filter_map(Rate::limit)
+            .chain(self.max_calls_per_second);
+        self.next_call = rates.reduce(f64::min).map(|rate| {
+            let missed = (now - self.next_call.unwrap_or(now)).min(TIMER_SLACK);
+            now + Duration::from_secs_f64(rate.recip()) - missed
+        });
+        self.halt.started(now, running, self.concurrency);
+    }
+
+    #[inline]
+    pub(super) fn answered(&mut self, answer: Answer, now: Instant) {
+        let was_outage = self.halt.is_outage(now);
+        self.halt.answered(answer, now);
+        self.has_timed_out_in_queue = self.window.answered(answer);
+        for rate in &mut self.rates {
+            if was_outage {
+                rate.void_round();
+            } else if !self.has_timed_out_in_queue {
+                rate.answered(answer, now);
+            }
+        }
+    }
+
+    /// A call has ended without asking the service.
+    pub(super) fn skipped(&mut self, now: Instant) {
+        self.halt.probe_again(now);
+    }
+
+    /// Whether calls only fail, so that no more than probes are sent.
+    #[inline]
+    pub(super) fn is_probing(&self) -> bool {
+        self.halt.next_probe().is_some()
+    }
+
+    pub(super) fn is_breaker_open(&self) -> bool {
+        self.is_probing() && !self.halt.is_throttled()
+    }
+
+    /// Whether the last failure may come from too much load.
+    pub(super) fn suspects_overload(&self) -> bool {
+        self.has_timed_out_in_queue || self.rates.iter().any(Rate::suspects_overload)
+    }
+
+    /// The calls a second that the service has slowed the consumer to.
+    pub(super) fn throttled_rate(&self) -> Option<f64> {
+        let halted = self.is_probing() && self.halt.is_throttled();
+        let probes = halted.then(|| PROBE_INTERVAL.as_secs_f64().recip());
+        probes
+            .into_iter()
+            .chain(self.rates.iter().filter_map(Rate::capacity))
+            .reduce(f64::min)
+    }
+}

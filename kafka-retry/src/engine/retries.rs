@@ -1,0 +1,164 @@
+//! Where records that have failed wait, and which of them may go next.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+
+use tokio::time::Instant;
+
+use super::blame::WITNESS_LIFETIME;
+use super::controller::PROBE_INTERVAL;
+use super::{Engine, JobId, Tickets};
+use crate::policy::Ordering;
+
+/// A record that has failed alone so often, and more than chance explains, has failed for long.
+const LONG_FAILED: u32 = 10;
+/// Such records get this share of the calls, and when there is nothing else to do, as many as an outage.
+const LONG_FAILED_SHARE: f64 = 0.1;
+
+#[derive(Default)]
+pub(super) struct Retries {
+    backoffs: BinaryHeap<Reverse<(Instant, JobId)>>,
+    /// By `Queue`, each with the time when its backoff ended.
+    queues: [VecDeque<(JobId, Instant)>; 3],
+    turn: usize,
+    /// The calls that records which have long failed are owed, and when one may go regardless.
+    credit: f64,
+    next_free_call: Option<Instant>,
+    /// How many of the running calls are retries.
+    pub(super) running: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Queue {
+    /// Its next failure could give it up, so it waits a while for a witness.
+    OnTrial,
+    Due,
+    LongFailed,
+}
+
+const QUEUES: [Queue; 3] = [Queue::OnTrial, Queue::Due, Queue::LongFailed];
+
+impl Retries {
+    pub(super) fn back_off(&mut self, job: JobId, until: Instant) {
+        self.backoffs.push(Reverse((until, job)));
+    }
+
+    pub(super) fn push_due(&mut self, job: JobId, now: Instant) {
+        self.queues[Queue::Due as usize].push_back((job, now));
+    }
+
+    pub(super) fn retain(&mut self, is_kept: impl Fn(JobId) -> bool) {
+        self.backoffs.retain(|Reverse((_, job))| is_kept(*job));
+        for queue in &mut self.queues {
+            queue.retain(|(job, _)| is_kept(*job));
+        }
+    }
+
+    /// When one may go although nothing else has happened.
+    pub(super) fn wakes(&self) -> [Option<Instant>; 3] {
+        let since = |queue: Queue| self.queues[queue as usize].front().map(|(_, since)| *since);
+        [
+            self.backoffs.peek().map(|Reverse((due, _))| *due),
+            since(Queue::OnTrial).map(|since| since + WITNESS_LIFETIME),
+            since(Queue::LongFailed).and(self.next_free_call),
+        ]
+    }
+
+    /// A success of a record that had failed for long suggests that others like it are cured too.
+    #[inline]
+    pub(super) fn earn(&mut self, is_cure: bool, most: usize) {
+        let earned = if is_cure { 2.0 } else { LONG_FAILED_SHARE };
+        self.credit = (self.credit + earned).min(most as f64);
+    }
+}
+
+impl Engine {
+    /// Puts the records whose backoff is over into their queues.
+    pub(super) fn end_backoffs(&mut self, now: Instant) {
+        while let Some(&Reverse((due, id))) = self.retries.backoffs.peek()
+            && due <= now
+        {
+            self.retries.backoffs.pop();
+            let queue = if self.jobs[id].reason().is_some() {
+                self.due_dead_letters.push_back(id);
+                continue;
+            } else if self.has_long_failed(id) {
+                Queue::LongFailed
+            } else if self.is_on_trial(id, now) && !self.holds_back_others(id) {
+                Queue::OnTrial
+            } else {
+                Queue::Due
+            };
+            self.retries.queues[queue as usize].push_back((id, now));
+        }
+    }
+
+    pub(super) fn has_long_failed(&self, id: JobId) -> bool {
+        self.jobs[id].trouble.as_ref().is_some_and(|trouble| {
+            trouble.has_failed_alone
+                && trouble.failures >= LONG_FAILED
+                && !self.blame.chance_explains(trouble.failures)
+        })
+    }
+
+    /// Then it does not wait for a witness: with few keys, that would stop them all.
+    fn holds_back_others(&self, id: JobId) -> bool {
+        self.jobs[id].next_in_lane.is_some() || self.policy.ordering == Ordering::Partition
+    }
+
+    fn may_go(&self, queue: Queue, now: Instant) -> Option<JobId> {
+        let &(id, since) = self.retries.queues[queue as usize].front()?;
+        let may_go = match queue {
+            Queue::OnTrial => {
+                now >= since + WITNESS_LIFETIME
+                    || self.holds_back_others(id)
+                    || self.can_be_judged(id, now)
+            }
+            Queue::Due => true,
+            Queue::LongFailed => {
+                let has_others = !self.rotation.is_empty()
+                    || !self.retries.queues[Queue::Due as usize].is_empty();
+                let is_free = !has_others || self.controller.is_probing();
+                self.retries.credit >= 1.0 || (is_free && self.retries.next_free_call <= Some(now))
+            }
+        };
+        may_go.then_some(id)
+    }
+
+    /// Takes due retries and what follows them in their lanes, into a batch that suits them all.
+    /// Says whether untried records may fill that up.
+    pub(super) fn take_retries(&mut self, now: Instant, tickets: &mut Tickets) -> bool {
+        let mut max_size = self.policy.max_batch_size;
+        for _ in QUEUES {
+            // They take turns, or the one with the bad records could get every probe.
+            self.retries.turn = (self.retries.turn + 1) % QUEUES.len();
+            let queue = QUEUES[self.retries.turn];
+            while let Some(first) = self.may_go(queue, now) {
+                if !self.partitions[self.jobs[first].partition].draining {
+                    let before = tickets.len();
+                    for id in self.lane_from(first) {
+                        max_size = max_size.min(self.jobs[id].max_batch_size());
+                        if tickets.len() >= max_size {
+                            break;
+                        }
+                        tickets.push(self.ticket(id));
+                    }
+                    if tickets.len() == before {
+                        return false;
+                    }
+                    if queue == Queue::LongFailed {
+                        match self.retries.credit >= 1.0 {
+                            true => self.retries.credit -= 1.0,
+                            false => self.retries.next_free_call = Some(now + PROBE_INTERVAL),
+                        }
+                    }
+                }
+                self.retries.queues[queue as usize].pop_front();
+                if tickets.len() >= max_size {
+                    return false;
+                }
+            }
+        }
+        max_size == self.policy.max_batch_size
+    }
+}

@@ -1,0 +1,161 @@
+//! Faults that hit every record, and records that really are bad.
+
+use tokio::time::{Instant, sleep};
+
+use super::events::Events;
+use super::oracle::Truth;
+use super::world::{World, builder, service, simulate};
+use super::{ms, secs};
+use crate::{Failure, Record};
+
+type Kind = fn(&'static str) -> Failure;
+const KINDS: [Kind; 2] = [Failure::permanent, Failure::retry];
+
+fn is_bad(record: &Record) -> bool {
+    record.key().is_some_and(|key| key.starts_with(b"bad"))
+}
+
+fn count(world: &World, is_meant: impl Fn(&Truth) -> bool) -> usize {
+    world.oracle(|oracle| oracle.all().filter(|truth| is_meant(truth)).count())
+}
+
+#[test]
+fn a_fault_that_hits_every_record_costs_three_at_most() {
+    let traffic = [(5000, 5000, 0, 8), (20, 3, 1000, 20)];
+    for (kind, (records, keys, interval, seconds)) in KINDS
+        .into_iter()
+        .flat_map(|kind| traffic.map(|it| (kind, it)))
+    {
+        simulate(async {
+            let cure = Instant::now() + secs(seconds);
+            let answer = move |_: &Record| {
+                if Instant::now() < cure {
+                    Err(kind("no"))
+                } else {
+                    Ok(())
+                }
+            };
+            let mut world = World::new(builder().max_attempts(4), 1, 0, service(ms(5), answer));
+            world.join([0]);
+            for number in 0..records {
+                world.produce(0, Some(&(number % keys).to_string()), 10);
+                if interval > 0 {
+                    sleep(ms(interval)).await;
+                }
+            }
+            world.expect_no_lag(secs(25)).await;
+            assert!(
+                count(&world, |truth| truth.is_dead_lettered) <= 3,
+                "of {records}"
+            );
+        });
+    }
+}
+
+#[test]
+fn a_run_of_bad_records_under_one_key_goes_by_the_allowance_or_with_the_breaker_off() {
+    for (has_breaker, seconds, given_up, reminders) in
+        [(true, 30, 3, 1), (true, 170, 5, 3), (false, 5, 100, 0)]
+    {
+        let (events, _guard) = Events::capture();
+        simulate(async {
+            let answer = |_: &Record| Err(Failure::permanent("HTTP 422"));
+            let mut world = World::new(
+                builder().circuit_breaker(has_breaker),
+                1,
+                0,
+                service(ms(5), answer),
+            );
+            (0..100).for_each(|_| world.produce(0, Some("bad"), 10));
+            let member = world.join([0]);
+            sleep(secs(seconds)).await;
+            assert_eq!(count(&world, |truth| truth.is_dead_lettered), given_up);
+            let held = world.members[&member].handle.0.engine().held_records();
+            assert_eq!(held, usize::from(has_breaker));
+        });
+        let held = events.named("records_held");
+        assert_eq!(held.len(), reminders);
+        assert!(
+            held.iter()
+                .all(|it| it.contains("HTTP 422") && it.contains("circuit_breaker(false)"))
+        );
+    }
+}
+
+#[test]
+fn healthy_records_pass_a_thousand_that_are_refused_for_good_and_those_are_given_up() {
+    for latency in [1, 50] {
+        simulate(async {
+            let answer = |record: &Record| {
+                if is_bad(record) {
+                    Err(Failure::permanent("422"))
+                } else {
+                    Ok(())
+                }
+            };
+            let mut world = World::new(builder(), 1, 0, service(ms(latency), answer));
+            (0..1000).for_each(|number| world.produce(0, Some(&format!("bad{number}")), 10));
+            world.join([0]);
+            for number in 0..200 {
+                world.produce(0, Some(&number.to_string()), 10);
+                sleep(ms(50)).await;
+            }
+            world.expect_no_lag(secs(5)).await;
+            let is_prompt = |it: &Truth| it.first_done_at.unwrap() - it.written_at <= secs(5);
+            assert_eq!(
+                count(&world, |it| is_bad(&it.record) && it.is_dead_lettered),
+                1000
+            );
+            assert_eq!(
+                count(&world, |it| !it.is_dead_lettered && is_prompt(it)),
+                200
+            );
+        });
+    }
+}
+
+#[test]
+fn records_that_have_long_failed_get_a_tenth_of_the_calls_however_many_they_are() {
+    simulate(async {
+        let answer = |record: &Record| {
+            if is_bad(record) {
+                Err(Failure::retry("500"))
+            } else {
+                Ok(())
+            }
+        };
+        let mut world = World::new(
+            builder().backoff(ms(100), secs(2)),
+            1,
+            0,
+            service(ms(5), answer),
+        );
+        for number in 0..30_000 {
+            let prefix = if number % 10 == 0 { "bad" } else { "" };
+            world.produce(0, Some(&format!("{prefix}{number}")), 10);
+        }
+        world.join([0]);
+        let calls = |world: &World| {
+            world.oracle(|it| {
+                it.all()
+                    .filter(|it| is_bad(&it.record))
+                    .map(|it| it.calls)
+                    .sum::<u32>()
+            })
+        };
+        let mut before = 0;
+        for _ in 0..2 {
+            before = calls(&world);
+            for _ in 0..3000 {
+                world.produce(0, None, 10);
+                sleep(ms(10)).await;
+            }
+        }
+        // Beside 3,000 healthy calls in 30 s.
+        assert!(
+            (100..=300 + 150).contains(&(calls(&world) - before)),
+            "{}",
+            calls(&world) - before
+        );
+    });
+}
