@@ -17,6 +17,9 @@ pub(crate) const MAX_BLOCK: Load = Load {
     bytes: 32 << 10,
 };
 
+/// With this many bits, a thousand stuck keys among a billion have a twin once in 280 times.
+pub(crate) const KEY_HASH_BITS: u32 = 48;
+
 /// A header's name and value.
 pub(crate) type RawHeader<'a> = (&'a [u8], Option<&'a [u8]>);
 
@@ -80,6 +83,21 @@ impl Records {
         Self {
             entries: moved.collect(),
             bytes: self.bytes[start as usize..][..size].into(),
+        }
+    }
+
+    /// A record's place and the hash of its key, without its bytes.
+    pub(crate) fn place_of(entry: &Entry) -> Self {
+        let place = Entry {
+            size: 0,
+            start: 0,
+            key_len: entry.key_len.and(Some(0)),
+            value_len: None,
+            ..*entry
+        };
+        Self {
+            entries: [place].into(),
+            bytes: [].into(),
         }
     }
 
@@ -175,7 +193,9 @@ impl RecordsBuilder {
             timestamp: record.timestamp,
             leader_epoch: record.leader_epoch,
             // To the controller, each record without a key counts as a key of its own.
-            key_hash: record.key.map_or(record.offset as u64, xxh3_64),
+            key_hash: record.key.map_or(record.offset as u64, |key| {
+                xxh3_64(key) & !(u64::MAX >> KEY_HASH_BITS)
+            }),
             size: (self.bytes.len() - start) as u32,
             start: start as u32,
             key_len: record.key.map(|key| key.len() as u32),

@@ -153,8 +153,19 @@ impl Builder {
     }
 
     /// How often progress is committed, which bounds what a crash repeats. The default is 1 s.
+    /// After ten intervals in which no commit has landed, no call starts until one does.
     pub fn commit_interval(mut self, interval: Duration) -> Self {
         self.settings.commit_interval = interval.min(LONGEST_WAIT);
+        self
+    }
+
+    /// Where progress goes that a commit's metadata cannot hold, as when thousands of records keep
+    /// failing. The topic must be compacted, and on the same cluster. Groups may share one.
+    ///
+    /// It is not touched until it is needed. Without it, a restart or a rebalance then repeats
+    /// finished records, and [`State::unsaved_records`](crate::State::unsaved_records) says how many.
+    pub fn progress_topic(mut self, topic: impl Into<String>) -> Self {
+        self.settings.progress_topic = Some(topic.into());
         self
     }
 

@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use rdkafka::error::RDKafkaErrorCode;
 
+use tokio::sync::oneshot::Receiver;
+
 use crate::block::Records;
 use crate::engine::Commit;
 use crate::failure::Reason;
@@ -54,6 +56,20 @@ pub(crate) struct CommitAnswer {
     pub(crate) refused: BTreeMap<TopicPartition, RDKafkaErrorCode>,
 }
 
+/// Where progress was written.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub(crate) topic: String,
+    pub(crate) partition: i32,
+    pub(crate) offset: i64,
+}
+
+/// Why progress could not be read, with the cause.
+pub(crate) enum Unreadable {
+    OutOfReach(String),
+    Gone(String),
+}
+
 /// A source of records.
 pub(crate) trait Fetcher {
     /// Waits so long for the first record, then delivers all that are at hand, and any errors.
@@ -95,6 +111,19 @@ pub(crate) trait Client: Fetcher {
     fn commit(&self, commits: &CommitSet) -> ClientResult<()>;
     async fn commit_answer(&self, wait: Duration) -> Option<CommitAnswer>;
 
+    fn write_progress(
+        &self,
+        topic: &str,
+        key: String,
+        text: String,
+    ) -> Receiver<Result<Place, String>>;
+    fn read_progress(&self, place: Place, key: String) -> Receiver<Result<String, Unreadable>>;
+
+    /// The offset after the partition's last record, as last heard.
+    fn log_end(&self, partition: &TopicPartition) -> Option<i64>;
+    /// Refreshes `log_end` in the background, since a paused partition is not fetched.
+    fn ask_for_log_ends(&self, partitions: &[TopicPartition]);
+
     /// Voids any answer that is still under way.
     fn describe_topics(&self, topics: &[&str]);
     async fn topics_answer(&self, wait: Duration) -> Option<ClientResult<Vec<TopicAnswer>>>;
@@ -108,7 +137,7 @@ pub(crate) trait Client: Fetcher {
     fn unix_time(&self) -> Duration;
 }
 
-/// A second reader, outside the group, for the records of keys that were stuck.
+/// A second reader, outside the group, for what was left in the log.
 pub(crate) trait Rereader: Fetcher {
     /// From the log's start, if that is later.
     fn start(&self, partition: &TopicPartition, offset: i64) -> ClientResult<()>;

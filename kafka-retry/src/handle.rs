@@ -24,6 +24,14 @@ pub struct State {
     pub is_paused: bool,
     /// Whether the circuit breaker is open.
     pub is_breaker_open: bool,
+    /// The records of its partitions that are unread or untried. Unlike the group's lag, this
+    /// leaves out what is finished behind a stuck record, and so suits an autoscaler.
+    pub backlog: u64,
+    /// How many finished records a restart would repeat at most, for want of a
+    /// [progress topic](crate::Builder::progress_topic).
+    pub unsaved_records: u64,
+    /// Whether there is progress for that topic, and it is not named or cannot be written.
+    pub needs_progress_topic: bool,
     /// Of the records that are not finished, the one that was fetched first.
     pub oldest_unfinished: Option<Unfinished>,
 }
@@ -62,6 +70,9 @@ impl Handle {
             is_member: membership.is_member,
             is_broker_in_reach: membership.is_broker_in_reach,
             assignment: membership.assignment,
+            backlog: membership.backlog,
+            unsaved_records: membership.unsaved_records,
+            needs_progress_topic: membership.needs_progress_topic,
             is_paused: engine.is_paused(),
             is_breaker_open: engine.is_breaker_open(),
             oldest_unfinished: engine.oldest_unfinished().map(|record| Unfinished {

@@ -7,7 +7,7 @@ use rdkafka::Timestamp;
 use tokio::time::Instant;
 use xxhash_rust::xxh3::Xxh3Default;
 
-use crate::block::{Block, Entry, Fetched, RawHeader, RecordsBuilder, Source};
+use crate::block::{Block, Entry, Fetched, RawHeader, Records, RecordsBuilder, Source};
 
 /// A Kafka record, as the handler sees it.
 ///
@@ -187,6 +187,25 @@ impl Record {
             let alone = self.block.records.slice(index..index + 1);
             self.block = Block::new(self.source(), self.block.fetched_at, alone);
         }
+    }
+
+    pub(crate) fn drop_content(&mut self) {
+        self.block = Block::new(
+            self.source(),
+            self.fetched_at(),
+            Records::place_of(self.entry()),
+        );
+        self.index = 0;
+    }
+
+    /// Moves to a block of its own, with the attempt and the age of its earlier copy.
+    pub(crate) fn take_place_of(&mut self, earlier: &Self) {
+        let index = std::mem::take(&mut self.index) as usize;
+        let alone = self.block.records.slice(index..index + 1);
+        (self.block, self.attempt) = (
+            Block::new(self.source(), earlier.fetched_at(), alone),
+            earlier.attempt,
+        );
     }
 
     pub(crate) fn alone<'a>(

@@ -12,6 +12,7 @@ pub(crate) struct Settings {
     pub(crate) topics: Vec<String>,
     pub(crate) policy: Policy,
     pub(crate) dead_letter_topics: Option<DeadLetterTopics>,
+    pub(crate) progress_topic: Option<String>,
     pub(crate) commit_interval: Duration,
     pub(crate) drain_timeout: Duration,
 }
@@ -47,6 +48,7 @@ impl Settings {
             topics,
             policy: Policy::default(),
             dead_letter_topics: None,
+            progress_topic: None,
             commit_interval: Duration::from_secs(1),
             drain_timeout: Duration::from_secs(5),
         }
@@ -104,6 +106,9 @@ impl Settings {
         if let Some(DeadLetterTopics::One(topic)) = &self.dead_letter_topics {
             validate_topic("dead_letter_topic", topic)?;
         }
+        if let Some(topic) = &self.progress_topic {
+            validate_topic("progress_topic", topic)?;
+        }
         self.validate_dead_letter_topics(self.named_topics())
     }
 
@@ -112,6 +117,15 @@ impl Settings {
         &self,
         sources: impl Iterator<Item = &'a str> + Clone,
     ) -> Result<(), Error> {
+        let written = sources
+            .clone()
+            .filter_map(|source| self.dead_letter_topic(source));
+        let mut others = sources.clone().map(str::to_owned).chain(written);
+        if let Some(topic) = others.find(|topic| self.progress_topic.as_ref() == Some(topic)) {
+            return Err(Error::config(format!(
+                "progress_topic {topic:?} is also consumed, or a dead-letter topic"
+            )));
+        }
         for topic in (sources.clone()).filter_map(|source| self.dead_letter_topic(source)) {
             validate_topic("dead_letter_topic", &topic)?;
             if sources.clone().any(|source| source == topic) {
@@ -124,7 +138,7 @@ impl Settings {
     }
 }
 
-fn validate_topic(setting: &str, name: &str) -> Result<(), Error> {
+pub(crate) fn validate_topic(setting: &str, name: &str) -> Result<(), Error> {
     let legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
     if (1..=249).contains(&name.len()) && name.bytes().all(legal) && name != "." && name != ".." {
         return Ok(());

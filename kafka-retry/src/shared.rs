@@ -28,6 +28,9 @@ pub(crate) struct Membership {
     pub(crate) assignment: Vec<TopicPartition>,
     /// Whether the last join was refused for that.
     pub(crate) is_group_full: bool,
+    pub(crate) backlog: u64,
+    pub(crate) unsaved_records: u64,
+    pub(crate) needs_progress_topic: bool,
 }
 
 pub(crate) struct Shared {

@@ -43,6 +43,8 @@ pub(crate) struct Metrics {
     pub(crate) held_records: Gauge,
     pub(crate) throttled_rate: Gauge,
     pub(crate) keys_left_in_log: Gauge,
+    pub(crate) backlog: Gauge,
+    pub(crate) unsaved_records: Gauge,
     pub(crate) in_flight: Gauge,
     pub(crate) buffered_records: Gauge,
     pub(crate) buffered_bytes: Gauge,
@@ -138,6 +140,14 @@ impl Metrics {
             keys_left_in_log: gauge(
                 "kafka_retry_keys_left_in_log",
                 "Keys whose waiting records are in the log and not in memory",
+            ),
+            backlog: gauge(
+                "kafka_retry_backlog_records",
+                "Records that are unread or untried",
+            ),
+            unsaved_records: gauge(
+                "kafka_retry_unsaved_records",
+                "Finished records that a restart would repeat, for want of a progress topic",
             ),
             in_flight: gauge("kafka_retry_in_flight", "Attempts that are running"),
             buffered_records: gauge(

@@ -5,13 +5,14 @@
 //! quarter is reserved in equal parts, so that partitions that are stuck cannot crowd out one
 //! that moves.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
 use super::{Engine, Job, JobId, PartitionId};
 use crate::block::{Block, Entry};
-use crate::policy::{Load, Ordering};
+use crate::policy::{FETCHES_PER_BUFFER, Load, Ordering};
 use crate::record::Record;
 
 const LOW: f64 = 0.25;
@@ -20,6 +21,8 @@ const HIGH: f64 = 0.5;
 const NEARLY_HIGH: f64 = 0.4;
 const COMMON: f64 = 0.75;
 const FEW_PARTITIONS: usize = 8;
+/// A seek throws away what the client has prefetched.
+const FETCHES_PER_SEEK: usize = 8;
 const SWEEP_EVERY: f64 = 0.25;
 /// A partition that holds nothing may take one record beyond the limit, or it would never move.
 /// Many partitions with large records must not add up without bound, though.
@@ -37,6 +40,40 @@ impl Engine {
 
     pub(crate) fn advance(&mut self, id: PartitionId, position: i64) {
         self.partitions[id].tracker.advance(position);
+    }
+
+    /// Goes on at the log's start. The caller reports what that passes.
+    pub(crate) fn pass_expired(&mut self, id: PartitionId, log_start: i64) {
+        let partition = &mut self.partitions[id];
+        partition.tracker.advance(log_start);
+        partition.log_start = partition.log_start.max(log_start);
+    }
+
+    /// The offsets from the position on that an earlier owner finished, all in a row.
+    pub(crate) fn finished_ahead(&self, id: PartitionId) -> Option<Range<i64>> {
+        let tracker = &self.partitions[id].tracker;
+        let position = tracker.position()?;
+        (tracker.finished_from(position).next()).filter(|range| range.start == position)
+    }
+
+    /// Goes on at a record among those, unless it shows that the log has been written anew.
+    pub(crate) fn skip_to(&mut self, id: PartitionId, entry: &Entry) -> bool {
+        let tracker = &mut self.partitions[id].tracker;
+        let is_inherited = tracker.is_inherited(entry);
+        if is_inherited {
+            self.tally.skipped += entry
+                .offset
+                .abs_diff(tracker.position().unwrap_or(entry.offset));
+            tracker.advance(entry.offset);
+        }
+        is_inherited
+    }
+
+    /// Whether so many records like these are better passed by a seek than fetched.
+    pub(crate) fn is_worth_a_seek(&self, records: i64, like: &[Entry]) -> bool {
+        let each = Entry::load_of(like).bytes / like.len().max(1) + 1;
+        (records.max(0) as usize).saturating_mul(each)
+            > self.policy.buffer.bytes / FETCHES_PER_BUFFER * FETCHES_PER_SEEK
     }
 
     pub(super) fn share(&self, load: Load) -> f64 {
@@ -60,7 +97,13 @@ impl Engine {
             let total = self.share_with(self.load, more);
             total <= COMMON || (total <= 1.0 && self.share_with(own, more) <= self.reserved())
         };
-        let least = usize::from(own.records == 0 && self.share(self.load) < OVERDRAWN);
+        // One record of any size, or a large one would never get in.
+        let most = if own.records == 0 {
+            OVERDRAWN
+        } else {
+            NEARLY_HIGH
+        };
+        let least = usize::from(self.share(self.load) < most);
         let fitting = (1..=entries.len()).rev().find(|count| fits(*count));
         fitting.unwrap_or(least)
     }
@@ -87,7 +130,8 @@ impl Engine {
         let mut pinned = Load::default();
         self.blocks.iter().for_each(|(_, load)| pinned += *load);
         let finished = pinned.records.saturating_sub(self.load.records);
-        let is_mostly_finished = finished > self.jobs.len() || pinned.bytes > self.load.bytes * 2;
+        let is_mostly_finished =
+            finished > self.jobs.len() - self.evicted || pinned.bytes > self.load.bytes * 2;
         // The load also counts records that have left their blocks, and each hides a finished one.
         // Stuck keys are many of those, and the records that they drop fill blocks fast.
         if is_mostly_finished || self.share(pinned) >= 1.0 || self.keys_left_in_log() > 0 {
@@ -158,7 +202,11 @@ impl Engine {
         let partitions = self.partitions.iter().map(|(id, _)| id);
         let id = partitions.max_by(|a, b| share(a).total_cmp(&share(b)))?;
         let mut keys: HashMap<u64, (Load, &Record)> = HashMap::default();
-        for (_, job) in self.jobs.iter().filter(|(_, job)| job.partition == id) {
+        for (_, job) in self
+            .jobs
+            .iter()
+            .filter(|(_, job)| job.partition == id && !job.is_evicted)
+        {
             let entry = job.record.entry();
             let (load, first) =
                 (keys.entry(entry.key_hash)).or_insert((Load::default(), &job.record));
@@ -190,7 +238,10 @@ impl Engine {
         self.count_as_ordinary(id);
         let job = self.jobs.remove(id);
         self.reason_bytes -= job.reason_bytes();
-        self.unload(job.partition, &job.record);
+        match job.is_evicted {
+            true => self.evicted -= 1,
+            false => self.unload(job.partition, &job.record),
+        }
         job
     }
 

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use crate::block::Entry;
+use crate::block::{Entry, KEY_HASH_BITS};
 
-/// With this many bits, a thousand stuck keys among a billion have a twin once in 280 times.
-pub(super) const MAX_HASH_BITS: u32 = 48;
+pub(super) const MAX_HASH_BITS: u32 = KEY_HASH_BITS;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Checkpoint {
@@ -23,8 +22,8 @@ pub(crate) struct Checkpoint {
 
 /// Says that a key's records are unfinished from some offset on, however many they are.
 ///
-/// The record at that offset shows which key is meant, so the hash is needed only if retention or
-/// compaction has deleted that record. That is why a hash may be cut short to save room.
+/// Its hash names the key. Where that is cut short, as `6fd061e` wrote it, the record at the offset
+/// shows which key is meant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct KeyMark {
     pub(crate) offset: i64,
@@ -51,11 +50,22 @@ pub(crate) struct Horizon {
     pub(crate) timestamp: i64,
 }
 
+impl KeyMark {
+    pub(super) fn first_unfinished(self) -> i64 {
+        self.offset
+            .saturating_add((self.anchor == Anchor::Passed).into())
+    }
+}
+
 impl Horizon {
     pub(crate) const NONE: Self = Self {
         leader_epoch: -1,
         timestamp: -1,
     };
+
+    pub(super) fn includes(self, entry: &Entry) -> bool {
+        self.including(entry) == self
+    }
 
     pub(super) fn including(self, entry: &Entry) -> Self {
         Self {
@@ -76,6 +86,38 @@ impl Checkpoint {
             hash_bits: MAX_HASH_BITS,
             horizon: Horizon::NONE,
         }
+    }
+
+    /// The same progress, for a reader that starts at this offset: all before it is finished.
+    pub(crate) fn seen_from(&self, offset: i64) -> Self {
+        let mut finished = self.finished.clone();
+        match finished.first_mut() {
+            Some(first) if first.start == self.offset => first.start = offset,
+            _ => finished.insert(0, offset..self.offset),
+        }
+        (finished.iter_mut()).for_each(|range| range.start = range.start.max(offset));
+        finished.retain(|range| !range.is_empty());
+        let marks = self.marks.iter().map(|mark| match mark.offset < offset {
+            true => KeyMark {
+                offset,
+                anchor: Anchor::Missing,
+                ..*mark
+            },
+            false => *mark,
+        });
+        Self {
+            offset,
+            finished,
+            marks: marks.collect(),
+            ..*self
+        }
+    }
+
+    pub(super) fn finished_offsets(&self) -> u64 {
+        self.finished
+            .iter()
+            .map(|range| range.end.abs_diff(range.start))
+            .sum()
     }
 
     /// The same progress, with nothing finished from `end` on.

@@ -3,19 +3,20 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 
-use super::checkpoint::{Anchor, Checkpoint, KeyMark, MAX_HASH_BITS, hash_prefix};
+use super::checkpoint::{Anchor, Checkpoint, Horizon, KeyMark, hash_prefix};
 use crate::block::Entry;
 
 pub(super) struct Inheritance {
     finished: VecDeque<Range<i64>>,
-    /// The marks that have not been reached.
+    pub(super) horizon: Horizon,
+    /// Marks that could not be left in the log, and have not been reached: their hashes are cut
+    /// short, or keys have no order of their own.
     marks: VecDeque<KeyMark>,
     hash_bits: u32,
-    /// The keys whose mark was reached, each with its latest record since.
-    unfinished_keys: HashMap<u64, i64>,
-    /// The hashes of the marks whose record was not there.
+    /// The keys of those that were reached, and the hashes of those whose record was not there.
+    unfinished_keys: HashSet<u64>,
     unfinished_prefixes: HashSet<u64>,
 }
 
@@ -23,9 +24,10 @@ impl Inheritance {
     pub(super) fn new(checkpoint: Checkpoint) -> Self {
         Self {
             finished: checkpoint.finished.into(),
+            horizon: checkpoint.horizon,
             marks: checkpoint.marks.into(),
             hash_bits: checkpoint.hash_bits,
-            unfinished_keys: HashMap::default(),
+            unfinished_keys: HashSet::default(),
             unfinished_prefixes: HashSet::default(),
         }
     }
@@ -34,7 +36,7 @@ impl Inheritance {
         self.finished.back().is_some_and(|range| range.end > offset)
     }
 
-    /// Whether an earlier owner finished this record. It must be asked of each, in the log's order.
+    /// Whether an earlier owner finished this record. It must be asked in the log's order.
     pub(super) fn covers(&mut self, entry: &Entry) -> bool {
         let is_behind = |range: &mut Range<i64>| range.end <= entry.offset;
         while self.finished.pop_front_if(is_behind).is_some() {}
@@ -44,15 +46,11 @@ impl Inheritance {
         let prefix = entry
             .has_key()
             .then(|| hash_prefix(entry.key_hash, self.hash_bits));
-        if entry.has_key()
-            && let Some(latest) = self.unfinished_keys.get_mut(&entry.key_hash)
-        {
-            (*latest, is_finished) = (entry.offset, false);
-        }
+        is_finished &= !(entry.has_key() && self.unfinished_keys.contains(&entry.key_hash));
         while let Some(mark) = self.marks.pop_front_if(|mark| mark.offset <= entry.offset) {
             let is_anchor = mark.offset == entry.offset && Some(mark.hash) == prefix;
             if is_anchor && mark.anchor != Anchor::Missing {
-                self.unfinished_keys.insert(entry.key_hash, entry.offset);
+                self.unfinished_keys.insert(entry.key_hash);
                 is_finished &= mark.anchor == Anchor::Passed;
             } else {
                 self.unfinished_prefixes.insert(mark.hash);
@@ -61,39 +59,15 @@ impl Inheritance {
         is_finished && prefix.is_none_or(|prefix| !self.unfinished_prefixes.contains(&prefix))
     }
 
-    /// The keys whose records are unfinished although a range covers them, each with the latest.
-    pub(super) fn unfinished_keys(&self) -> impl Iterator<Item = (u64, i64)> {
-        self.unfinished_keys.iter().map(|(key, last)| (*key, *last))
-    }
-
-    pub(super) fn has_key(&self, key_hash: u64) -> bool {
-        self.unfinished_keys.contains_key(&key_hash)
-    }
-
-    /// What is left of it from `frontier` on, but for `unfinished_keys`.
-    pub(super) fn rest(&self, frontier: i64) -> Checkpoint {
-        let missing = |hash: u64| KeyMark {
-            offset: frontier,
-            anchor: Anchor::Missing,
-            hash,
+    /// The ranges from this offset on that are finished whatever their records' keys.
+    pub(super) fn finished_from(&self, offset: i64) -> impl Iterator<Item = Range<i64>> {
+        let end = match self.unfinished_keys.is_empty() && self.unfinished_prefixes.is_empty() {
+            true => self.marks.front().map_or(i64::MAX, |mark| mark.offset),
+            false => offset,
         };
-        let unreached = self.marks.iter().map(|mark| match mark.offset < frontier {
-            true => missing(mark.hash),
-            false => *mark,
-        });
-        let prefixes = self.unfinished_prefixes.iter().copied().map(missing);
-        let marks: Vec<KeyMark> = unreached.chain(prefixes).collect();
-        let ahead = self.finished.iter().filter(|range| range.end > frontier);
-        Checkpoint {
-            finished: ahead
-                .map(|range| range.start.max(frontier)..range.end)
-                .collect(),
-            hash_bits: match marks.is_empty() {
-                true => MAX_HASH_BITS,
-                false => self.hash_bits,
-            },
-            marks,
-            ..Checkpoint::at(frontier)
-        }
+        let first = self.finished.partition_point(|range| range.end <= offset);
+        let ranges = self.finished.range(first..);
+        let ranges = ranges.map(move |range| range.start.max(offset)..range.end.min(end));
+        ranges.take_while(|range| !range.is_empty())
     }
 }

@@ -1,4 +1,4 @@
-//! How a checkpoint is written into a commit's metadata. `docs/library.md` has the formats.
+//! How a checkpoint is written into a commit's metadata. `docs/library-reference.md` has the formats.
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
@@ -10,43 +10,42 @@ use super::checkpoint::{Anchor, Checkpoint, Horizon, KeyMark, MAX_HASH_BITS};
 pub(crate) struct Commit {
     pub(crate) offset: i64,
     pub(crate) metadata: String,
-    /// Whether finished records were left out, which the next owner would repeat.
-    pub(crate) truncated: bool,
 }
 
 impl Checkpoint {
-    /// Writes as much as fits into `max_bytes`: it shortens the hashes first, and then leaves
-    /// off the end.
-    pub(crate) fn encode(&self, max_bytes: usize) -> Commit {
-        let fits = |text: &String| text.len() <= max_bytes;
-        let longest_hashes = |checkpoint: &Self| {
-            let lengths: Vec<u32> = (1..=self.hash_bits).collect();
-            let bits = lengths.partition_point(|bits| fits(&checkpoint.text(*bits)));
-            checkpoint.text(bits as u32)
-        };
-        let (whole, truncated) = (self.text(self.hash_bits), !fits(&self.text(0)));
-        let metadata = if fits(&whole) {
-            whole
-        } else if !truncated {
-            longest_hashes(self)
-        } else {
-            let range_ends = self.finished.iter().map(|range| range.end);
-            let marks = self.marks.iter().map(|mark| mark.offset);
-            let mut ends: Vec<i64> = range_ends.chain(marks).collect();
-            ends.sort_unstable();
-            let fitting = ends.partition_point(|end| fits(&self.before(*end).text(0)));
-            let end = ends[..fitting].last().copied().unwrap_or(self.offset);
-            longest_hashes(&self.before(end))
-        };
-        Commit {
+    /// `None` if it does not fit.
+    pub(super) fn commit(&self, max_bytes: usize) -> Option<Commit> {
+        // No range or mark takes less than a bit.
+        let may_fit = self.finished.len() + self.marks.len() <= max_bytes * 8;
+        let metadata = may_fit
+            .then(|| self.text())
+            .filter(|it| it.len() <= max_bytes)?;
+        Some(Commit {
             offset: self.offset,
             metadata,
-            truncated,
-        }
+        })
     }
 
-    /// Without marks it is `kr1`, which every release reads.
-    fn text(&self, hash_bits: u32) -> String {
+    /// Leaves off the end as far as it must, and says how many finished offsets that costs.
+    pub(super) fn cut_to(&self, max_bytes: usize) -> (Commit, u64) {
+        let range_ends = self.finished.iter().map(|range| range.end);
+        let mut ends: Vec<i64> = range_ends
+            .chain(self.marks.iter().map(|mark| mark.offset))
+            .collect();
+        ends.sort_unstable();
+        ends.truncate(max_bytes * 8);
+        let fitting = ends.partition_point(|end| self.before(*end).commit(max_bytes).is_some());
+        let kept = self.before(ends[..fitting].last().copied().unwrap_or(self.offset));
+        let commit = Commit {
+            offset: self.offset,
+            metadata: kept.text(),
+        };
+        (commit, self.finished_offsets() - kept.finished_offsets())
+    }
+
+    /// Without marks it is `kr1`.
+    pub(crate) fn text(&self) -> String {
+        let hash_bits = self.hash_bits;
         if self.finished.is_empty() {
             return String::new();
         }
@@ -72,6 +71,11 @@ impl Checkpoint {
             previous = mark.offset;
         }
         format!("kr2:{fields}:{hash_bits}:{}", marks.base64())
+    }
+
+    /// Reads it for whichever offset it was written.
+    pub(crate) fn of_text(text: &str) -> Option<Self> {
+        Self::decode(text.split(':').nth(1)?.parse().ok()?, text.as_bytes())
     }
 
     /// Reads metadata that was committed with `offset`. `None` unless it is in one of our formats,

@@ -2,20 +2,22 @@
 //!
 //! It does no I/O and reads no clock. This file has its state and the life of a partition.
 //! `schedule`, `retries` and `outcome` are the side that the runner sees, and they ask `blame` whose
-//! fault a failure is and `controller` when a call may start. `buffer`, `stuck_keys` and `progress`
-//! are the side that the poller sees.
+//! fault a failure is and `controller` when a call may start. `buffer`, `eviction`, `reread` and
+//! `progress` are the side that the poller sees.
 
 mod blame;
 mod buffer;
 mod checkpoint;
 mod controller;
+mod eviction;
 mod inheritance;
+mod left_in_log;
 mod metadata;
 mod outcome;
 mod progress;
+mod reread;
 mod retries;
 mod schedule;
-mod stuck_keys;
 #[cfg(test)]
 mod tests;
 mod tracker;
@@ -33,14 +35,14 @@ use tokio::time::Instant;
 
 use self::blame::Blame;
 pub(crate) use self::checkpoint::Checkpoint;
-#[cfg(test)]
-pub(crate) use self::checkpoint::{Anchor, hash_prefix};
+use self::checkpoint::MAX_HASH_BITS;
 use self::controller::Controller;
+use self::left_in_log::LeftInLog;
 pub(crate) use self::metadata::Commit;
 pub(crate) use self::outcome::{AttemptResult, CallResult, Failed, RetryDecision};
+pub(crate) use self::progress::Progress;
 use self::retries::Retries;
 pub(crate) use self::schedule::{DeadLetterWrite, Work};
-use self::stuck_keys::LeftInLog;
 use self::tracker::Tracker;
 use crate::block::Block;
 use crate::failure::Reason;
@@ -59,8 +61,9 @@ struct Partition {
     tracker: Tracker,
     /// A lane is a chain of jobs that must run in order. This maps each to its last job.
     lanes: HashMap<u64, JobId>,
-    /// The keys whose later records have no lane, but wait in the log.
-    left_in_log: HashMap<u64, LeftInLog>,
+    left_in_log: LeftInLog,
+    /// Retention is known to have deleted what lies before.
+    log_start: i64,
     /// Untried jobs whose turn in their lane has come.
     ready: VecDeque<JobId>,
     /// How many fetched records it may look at in one turn, for one that can start.
@@ -106,6 +109,8 @@ struct Job {
     next_in_lane: Option<JobId>,
     is_first_in_lane: bool,
     is_reread: bool,
+    /// Its record is only a place in the log, without key, value and headers.
+    is_evicted: bool,
     activity: Activity,
     trouble: Option<Box<Trouble>>,
     /// Set if the records before it in its lane were given up.
@@ -211,6 +216,7 @@ pub(crate) struct Engine {
     reason_bytes: usize,
     load: Load,
     reread: Load,
+    evicted: usize,
     /// The blocks that may still be in memory, each with its size.
     blocks: Vec<(Weak<Block>, Load)>,
     pushed_since_sweep: Load,
@@ -218,6 +224,7 @@ pub(crate) struct Engine {
     /// An instant, and the time since 1970 at that instant.
     wall_clock: Option<(Instant, Duration)>,
     paused: bool,
+    is_commit_overdue: bool,
     stopped: bool,
 }
 
@@ -242,21 +249,36 @@ impl Engine {
             reason_bytes: 0,
             load: Load::default(),
             reread: Load::default(),
+            evicted: 0,
             blocks: Vec::new(),
             pushed_since_sweep: Load::default(),
             tally: Tally::default(),
             wall_clock: None,
             paused: false,
+            is_commit_overdue: false,
             stopped: false,
             policy,
         }
     }
 
-    pub(crate) fn assign(&mut self, committed: Option<Checkpoint>) -> PartitionId {
+    pub(crate) fn assign(&mut self, mut committed: Option<Checkpoint>) -> PartitionId {
+        // A whole hash names its key, so the frontier need not stop for that key's records.
+        let mut left_in_log = LeftInLog::default();
+        let names_keys = |it: &&mut Checkpoint| {
+            it.hash_bits == MAX_HASH_BITS && self.policy.ordering == Ordering::Key
+        };
+        for mark in committed
+            .iter_mut()
+            .filter(names_keys)
+            .flat_map(|it| it.marks.drain(..))
+        {
+            left_in_log.inherit(mark.hash, mark.first_unfinished());
+        }
         self.partitions.insert(Partition {
             tracker: Tracker::new(committed),
             lanes: HashMap::default(),
-            left_in_log: HashMap::default(),
+            left_in_log,
+            log_start: 0,
             ready: VecDeque::new(),
             search_depth: 1,
             load: Load::default(),
@@ -283,6 +305,7 @@ impl Engine {
         let stale = self.calls.iter().filter(|(_, call)| is_stale(call));
         self.stale_calls = stale.map(|(id, _)| id).collect();
         self.reason_bytes = jobs.iter().map(|(_, job)| job.reason_bytes()).sum();
+        self.evicted = jobs.iter().filter(|(_, job)| job.is_evicted).count();
         self.retries.retain(|job| jobs.contains(job));
         self.due_dead_letters.retain(|job| jobs.contains(*job));
         self.rotation.retain(|other| *other != id);
@@ -310,6 +333,11 @@ impl Engine {
 
     pub(crate) fn set_paused(&mut self, paused: bool) {
         self.paused = paused;
+    }
+
+    /// While it is, no call starts: each might be repeated.
+    pub(crate) fn set_commit_overdue(&mut self, is_overdue: bool) {
+        self.is_commit_overdue = is_overdue;
     }
 
     pub(crate) fn is_paused(&self) -> bool {

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::controller::{Answer, Refusal};
 use super::{Activity, Call, CallId, Engine, JobId, Ticket, Trouble};
 use crate::failure::{FailureKind, GaveUpBecause, Reason};
-use crate::policy::{GiveUp, LONGEST_WAIT};
+use crate::policy::{GiveUp, LONGEST_WAIT, Load};
 use crate::record::Record;
 
 const DEAD_LETTER_RETRY: Duration = Duration::from_secs(1);
@@ -242,7 +242,7 @@ impl Engine {
     }
 
     /// Whether it has gone on failing while as many calls succeeded as it takes to open the breaker.
-    fn stands_out(&self, trouble: &Trouble) -> bool {
+    pub(super) fn stands_out(&self, trouble: &Trouble) -> bool {
         self.blame.successes() - trouble.successes_before >= self.policy.failures_to_open.into()
             && !self.blame.chance_explains(trouble.failed_calls)
     }
@@ -296,6 +296,7 @@ impl Engine {
             self.retries.push_due(id, now);
             return None;
         }
+        let was_reread = self.jobs[id].is_reread;
         self.count_as_ordinary(id);
         let record = self.jobs[id].record.clone();
         let successes_before = self.trouble(id, now).successes_before;
@@ -359,6 +360,13 @@ impl Engine {
         };
         let retry_at = now + delay.min(LONGEST_WAIT);
         self.retries.back_off(id, retry_at);
+        // It was read again only for this turn.
+        let is_in_the_way = was_reread
+            && self.is_stuck(&self.jobs[id], now)
+            && !self.is_buffer_low(Load::default());
+        if is_in_the_way || self.share(self.load) > 1.0 {
+            self.evict(id);
+        }
         Some(RetryDecision::Retry {
             record,
             delay: retry_at - now,
@@ -407,11 +415,13 @@ impl Engine {
         reason
     }
 
-    fn finish(&mut self, id: JobId, now: Instant) {
+    pub(super) fn finish(&mut self, id: JobId, now: Instant) {
         let job = self.remove_job(id);
         let lane = self.lane_of(&job.record);
         let partition = &mut self.partitions[job.partition];
-        partition.note_progress(job.record.entry());
+        if partition.left_in_log.len() > 0 && job.record.entry().has_key() {
+            partition.left_in_log.move_on(job.record.entry().key_hash);
+        }
         if let Some(id) = job.next_in_lane {
             let next = &mut self.jobs[id];
             next.is_first_in_lane = true;

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use foldhash::HashMap;
+use tokio::time::Instant;
 
 use super::checkpoint::{Anchor, KeyMark};
-use super::{Checkpoint, Commit, Engine, PartitionId};
+use super::{Activity, Checkpoint, Commit, Engine, PartitionId};
 use crate::policy::Ordering;
 
 /// A copy of what a checkpoint is made from. Making one sorts and encodes all that is unfinished,
@@ -13,8 +14,8 @@ use crate::policy::Ordering;
 pub(crate) struct Progress {
     /// What lies from the tracker's frontier on.
     ahead: Checkpoint,
-    /// The keys whose unfinished records are not all known, each with the last one that is.
-    passed: Vec<(u64, i64)>,
+    /// The keys whose unfinished records are not all known, each with where the unknown ones begin.
+    left_in_log: Vec<(u64, i64)>,
     unfinished: Vec<Unfinished>,
 }
 
@@ -24,18 +25,25 @@ struct Unfinished {
     key: Option<u64>,
     is_first_in_lane: bool,
     is_last_in_lane: bool,
+    is_stuck: bool,
+}
+
+/// Which keys get a mark, beside those left in the log, which must.
+#[derive(Clone, Copy)]
+struct Marked {
+    /// The next owner then knows whom a new record has to wait for, and need not read them first.
+    stuck: bool,
+    /// Those with several unfinished records, since a mark may take less room than they do.
+    busy: bool,
 }
 
 impl Engine {
     /// Of every partition whose position is known.
-    pub(crate) fn progress(&self) -> HashMap<PartitionId, Progress> {
+    pub(crate) fn progress(&self, now: Instant) -> HashMap<PartitionId, Progress> {
         let partitions = self.partitions.iter().filter_map(|(id, partition)| {
-            let left_in_log = partition.left_in_log.iter();
-            let left_in_log = left_in_log.map(|(hash, key)| (*hash, key.last_in_lane));
-            let passed = partition.tracker.inherited_keys().chain(left_in_log);
             let progress = Progress {
                 ahead: partition.tracker.checkpoint()?,
-                passed: passed.collect(),
+                left_in_log: partition.left_in_log.keys().collect(),
                 unfinished: Vec::new(),
             };
             Some((id, progress))
@@ -49,36 +57,76 @@ impl Engine {
                     key: lane.filter(|_| self.policy.ordering == Ordering::Key),
                     is_first_in_lane: job.is_first_in_lane,
                     is_last_in_lane: job.next_in_lane.is_none(),
+                    is_stuck: self.is_stuck(job, now),
                 });
             }
         }
         partitions
     }
 
-    pub(crate) fn checkpoint(&self, id: PartitionId) -> Option<Checkpoint> {
-        Some(self.progress().get(&id)?.checkpoint(false))
+    /// The records that have been fetched and not tried, whether or not they are in memory.
+    pub(crate) fn untried(&self) -> u64 {
+        let in_memory = self.jobs.iter().filter(|(_, job)| !job.is_evicted);
+        let tried =
+            in_memory.filter(|(_, job)| job.trouble.is_some() || job.activity == Activity::Attempt);
+        let left = self.partitions.iter().map(|(_, it)| it.left_in_log.records);
+        (self.load.records - tried.count()) as u64 + left.sum::<u64>()
+    }
+
+    /// The offsets up to the log's end that are neither fetched nor finished by an earlier owner.
+    pub(crate) fn unread(&self, id: PartitionId, log_end: i64) -> u64 {
+        let tracker = &self.partitions[id].tracker;
+        let position = tracker.position().unwrap_or(log_end);
+        let finished = tracker.finished_from(position).map(|it| it.end - it.start);
+        (log_end - position - finished.sum::<i64>()).max(0) as u64
     }
 }
 
 impl Progress {
-    pub(crate) fn commit(&self, max_metadata_bytes: usize) -> Commit {
-        let encode = |by_key| self.checkpoint(by_key).encode(max_metadata_bytes);
-        let commit = encode(false);
-        match commit.truncated && self.unfinished.iter().any(|record| record.key.is_some()) {
-            true => encode(true),
-            false => commit,
-        }
+    /// All of it, in the form that lets the next owner start soonest.
+    pub(crate) fn whole(&self) -> Checkpoint {
+        self.checkpoint(Marked {
+            stuck: true,
+            busy: false,
+        })
     }
 
-    /// Marks the keys whose unfinished records are not all known, and with `by_key` also those
-    /// that have several, since a mark takes less room than they do.
-    fn checkpoint(&self, by_key: bool) -> Checkpoint {
-        let mut marks: HashMap<u64, (i64, Anchor)> = (self.passed.iter())
-            .map(|&(hash, offset)| (hash, (offset, Anchor::Passed)))
+    /// The same as a commit, or else that checkpoint, which is too large for one.
+    pub(crate) fn commit(&self, max_metadata_bytes: usize) -> Result<Commit, Checkpoint> {
+        let whole = self.whole();
+        let by_key = || {
+            self.checkpoint(Marked {
+                stuck: true,
+                busy: true,
+            })
+        };
+        let commit = whole.commit(max_metadata_bytes);
+        commit
+            .or_else(|| by_key().commit(max_metadata_bytes))
+            .ok_or(whole)
+    }
+
+    /// As much as a commit can hold in any form, and how many finished offsets it leaves out.
+    pub(crate) fn smallest_commit(&self, max_metadata_bytes: usize) -> (Commit, u64) {
+        let cut = |busy| {
+            self.checkpoint(Marked { stuck: false, busy })
+                .cut_to(max_metadata_bytes)
+        };
+        std::cmp::min_by_key(cut(false), cut(true), |(_, left_out)| *left_out)
+    }
+
+    fn checkpoint(&self, marked: Marked) -> Checkpoint {
+        let mut marks: HashMap<u64, (i64, Anchor)> = (self.left_in_log.iter())
+            .map(|&(hash, from)| (hash, (from, Anchor::Missing)))
             .collect();
+        // The next owner starts at that one anyway.
+        let first = self.unfinished.iter().map(|record| record.offset).min();
         for record in self.unfinished.iter().filter(|it| it.is_first_in_lane) {
-            if let Some(key) = record.key
-                && (marks.contains_key(&key) || (by_key && !record.is_last_in_lane))
+            let is_marked = (marked.stuck && record.is_stuck && Some(record.offset) != first)
+                || (marked.busy && !record.is_last_in_lane);
+            if let Some(key) = record
+                .key
+                .filter(|key| is_marked || marks.contains_key(key))
             {
                 marks.insert(key, (record.offset, Anchor::Unfinished));
             }
@@ -93,7 +141,7 @@ impl Progress {
             anchor,
             hash,
         });
-        let mut marks: Vec<KeyMark> = marks.chain(self.ahead.marks.iter().copied()).collect();
+        let mut marks: Vec<KeyMark> = marks.collect();
         marks.sort_unstable();
         let first_mark = marks.first().map(|mark| mark.offset);
         let firsts = unfinished.first().copied().into_iter().chain(first_mark);

@@ -103,7 +103,12 @@ impl Engine {
 
     /// Then it does not wait for a witness: with few keys, that would stop them all.
     fn holds_back_others(&self, id: JobId) -> bool {
-        self.jobs[id].next_in_lane.is_some() || self.policy.ordering == Ordering::Partition
+        let job = &self.jobs[id];
+        job.next_in_lane.is_some()
+            || self.partitions[job.partition]
+                .left_in_log
+                .leaves_later(job.record.entry())
+            || self.policy.ordering == Ordering::Partition
     }
 
     fn may_go(&self, queue: Queue, now: Instant) -> Option<JobId> {
@@ -135,15 +140,15 @@ impl Engine {
             let queue = QUEUES[self.retries.turn];
             while let Some(first) = self.may_go(queue, now) {
                 if !self.partitions[self.jobs[first].partition].draining {
-                    let before = tickets.len();
-                    for id in self.lane_from(first) {
+                    let (before, is_evicted) = (tickets.len(), self.asks_for_record(first));
+                    for id in self.lane_from(first).filter(|_| !is_evicted) {
                         max_size = max_size.min(self.jobs[id].max_batch_size());
                         if tickets.len() >= max_size {
                             break;
                         }
                         tickets.push(self.ticket(id));
                     }
-                    if tickets.len() == before {
+                    if tickets.len() == before && !is_evicted {
                         return false;
                     }
                     if queue == Queue::LongFailed {

@@ -63,6 +63,7 @@ impl Engine {
         }
         while !self.stopped
             && !self.paused
+            && !self.is_commit_overdue
             && self.calls.len() < self.controller.max_in_flight()
             && work.records.len() < RECORDS_PER_START
             && self.controller.next_call().is_none_or(|due| due <= now)
@@ -267,11 +268,14 @@ impl Engine {
             }
             match partition.tracker.next() {
                 None => return Admitted::Nothing,
-                Some(Next::Finished(record)) => {
-                    self.tally.skipped += 1;
+                Some(Next::Finished(record) | Next::Unfinished(record))
+                    if partition.left_in_log.leaves(record.entry()) =>
+                {
+                    partition.left_in_log.records += 1;
                     self.unload(id, &record);
                 }
-                Some(Next::Unfinished(record)) if partition.leaves_in_log(record.entry()) => {
+                Some(Next::Finished(record)) => {
+                    self.tally.skipped += 1;
                     self.unload(id, &record);
                 }
                 Some(Next::Unfinished(record)) => {
@@ -301,6 +305,7 @@ impl Engine {
             next_in_lane: None,
             is_first_in_lane: previous.is_none(),
             is_reread: false,
+            is_evicted: false,
             activity: Activity::Waiting,
             trouble: None,
             key_failing_since: None,
@@ -309,6 +314,9 @@ impl Engine {
     }
 
     fn begin_write(&mut self, id: JobId) -> Option<DeadLetterWrite> {
+        if self.asks_for_record(id) {
+            return None;
+        }
         let (ticket, job) = (self.ticket(id), &mut self.jobs[id]);
         let reason = Arc::clone(job.reason()?);
         job.activity = Activity::DeadLetterWrite;

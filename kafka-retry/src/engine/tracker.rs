@@ -1,11 +1,12 @@
 //! One partition's offsets: what has been fetched, what may be skipped, what may be committed.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::checkpoint::{Checkpoint, Horizon};
 use super::inheritance::Inheritance;
-use crate::block::Block;
+use crate::block::{Block, Entry};
 use crate::record::Record;
 
 /// Hands out a partition's records in order, and keeps nothing about those that it has handed out.
@@ -98,25 +99,31 @@ impl Tracker {
         (self.inheritance.as_ref()).filter(|inheritance| inheritance.reaches_beyond(frontier))
     }
 
-    /// The keys that a checkpoint has to mark for an earlier owner's sake, each with the last of
-    /// its records that was handed out.
-    pub(super) fn inherited_keys(&self) -> impl Iterator<Item = (u64, i64)> {
-        (self.inheritance_ahead().into_iter()).flat_map(Inheritance::unfinished_keys)
+    pub(super) fn has_inheritance_ahead(&self) -> bool {
+        self.inheritance_ahead().is_some()
     }
 
-    pub(super) fn is_inherited(&self, key_hash: u64) -> bool {
-        (self.inheritance.as_ref()).is_some_and(|inheritance| inheritance.has_key(key_hash))
+    /// What earlier owners finished from this offset on.
+    pub(super) fn finished_from(&self, offset: i64) -> impl Iterator<Item = Range<i64>> {
+        (self.inheritance.iter()).flat_map(move |it| it.finished_from(offset))
+    }
+
+    /// Whether this is still the log that the earlier owners finished this record of.
+    pub(super) fn is_inherited(&self, entry: &Entry) -> bool {
+        let range = self
+            .position
+            .and_then(|position| self.finished_from(position).next());
+        range.is_some_and(|range| range.contains(&entry.offset))
+            && (self.inheritance.as_ref()).is_some_and(|it| it.horizon.includes(entry))
     }
 
     /// The progress if all that was handed out were finished.
     pub(super) fn checkpoint(&self) -> Option<Checkpoint> {
         let frontier = self.frontier()?;
-        let ahead = (self.inheritance_ahead())
-            .map_or(Checkpoint::at(frontier), |ahead| ahead.rest(frontier));
         Some(Checkpoint {
-            offset: frontier,
+            finished: self.finished_from(frontier).collect(),
             horizon: self.horizon,
-            ..ahead
+            ..Checkpoint::at(frontier)
         })
     }
 }

@@ -81,6 +81,8 @@ pub(super) fn for_rereader(member: &ClientConfig) -> ClientConfig {
     config.remove("group.instance.id");
     config.set("auto.offset.reset", "earliest");
     config.set("enable.partition.eof", "true");
+    // Each seek throws the prefetched records away.
+    config.set("queued.max.messages.kbytes", "512");
     config
 }
 

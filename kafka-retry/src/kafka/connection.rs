@@ -140,7 +140,7 @@ impl Fetcher for Connection {
     }
 
     fn log_start(&self, partition: &TopicPartition) -> Option<i64> {
-        native::cached_log_start(&self.consumer, partition)
+        native::cached_watermarks(&self.consumer, partition).0
     }
 }
 

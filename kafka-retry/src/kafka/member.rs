@@ -7,15 +7,18 @@ use std::time::{Duration, SystemTime};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaResult, RDKafkaErrorCode};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+use tokio::sync::oneshot::Receiver;
 
 use super::config::{self, Login};
 use super::connection::{Connection, code_of};
 use super::context::{Context, acknowledge, list_of};
+use super::log_ends::LogEnds;
 use super::native::{self, Requests};
+use super::progress::ProgressTopic;
 use super::topic_check::TopicCheck;
 use crate::client::{
-    Client, ClientResult, CommitAnswer, CommitSet, Fetch, Fetcher, Position, Rebalance,
-    TopicAnswer, TopicPartition,
+    Client, ClientResult, CommitAnswer, CommitSet, Fetch, Fetcher, Place, Position, Rebalance,
+    TopicAnswer, TopicPartition, Unreadable,
 };
 
 /// A seek waits only for the client's own thread.
@@ -24,6 +27,8 @@ const SEEK_TIMEOUT: Duration = Duration::from_millis(200);
 pub(super) struct Member {
     commits: Requests<Context>,
     topics: RefCell<Option<TopicCheck>>,
+    log_ends: RefCell<LogEnds>,
+    progress: ProgressTopic,
     connection: Connection,
     config: ClientConfig,
     login: Login,
@@ -35,6 +40,8 @@ impl Member {
         Self {
             commits: Requests::new(&connection.consumer),
             topics: RefCell::default(),
+            log_ends: RefCell::new(LogEnds::new(&connection.consumer)),
+            progress: ProgressTopic::new(&config, &login),
             connection,
             config,
             login,
@@ -201,6 +208,27 @@ impl Client for Member {
     ) -> ClientResult<i64> {
         let watermarks = (self.consumer()).fetch_watermarks(&partition.0, partition.1, wait);
         watermarks.map(|(low, _)| low).map_err(code_of)
+    }
+
+    fn log_end(&self, partition: &TopicPartition) -> Option<i64> {
+        self.log_ends.borrow_mut().get(partition)
+    }
+
+    fn ask_for_log_ends(&self, partitions: &[TopicPartition]) {
+        self.log_ends.borrow_mut().ask(partitions);
+    }
+
+    fn write_progress(
+        &self,
+        topic: &str,
+        key: String,
+        text: String,
+    ) -> Receiver<Result<Place, String>> {
+        self.progress.write(topic, key, text)
+    }
+
+    fn read_progress(&self, place: Place, key: String) -> Receiver<Result<String, Unreadable>> {
+        self.progress.read(place, key)
     }
 
     fn open_rereader(&self) -> Result<Connection, String> {

@@ -3,11 +3,13 @@
 mod config;
 mod connection;
 mod context;
+mod log_ends;
 mod member;
 mod native;
 #[cfg(feature = "tls")]
 mod openssl;
 mod producer;
+mod progress;
 mod topic_check;
 mod unassigned;
 

@@ -44,6 +44,17 @@ const FIXED: [(&str, &str); 9] = [
     ("partitioner", "murmur2_random"),
 ];
 
+pub(super) fn producer_config(user: &ClientConfig) -> ClientConfig {
+    let mut config = with_system_cas(user);
+    for name in REMOVED {
+        config.remove(name);
+    }
+    for (name, value) in FIXED {
+        config.set(name, value);
+    }
+    config
+}
+
 pub(crate) struct DeadLetterProducer {
     group: String,
     config: ClientConfig,
@@ -56,13 +67,7 @@ pub(crate) struct DeadLetterProducer {
 
 impl DeadLetterProducer {
     pub(crate) fn new(user: &ClientConfig, login: &Login, group: &str) -> KafkaResult<Self> {
-        let mut config = with_system_cas(user);
-        for name in REMOVED {
-            config.remove(name);
-        }
-        for (name, value) in FIXED {
-            config.set(name, value);
-        }
+        let config = producer_config(user);
         Ok(Self {
             group: group.to_owned(),
             plain: Some(config.create_with_context(Context(login.clone()))?),

@@ -5,19 +5,21 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use rdkafka::error::RDKafkaErrorCode;
+use tokio::sync::oneshot::{self, Receiver};
 use tokio::time::{Instant, sleep};
 
 use super::{Broker, Cluster, MemberId, Observer};
 use crate::block::{Entry, Records};
 use crate::client::{
-    Client, ClientResult, CommitAnswer, CommitSet, Fetch, Fetcher, Position, Rebalance, Rereader,
-    TopicAnswer, TopicPartition,
+    Client, ClientResult, CommitAnswer, CommitSet, Fetch, Fetcher, Place, Position, Rebalance,
+    Rereader, TopicAnswer, TopicPartition, Unreadable,
 };
 use crate::poller::IDLE_POLL;
 use crate::shared::lock;
 
 /// How many fetches the client holds before it stops fetching.
 const PREFETCHES: usize = 16;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
 const ROUND_TRIP: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
@@ -36,6 +38,12 @@ impl Connection {
         self.prefetched.retain(|(other, ..)| other != partition);
         self.has_told_end.remove(partition);
     }
+}
+
+fn answer<T>(value: T) -> Receiver<T> {
+    let (sender, receiver) = oneshot::channel();
+    let _ = sender.send(value);
+    receiver
 }
 
 pub(super) struct MemoryClient<O> {
@@ -76,7 +84,7 @@ impl<O: Observer> MemoryClient<O> {
     /// Fetches from the partitions in turn until the client holds so many, and counts its records.
     fn prefetch(&self, fetches: usize) -> usize {
         self.with(|it, cluster, observer| {
-            while it.prefetched.len() < fetches {
+            while it.prefetched.len() < fetches && !cluster.is_away {
                 let next = |partition: &TopicPartition| {
                     let held = it.prefetched.iter().rfind(|held| held.0 == *partition);
                     held.map_or(it.positions[partition], |held| held.2)
@@ -259,8 +267,12 @@ impl<O: Observer> Client for MemoryClient<O> {
     async fn committed(
         &self,
         partitions: &[TopicPartition],
-        _: Duration,
+        timeout: Duration,
     ) -> ClientResult<Vec<(TopicPartition, i64, Vec<u8>)>> {
+        if self.broker.lock().0.is_away {
+            sleep(timeout).await;
+            return Err(RDKafkaErrorCode::OperationTimedOut);
+        }
         let cluster = &self.broker.lock().0;
         let commits = partitions.iter().filter_map(|partition| {
             let commit = cluster.logs[partition].commit.clone()?;
@@ -271,7 +283,11 @@ impl<O: Observer> Client for MemoryClient<O> {
 
     fn commit(&self, commits: &CommitSet) -> ClientResult<()> {
         let (cluster, observer) = &mut *self.broker.lock();
-        let ((delay, whole), mut refused) = (observer.next_request(), BTreeMap::new());
+        let (delay, whole) = match cluster.is_away {
+            true => (REQUEST_TIMEOUT, Err(RDKafkaErrorCode::RequestTimedOut)),
+            false => observer.next_request(),
+        };
+        let mut refused = BTreeMap::new();
         for (partition, commit) in commits.iter().filter(|_| whole.is_ok()) {
             if commit.metadata.len() > cluster.max_metadata_bytes {
                 refused.insert(partition.clone(), RDKafkaErrorCode::OffsetMetadataTooLarge);
@@ -294,6 +310,54 @@ impl<O: Observer> Client for MemoryClient<O> {
             .take_if(is_there)
             .map(|(_, answer)| answer)
     }
+
+    fn write_progress(
+        &self,
+        topic: &str,
+        key: String,
+        text: String,
+    ) -> Receiver<Result<Place, String>> {
+        let (cluster, observer) = &mut *self.broker.lock();
+        let records = cluster.progress_topic.as_mut().filter(|_| !cluster.is_away);
+        answer(
+            records
+                .ok_or_else(|| format!("{topic} is missing or away"))
+                .map(|records| {
+                    // Compaction may come at once.
+                    (records.iter_mut())
+                        .for_each(|record| _ = record.take_if(|(other, _)| *other == key));
+                    observer.progress_written(&text);
+                    records.push(Some((key, text)));
+                    Place {
+                        topic: topic.to_owned(),
+                        partition: 0,
+                        offset: records.len() as i64 - 1,
+                    }
+                }),
+        )
+    }
+
+    fn read_progress(&self, place: Place, key: String) -> Receiver<Result<String, Unreadable>> {
+        let cluster = &self.broker.lock().0;
+        let record = cluster
+            .progress_topic
+            .as_ref()
+            .and_then(|it| it.get(place.offset as usize)?.as_ref());
+        answer(match record.filter(|(other, _)| *other == key) {
+            _ if cluster.is_away => Err(Unreadable::OutOfReach("the broker is away".into())),
+            Some((_, text)) => Ok(text.clone()),
+            None => Err(Unreadable::Gone(format!(
+                "{} has no such record",
+                place.topic
+            ))),
+        })
+    }
+
+    fn log_end(&self, partition: &TopicPartition) -> Option<i64> {
+        Some(self.broker.lock().0.logs.get(partition)?.end)
+    }
+
+    fn ask_for_log_ends(&self, _: &[TopicPartition]) {}
 
     fn describe_topics(&self, topics: &[&str]) {
         let ids = topics.iter().map(|topic| ((*topic).to_owned(), Ok((1, 1))));

@@ -34,6 +34,7 @@ pub(crate) type MemberId = usize;
 pub(crate) trait Observer: Send {
     fn commit(&mut self, member: MemberId, partition: &TopicPartition, log: &Log, commit: &Commit);
     fn dead_letter(&mut self, source: &Record, dead_letter: Record);
+    fn progress_written(&mut self, _text: &str) {}
     fn fetched(&mut self, _bytes: usize) {}
     /// The member has acknowledged the change.
     fn rebalanced(&mut self, _member: MemberId, _change: &Rebalance, _cluster: &Cluster) {}
@@ -46,6 +47,10 @@ pub(crate) struct Cluster {
     pub(crate) logs: BTreeMap<TopicPartition, Log>,
     pub(crate) members: Vec<Member>,
     pub(crate) max_metadata_bytes: usize,
+    /// The key and text at each offset of the progress topic, if that exists. Compaction leaves gaps.
+    pub(crate) progress_topic: Option<Vec<Option<(String, String)>>>,
+    /// While the broker is away, nothing is fetched and every request times out.
+    pub(crate) is_away: bool,
     /// How many bytes of a partition one fetch brings, but at least one record.
     pub(crate) fetch_bytes: usize,
     /// Where nothing can change from outside, idle members may sleep longer than they ask to.
@@ -77,6 +82,8 @@ impl<O: Observer> Broker<O> {
             logs: BTreeMap::new(),
             members: Vec::new(),
             max_metadata_bytes: 4096,
+            progress_topic: Some(Vec::new()),
+            is_away: false,
             fetch_bytes: 128 << 10,
             least_idle_wait: Duration::ZERO,
             started: (Instant::now(), unix_time),

@@ -4,28 +4,39 @@ use std::time::Duration;
 
 use rdkafka::error::RDKafkaErrorCode;
 use tokio::time::Instant;
-use tracing::{debug, warn};
+use tracing::{debug, info, warn};
 
-use super::{Flow, Poller};
+use super::intake::Skip;
+use super::{Assigned, Flow, Poller};
 use crate::client::{Client, CommitAnswer, CommitSet, TopicPartition};
 use crate::telemetry::LogLimit;
 
 /// The default of the broker's `offset.metadata.max.bytes`.
 const MAX_METADATA_BYTES: usize = 4096;
+/// After so many commit intervals with no commit landing, no call starts. An interval counts as
+/// so long at least, since a commit takes a round trip however often it is due.
+const OVERDUE_AFTER: (u32, Duration) = (10, Duration::from_millis(100));
 
 pub(super) struct Commits {
     /// The request that awaits its answer.
     sent: Option<CommitSet>,
     next_due: Instant,
-    max_metadata_bytes: usize,
+    /// All that was finished by then is committed, and when the request under way was made.
+    settled_at: Instant,
+    sent_at: Instant,
+    is_overdue: bool,
+    pub(super) max_metadata_bytes: usize,
     log: LogLimit,
 }
 
 impl Commits {
-    pub(super) fn new(next_due: Instant) -> Self {
+    pub(super) fn new(now: Instant, interval: Duration) -> Self {
         Self {
             sent: None,
-            next_due,
+            next_due: now + interval,
+            settled_at: now,
+            sent_at: now,
+            is_overdue: false,
             max_metadata_bytes: MAX_METADATA_BYTES,
             log: LogLimit::new(Duration::from_secs(10)),
         }
@@ -46,15 +57,24 @@ impl Commits {
 impl<C: Client> Poller<'_, C> {
     pub(super) async fn commit_if_due(&mut self, now: Instant) {
         let mut result = self.collect_commit(Duration::ZERO).await;
+        for assigned in self.assigned.values_mut() {
+            if assigned.overflow.collect() {
+                self.commits.next_due = now;
+            }
+        }
         // With `group.protocol=consumer` the broker would accept a commit even from a lost member.
         if now >= self.commits.next_due
             && !self.commits.awaits_answer()
             && !self.client.is_assignment_lost()
         {
             self.commits.next_due = now + self.run.settings.commit_interval;
-            let changes = self.uncommitted();
+            let changes = self.uncommitted(now);
+            if changes.is_empty() {
+                self.commits.settled_at = now;
+            }
             result = result.and(self.send_commit(changes));
         }
+        self.hold_calls_if_overdue(now);
         match result {
             Ok(()) => {}
             // Every rebalance can cause these, and the next commit makes up for them.
@@ -82,14 +102,42 @@ impl<C: Client> Poller<'_, C> {
         }
     }
 
+    fn hold_calls_if_overdue(&mut self, now: Instant) {
+        if self.assigned.values().all(|it| it.awaited.is_some()) {
+            self.commits.settled_at = now;
+        }
+        let limit = self.run.settings.commit_interval.max(OVERDUE_AFTER.1) * OVERDUE_AFTER.0;
+        let is_overdue = now.saturating_duration_since(self.commits.settled_at) > limit;
+        if std::mem::replace(&mut self.commits.is_overdue, is_overdue) != is_overdue {
+            self.shared.engine().set_commit_overdue(is_overdue);
+            self.shared.runner.wake();
+            match is_overdue {
+                true => warn!(
+                    event = "commits_overdue",
+                    "no commit has landed for {limit:?}: starting no calls until one does, since each might be repeated"
+                ),
+                false => info!(
+                    event = "commits_resumed",
+                    "nothing finished is left uncommitted: calls go on"
+                ),
+            }
+        }
+    }
+
     /// The progress of each partition of which the broker knows less, or something else.
-    pub(super) fn uncommitted(&mut self) -> CommitSet {
+    pub(super) fn uncommitted(&mut self, now: Instant) -> CommitSet {
         self.pass_gaps();
-        let progress = self.shared.engine().progress();
-        let changes = self.assigned.iter().filter_map(|(key, assigned)| {
-            let commit = (progress.get(&assigned.id)?).commit(self.commits.max_metadata_bytes);
-            (assigned.committed.as_ref() != Some(&commit)).then(|| (key.clone(), commit))
-        });
+        let progress = self.shared.engine().progress(now);
+        let known = self
+            .assigned
+            .iter()
+            .filter_map(|(key, it)| Some((key.clone(), progress.get(&it.id)?)));
+        let changes = Vec::from_iter(known)
+            .into_iter()
+            .filter_map(|(key, progress)| {
+                let commit = self.commit_for(&key, progress, now)?;
+                (self.assigned[&key].committed.as_ref() != Some(&commit)).then_some((key, commit))
+            });
         changes.collect()
     }
 
@@ -101,10 +149,18 @@ impl<C: Client> Poller<'_, C> {
             return;
         }
         for (key, position) in self.client.positions() {
-            if let Some(assigned) = self.assigned.get(&key)
-                && assigned.flow == Flow::Fetching
-            {
-                self.shared.engine().advance(assigned.id, position);
+            let is_fetching =
+                |it: &&mut Assigned| it.flow == Flow::Fetching && it.awaited.is_none();
+            let Some(assigned) = self.assigned.get_mut(&key).filter(is_fetching) else {
+                continue;
+            };
+            match assigned.skip {
+                Skip::Landing(end) if position < end => {}
+                // No record came that could vouch for the log.
+                Skip::Landing(end) => {
+                    (assigned.skip, assigned.flow) = (Skip::NotBefore(end), Flow::Seeking)
+                }
+                _ => self.shared.engine().advance(assigned.id, position),
             }
         }
     }
@@ -114,7 +170,14 @@ impl<C: Client> Poller<'_, C> {
             return Ok(());
         }
         self.client.commit(&changes)?;
-        self.commits.sent = Some(changes);
+        for (key, commit) in &changes {
+            let commit = Some(commit.clone());
+            let assigned = self.assigned.get_mut(key);
+            if let Some(assigned) = assigned.filter(|it| !it.may_be_committed.contains(&commit)) {
+                assigned.may_be_committed.push(commit);
+            }
+        }
+        (self.commits.sent, self.commits.sent_at) = (Some(changes), Instant::now());
         Ok(())
     }
 
@@ -138,6 +201,12 @@ impl<C: Client> Poller<'_, C> {
                 self.commits.next_due = Instant::now();
             }
             if let Some(assigned) = self.assigned.get_mut(&key) {
+                if error.is_none() {
+                    // One partition that is always refused must not stop the others.
+                    self.commits.settled_at = self.commits.sent_at;
+                    assigned.may_be_committed = vec![Some(commit.clone())];
+                    assigned.overflow.note_committed(&commit);
+                }
                 // A commit that timed out may have landed, so after an error nothing is known.
                 assigned.committed = error.is_none().then_some(commit);
             }

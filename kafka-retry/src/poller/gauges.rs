@@ -11,7 +11,7 @@ use crate::client::Client;
 use crate::telemetry::key_text;
 
 const INTERVAL: Duration = Duration::from_millis(500);
-/// Longer than it takes to leave a stuck key's records in the log, which is the usual cure.
+/// Longer than it takes to evict what is stuck, which is the usual cure.
 const WARN_AFTER: Duration = Duration::from_secs(5);
 const WARN_EVERY: Duration = Duration::from_secs(30);
 
@@ -53,9 +53,23 @@ impl<C: Client> Poller<'_, C> {
         let waits_for_room = self.paused.iter().any(is_kept_waiting) || self.rereading.lacks_room();
         let is_held_up = waits_for_room && !engine.is_saturated() && !self.assigned.is_empty();
         let held = engine.held_records();
+        let unread = self
+            .assigned
+            .iter()
+            .filter_map(|(key, it)| Some(engine.unread(it.id, self.client.log_end(key)?)));
+        let backlog = engine.untried() + unread.sum::<u64>();
         drop(engine);
 
+        let overflows = || self.assigned.values().map(|it| &it.overflow);
+        let unsaved: u64 = overflows().map(|it| it.unsaved).sum();
+        let mut membership = self.shared.membership();
+        (membership.backlog, membership.unsaved_records) = (backlog, unsaved);
+        membership.needs_progress_topic = overflows().any(|it| it.lacks_topic());
+        drop(membership);
+
         let metrics = &self.run.metrics;
+        metrics.backlog.set(backlog as f64);
+        metrics.unsaved_records.set(unsaved as f64);
         metrics.in_flight.set(in_flight as f64);
         metrics.buffered_records.set(load.records as f64);
         metrics.buffered_bytes.set(load.bytes as f64);

@@ -10,12 +10,36 @@ use tracing::warn;
 use super::{Flow, Poller};
 use crate::block::{Block, Entry, Records};
 use crate::client::{Client, Fetch, TopicPartition};
-use crate::engine::Checkpoint;
+use crate::engine::{Checkpoint, Progress};
 use crate::policy::Load;
 
 /// Long enough for the client to fill its own queue and fall silent, so that a pause throws no
 /// fetch away.
 const SETTLE: Duration = Duration::from_millis(10);
+
+/// So many offsets before the end of a finished range, there is a record even where transactions
+/// have left gaps.
+const SKIP_MARGIN: i64 = 32;
+
+/// The client seeks past what an earlier owner finished. It lands just short of the end, since
+/// only a record from there shows that the log has not been truncated and written anew.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Skip {
+    No,
+    /// With the end of the range.
+    Landing(i64),
+    /// That showed nothing, so all up to this offset is read.
+    NotBefore(i64),
+}
+
+impl Skip {
+    pub(super) fn target(self) -> Option<i64> {
+        match self {
+            Self::Landing(end) => Some(end - SKIP_MARGIN),
+            _ => None,
+        }
+    }
+}
 
 impl<C: Client> Poller<'_, C> {
     /// One round: takes in the records that are at hand or come within `wait`, serves the client's
@@ -72,9 +96,20 @@ impl<C: Client> Poller<'_, C> {
             return None;
         }
         assigned.resumed_at = None;
+        if let Some(awaited) = &mut assigned.awaited {
+            (awaited.first_fetched, assigned.flow) = (Some(first), Flow::Overflowed);
+            return None;
+        }
 
         let mut engine = self.shared.engine();
-        let expected = engine.position(id).unwrap_or(first);
+        if let Skip::Landing(end) = assigned.skip {
+            assigned.skip = Skip::NotBefore(end);
+            if first < end - SKIP_MARGIN || !engine.skip_to(id, &records.entries[0]) {
+                assigned.seek();
+                return None;
+            }
+        }
+        let expected = (engine.position(id)).unwrap_or_else(|| *assigned.began_at.insert(first));
         if first < expected {
             assigned.flow = Flow::Overflowed;
             self.rewound.push((key, first));
@@ -85,20 +120,35 @@ impl<C: Client> Poller<'_, C> {
             assigned.flow = Flow::Overflowed;
         }
         engine.advance(id, first);
+        // Any other gap is from compaction or a transaction.
+        let log_start = (first > expected)
+            .then(|| self.client.log_start(&key))
+            .flatten();
+        let expired = expected..log_start.map_or(expected, |start| start.min(first));
+        let left = (!expired.is_empty())
+            .then(|| engine.expire(id, expired.end))
+            .flatten();
+        let expired = left.map_or(expired.start, |it| it.start.min(expired.start))..expired.end;
         if let Some(last) = records.entries[..fitting].last() {
             assigned.last_fetched = Some((last.offset, last.leader_epoch));
             if fitting < records.entries.len() {
                 records = records.slice(0..fitting);
             }
-            engine.push(id, Block::new(&assigned.source, Instant::now(), records));
+            let block = Block::new(&assigned.source, Instant::now(), records);
+            engine.push(id, Arc::clone(&block));
+            // Beyond the log's end, `auto.offset.reset` would decide where the client goes.
+            if let Some(Range { start, end }) = engine.finished_ahead(id)
+                && assigned.skip != Skip::NotBefore(end)
+                && engine.is_worth_a_seek(end - SKIP_MARGIN - start, &block.records.entries)
+                && self.client.log_end(&key) >= Some(end)
+            {
+                assigned.skip = Skip::Landing(end);
+                assigned.seek();
+            }
         }
         drop(engine);
         self.shared.runner.wake();
-
-        // Any other gap is from compaction or a transaction.
-        if first > expected {
-            self.report_expired(&key, expected..self.client.log_start(&key)?.min(first));
-        }
+        self.report_expired(&key, expired);
         Some(())
     }
 
@@ -126,7 +176,13 @@ impl<C: Client> Poller<'_, C> {
         let id = self.assigned.get(key).filter(|_| !source.has_ended())?.id;
         let (expected, progress) = {
             let engine = self.shared.engine();
-            (engine.position(id), engine.checkpoint(id))
+            (
+                engine.position(id),
+                engine
+                    .progress(Instant::now())
+                    .get(&id)
+                    .map(Progress::whole),
+            )
         };
         let (topic, partition) = key;
         warn!(

@@ -2,7 +2,9 @@
 
 mod commits;
 mod gauges;
+mod inherit;
 mod intake;
+mod progress_topic;
 mod rebalance;
 mod reread;
 mod topics;
@@ -18,6 +20,11 @@ use tokio::time::Instant;
 
 use self::commits::Commits;
 use self::gauges::Gauges;
+use self::inherit::{Awaited, Lookups, Remembered};
+use self::intake::Skip;
+use self::progress_topic::Overflow;
+#[cfg(test)]
+pub(crate) use self::progress_topic::Snapshot;
 use self::reread::{Rereading, Scan};
 use self::topics::TopicWatch;
 use crate::Error;
@@ -47,6 +54,8 @@ struct Assigned {
     id: PartitionId,
     source: Arc<Source>,
     flow: Flow,
+    /// Where it began, if no commit said so.
+    began_at: Option<i64>,
     /// The offset and leader epoch of the last record taken in.
     last_fetched: Option<(i64, i32)>,
     /// The last round of fetching that had records for it, and how many.
@@ -54,8 +63,24 @@ struct Assigned {
     /// When it was resumed, until its records come.
     resumed_at: Option<Instant>,
     scan: Scan,
-    /// What the broker is known to hold.
+    skip: Skip,
+    /// Until its committed progress is known.
+    awaited: Option<Awaited>,
+    /// What the broker is known to hold, and all that it may hold, since an answer can get lost.
     committed: Option<Commit>,
+    may_be_committed: Vec<Option<Commit>>,
+    overflow: Overflow,
+}
+
+impl Assigned {
+    /// Drops the rest of this round's records, and has the client go where they should continue.
+    fn seek(&mut self) {
+        self.flow = match self.flow {
+            Flow::Fetching => Flow::Seeking,
+            // It seeks when it is resumed.
+            _ => Flow::Overflowed,
+        };
+    }
 }
 
 /// Unless a partition is fetching, its records are dropped and the client's position is ignored.
@@ -91,6 +116,8 @@ pub(crate) struct Poller<'a, C: Client> {
     has_joined: bool,
     has_failed: bool,
     next_chores: Instant,
+    remembered: BTreeMap<TopicPartition, Remembered>,
+    lookups: Lookups,
     commits: Commits,
     topics: TopicWatch,
     rereading: Rereading<C::Rereader>,
@@ -115,7 +142,9 @@ impl<'a, C: Client> Poller<'a, C> {
             has_joined: false,
             has_failed: false,
             next_chores: now,
-            commits: Commits::new(now + run.settings.commit_interval),
+            remembered: BTreeMap::new(),
+            lookups: Lookups::new(now),
+            commits: Commits::new(now, run.settings.commit_interval),
             topics: TopicWatch::new(now),
             rereading: Rereading::new(now),
             gauges: Gauges::new(now),
@@ -127,7 +156,12 @@ impl<'a, C: Client> Poller<'a, C> {
     pub(crate) async fn run(mut self) -> Option<C::Rereader> {
         self.do_chores().await;
         while self.shared.stopped_at().is_none() {
-            let is_held = |it: &Assigned| it.flow != Flow::Fetching || it.scan.is_open();
+            let is_held = |it: &Assigned| {
+                it.flow != Flow::Fetching
+                    || it.scan.is_open()
+                    || it.awaited.is_some()
+                    || it.overflow.is_being_saved()
+            };
             let is_busy = self.assigned.values().any(is_held);
             self.fetch(if is_busy { BUSY_POLL } else { IDLE_POLL })
                 .await;
@@ -151,8 +185,9 @@ impl<'a, C: Client> Poller<'a, C> {
             return;
         }
         self.next_chores = now + BUSY_POLL / 2;
+        self.inherit(false).await;
         self.restore_flow(now);
-        self.serve_stuck_keys(now).await;
+        self.reread(now).await;
         self.watch_topics(now).await;
         self.commit_if_due(now).await;
         if self.gauges.are_due(now) {
@@ -168,11 +203,16 @@ impl<'a, C: Client> Poller<'a, C> {
             id: self.shared.engine().assign(from),
             source: Source::new(&key.0, key.1),
             flow: Flow::Fetching,
+            began_at: None,
             last_fetched: None,
             last_turn: None,
             resumed_at: None,
             scan: Scan::default(),
+            skip: Skip::No,
+            awaited: None,
             committed: None,
+            may_be_committed: Vec::new(),
+            overflow: Overflow::new(None),
         })
     }
 

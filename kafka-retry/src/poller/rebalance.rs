@@ -1,4 +1,4 @@
-//! Assigns and revokes: what is inherited from the last owner, and left for the next.
+//! Assigns and revokes, and the last commit that is left for the next owner.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -7,14 +7,12 @@ use rdkafka::error::RDKafkaErrorCode;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::{BUSY_POLL, COMMIT_GRACE, Flow, Poller, names};
-use crate::client::{Client, ClientResult, Rebalance, TopicPartition};
-use crate::engine::{Active, Checkpoint, Commit};
+use super::inherit::Awaited;
+use super::{BUSY_POLL, COMMIT_GRACE, Poller, names};
+use crate::client::{Client, Rebalance, TopicPartition};
+use crate::engine::Active;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
-/// How long to try to read what the last owner committed, and how long to wait for one answer.
-const LOOKUP_LIMIT: Duration = Duration::from_secs(10);
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often a revoke's commit is tried while the broker answers that it is rebalancing. If that
 /// does not pass at once, the rebalance is waiting for us.
 const TRIES_DURING_REBALANCE: u32 = 5;
@@ -71,37 +69,16 @@ impl<C: Client> Poller<'_, C> {
         {
             return self.shared.fail(error);
         }
-        let deadline = Instant::now() + LOOKUP_LIMIT.min(self.run.group.max_poll_interval / 4);
+        let deadline = Instant::now() + self.run.group.max_poll_interval / 4;
         self.check_topics_now(partitions, deadline).await;
         for key in partitions {
-            self.track(key, None);
+            self.track(key, None).awaited = Some(Awaited::default());
         }
-        let mut is_inherited = true;
-        while let Err(error) = self.inherit(partitions, deadline).await {
-            if Instant::now() >= deadline || self.shared.stopped_at().is_some() {
-                warn!(
-                    event = "metadata_ignored",
-                    partitions = names(partitions),
-                    %error,
-                    "could not read the last commit: records finished beyond it will be \
-                     repeated"
-                );
-                is_inherited = false;
-                break;
-            }
-            self.fetch(RETRY_PAUSE).await;
-        }
+        let without_commit = names(&self.inherit(true).await);
         self.last_assigned = Instant::now();
         self.run.metrics.assigned.increment(1);
-        self.log_assigned(partitions, is_inherited);
-    }
 
-    /// The broker deletes an idle group's offsets, which then look like those of a new group.
-    fn log_assigned(&self, partitions: &[TopicPartition], is_inherited: bool) {
-        let has_no_commit = |key: &&TopicPartition| {
-            is_inherited && (self.assigned.get(*key)).is_some_and(|it| it.committed.is_none())
-        };
-        let without_commit = names(partitions.iter().filter(has_no_commit));
+        // The broker deletes an idle group's offsets, which then look like those of a new group.
         let event = "assigned";
         let partitions = names(partitions);
         if without_commit.is_empty() {
@@ -117,64 +94,24 @@ impl<C: Client> Poller<'_, C> {
         );
     }
 
-    /// Reads the last owner's commits. The client reads them again for itself, and later, so it
-    /// cannot start before these offsets unless the log has jumped back.
-    async fn inherit(
-        &mut self,
-        partitions: &[TopicPartition],
-        deadline: Instant,
-    ) -> ClientResult<()> {
-        let timeout = || LOOKUP_TIMEOUT.min(deadline - Instant::now());
-        for (key, offset, metadata) in self.client.committed(partitions, timeout()).await? {
-            let checkpoint = Checkpoint::decode(offset, &metadata).unwrap_or_else(|| {
-                if !metadata.is_empty() {
-                    warn!(
-                        event = "metadata_ignored",
-                        partitions = names([&key]),
-                        offset,
-                        "the last commit's metadata is not ours, or not for its offset: starting \
-                         at that offset"
-                    );
-                }
-                Checkpoint::at(offset)
-            });
-            let may_be_stuck = !checkpoint.finished.is_empty();
-            self.track(&key, Some(checkpoint)).committed = Some(Commit {
-                offset,
-                metadata: String::from_utf8_lossy(&metadata).into_owned(),
-                truncated: false,
-            });
-            // A stuck key can hold the commit until retention passes it. The client would then
-            // reset the offset to the end, and so skip the other keys' backlog too.
-            if may_be_stuck
-                && self.run.group.resets_to_latest
-                && let Ok(start) = self.client.query_log_start(&key, timeout()).await
-                && let Some(assigned) = self.assigned.get_mut(&key).filter(|_| start > offset)
-            {
-                assigned.flow = Flow::Seeking;
-                self.shared.engine().advance(assigned.id, start);
-                self.report_expired(&key, offset..start);
-            }
-        }
-        Ok(())
-    }
-
     async fn revoke(&mut self, partitions: &[TopicPartition], is_shutdown: bool) {
         let deadlines = self.deadlines();
         self.drain(partitions, deadlines.drain).await;
+        let mut is_committed = false;
         if !self.is_lost() {
             // Offsets of a topic that has gone must not be committed for its successor.
             let halfway = Instant::now() + (deadlines.commit - Instant::now()) / 2;
             self.check_topics_now(&[], halfway).await;
-            if let Err(error) = self
+            let result = self
                 .commit_last(partitions, deadlines.commit, is_shutdown)
-                .await
-            {
+                .await;
+            is_committed = result.is_ok();
+            if let Err(error) = result {
                 warn!(
                     event = "commit_refused",
                     partitions = names(partitions),
                     error,
-                    "the last commit failed: the next owner will repeat what was finished since the last commit"
+                    "the last commit failed: another owner will repeat what was finished since the last commit"
                 );
             }
         }
@@ -183,7 +120,7 @@ impl<C: Client> Poller<'_, C> {
             warn!(
                 event = "assignment_lost",
                 partitions = names(partitions),
-                "the group has moved on without this consumer: committing nothing, so the next owner will repeat what was finished since the last commit"
+                "the group has moved on without this consumer: committing nothing, so another owner will repeat what was finished since the last commit"
             );
         } else {
             self.run.metrics.revoked.increment(1);
@@ -192,6 +129,9 @@ impl<C: Client> Poller<'_, C> {
                 partitions = names(partitions),
                 "partitions revoked"
             );
+        }
+        if !is_committed && !is_shutdown {
+            self.remember(partitions);
         }
         for key in partitions {
             self.forget(key);
@@ -250,14 +190,26 @@ impl<C: Client> Poller<'_, C> {
     ) -> Result<(), String> {
         let mut last_error: Option<RDKafkaErrorCode> = None;
         let mut tries_during_rebalance = 0;
-        let mut next_try = Instant::now();
+        // Which records count as stuck changes with the time, and is no progress worth waiting for.
+        let began = Instant::now();
+        let mut next_try = began;
+        (self
+            .assigned
+            .iter_mut()
+            .filter(|(key, _)| partitions.contains(key)))
+        .for_each(|(_, it)| it.overflow.hurry());
         loop {
+            (self.assigned.values_mut()).for_each(|it| _ = it.overflow.collect());
             let mut result = self.collect_commit(BUSY_POLL).await;
             if !self.commits.awaits_answer() && result.is_ok() && Instant::now() >= next_try {
-                let mut changes = self.uncommitted();
+                let mut changes = self.uncommitted(began);
                 changes.retain(|key, _| partitions.contains(key));
-                if changes.is_empty() {
-                    self.log_truncated(partitions);
+                let is_being_saved = |key| {
+                    self.assigned
+                        .get(key)
+                        .is_some_and(|it| it.overflow.is_being_saved())
+                };
+                if changes.is_empty() && !partitions.iter().any(is_being_saved) {
                     return Ok(());
                 }
                 if !self.is_lost() {
@@ -286,22 +238,6 @@ impl<C: Client> Poller<'_, C> {
                 BUSY_POLL
             })
             .await;
-        }
-    }
-
-    fn log_truncated(&self, partitions: &[TopicPartition]) {
-        let committed = |key: &TopicPartition| self.assigned.get(key)?.committed.as_ref();
-        let truncated = names(
-            partitions
-                .iter()
-                .filter(|key| committed(key).is_some_and(|commit| commit.truncated)),
-        );
-        if !truncated.is_empty() {
-            warn!(
-                event = "metadata_truncated",
-                partitions = truncated,
-                "more was finished beyond the commit than its metadata can hold: the next owner will repeat some records"
-            );
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Leaves stuck keys' records in the log when room is short, and reads them again afterwards.
+//! Evicts what is stuck when room is short, and drives the second reader that brings it back.
 
 use std::mem::ManuallyDrop;
 use std::time::Duration;
@@ -7,13 +7,13 @@ use rdkafka::error::RDKafkaErrorCode;
 use tokio::time::Instant;
 use tracing::{debug, warn};
 
-use super::Poller;
+use super::{Assigned, Poller};
 use crate::block::Block;
 use crate::client::{Client, Fetch, Fetcher, Rereader, TopicPartition};
 use crate::telemetry::{LogLimit, key_text};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
-/// A scan runs at least so long before it goes back for a key that has recovered since.
+/// A scan runs at least so long before it goes elsewhere in the log.
 const SHORTEST_SCAN: Duration = Duration::from_secs(1);
 /// The client favours its first partitions, so it is given few at a time.
 const MAX_SCANS: usize = 16;
@@ -32,7 +32,13 @@ pub(super) struct Rereading<R> {
 pub(super) struct Scan {
     /// While it is open: the offset up to which it has come.
     position: Option<i64>,
+    /// Whether the reader has yet to go there.
+    is_seeking: bool,
     opened_at: Option<Instant>,
+    /// Scans for evicted records take turns with those for keys, and each goes on where the last
+    /// one ended. One for keys starts with those furthest behind, which so catch up with the rest.
+    is_for_records: bool,
+    next_record: i64,
 }
 
 impl Scan {
@@ -62,7 +68,7 @@ impl<R> Rereading<R> {
 }
 
 impl<C: Client> Poller<'_, C> {
-    pub(super) async fn serve_stuck_keys(&mut self, now: Instant) {
+    pub(super) async fn reread(&mut self, now: Instant) {
         if let Some(reader) = self.rereading.reader.take() {
             let mut ended = Vec::new();
             let take = |fetch| ended.extend(self.take_reread(&*reader, fetch));
@@ -73,25 +79,21 @@ impl<C: Client> Poller<'_, C> {
         let is_check_due = now >= self.rereading.next_check;
         if is_check_due {
             self.rereading.next_check = now + CHECK_INTERVAL;
-            self.leave_stuck_keys_in_log(now);
+            self.make_room(now);
         }
-        if is_check_due || self.rereading.partitions > 0 {
-            self.plan_scans(now);
-        }
+        self.plan_scans(now);
     }
 
-    fn leave_stuck_keys_in_log(&mut self, now: Instant) {
+    fn make_room(&mut self, now: Instant) {
         let mut engine = self.shared.engine();
         let is_idle = |key: &TopicPartition| engine.has_nothing_to_start(self.assigned[key].id);
         let is_room_wanted = self.rereading.lacks_room || self.paused.iter().any(is_idle);
         let stuck = match is_room_wanted {
-            true => engine.leave_stuck_keys_in_log(now),
-            false if engine.is_breaker_open() && !self.paused.is_empty() => {
-                engine.leave_inherited_keys_in_log()
-            }
+            true => engine.make_room(now),
             false => Vec::new(),
         };
         let keys = engine.keys_left_in_log();
+        let has_left_any = keys > 0 || engine.has_evicted();
         drop(engine);
         if let Some(record) = stuck.first()
             && self.rereading.log.admit(now).is_some()
@@ -106,7 +108,7 @@ impl<C: Client> Poller<'_, C> {
                 "a key is stuck: its later records stay in the log until it moves again"
             );
         }
-        if keys > 0 {
+        if has_left_any {
             (self.assigned.keys()).for_each(|key| _ = self.expire(key, self.client));
         }
     }
@@ -118,7 +120,7 @@ impl<C: Client> Poller<'_, C> {
         Some(())
     }
 
-    /// Returns the partition if its scan has ended.
+    /// Returns the partition if the reader is to stop reading it.
     fn take_reread(&mut self, reader: &C::Rereader, fetch: Fetch) -> Option<TopicPartition> {
         let (key, first, records) = match fetch {
             Fetch::Error {
@@ -133,61 +135,92 @@ impl<C: Client> Poller<'_, C> {
             Fetch::Records(key, records) => (key, records.entries.first()?.offset, Some(records)),
             Fetch::EndOfLog(key, end) => (key, end, None),
         };
-        let from = self.assigned.get(&key)?.scan.position;
-        let from = from.filter(|_| !self.has_failed)?;
+        let scan = &self.assigned.get(&key)?.scan;
+        let from = (scan.position).filter(|_| !scan.is_seeking && !self.has_failed)?;
         if first > from {
             self.expire(&key, reader);
         }
 
         let (assigned, mut engine) = (self.assigned.get_mut(&key)?, self.shared.engine());
-        assigned.scan.position = match records {
+        let (id, scan, now) = (assigned.id, &mut assigned.scan, Instant::now());
+        scan.position = match records {
             // The log has jumped back, which the member is about to see too.
             _ if first < from => None,
             Some(records) => {
-                let block = Block::new(&assigned.source, Instant::now(), records);
-                engine.reread(assigned.id, from, &block, self.rereading.partitions.max(1))
+                let block = Block::new(&assigned.source, now, records);
+                let end = engine.reread(id, from, &block, self.rereading.partitions.max(1));
+                end.and_then(|end| {
+                    let next = engine.needs(id, end).first()?;
+                    scan.is_seeking = engine.is_worth_a_seek(next - end, &block.records.entries);
+                    Some(if scan.is_seeking { next } else { end })
+                })
             }
             None => {
-                engine.note_scanned(assigned.id, from..first);
-                Some(first)
+                engine.note_scanned(id, from..first, now);
+                None
             }
         };
+        if scan.is_for_records {
+            scan.next_record = scan.position.unwrap_or(first);
+        }
         drop(engine);
         self.shared.runner.wake();
-        (!assigned.scan.is_open()).then_some(key)
+        (scan.is_seeking || !scan.is_open()).then_some(key)
     }
 
     fn plan_scans(&mut self, now: Instant) {
-        let engine = self.shared.engine();
-        let (mut outdated, mut waiting, mut open) = (Vec::new(), Vec::new(), 0);
-        for (key, assigned) in &self.assigned {
-            let is_young = (assigned.scan.opened_at).is_some_and(|at| now - at < SHORTEST_SCAN);
-            match (engine.reread_from(assigned.id), assigned.scan.position) {
-                (None, None) => {}
-                (Some(from), None) => waiting.push((assigned.scan.opened_at, key.clone(), from)),
-                (Some(from), Some(position)) if from == position || is_young => open += 1,
-                (_, Some(_)) => outdated.push(key.clone()),
+        let mut engine = self.shared.engine();
+        let (mut outdated, mut waiting, mut seeking, mut open) =
+            (Vec::new(), Vec::new(), Vec::new(), 0);
+        for (key, Assigned { id, scan, .. }) in &self.assigned {
+            let needs = engine.needs(*id, 0);
+            let Some(position) = scan.position else {
+                let record = needs
+                    .record
+                    .map(|first| engine.needs(*id, scan.next_record).record.unwrap_or(first));
+                let record = record.filter(|_| !scan.is_for_records || needs.keys.is_none());
+                let from = record.or(needs.keys);
+                waiting
+                    .extend(from.map(|from| (scan.opened_at, key.clone(), from, record.is_some())));
+                continue;
+            };
+            let is_young = (scan.opened_at).is_some_and(|at| now - at < SHORTEST_SCAN);
+            if needs.first().is_some_and(|first| {
+                is_young || (first == position && needs.keys.xor(needs.record).is_some())
+            }) {
+                open += 1;
+                seeking.extend(scan.is_seeking.then(|| (key.clone(), position)));
+            } else {
+                outdated.push(key.clone());
             }
         }
         let partitions = open + outdated.len() + waiting.len();
         let wanted = waiting.len();
-        waiting.retain(|(_, key, _)| engine.has_room_to_reread(self.assigned[key].id, partitions));
+        waiting.retain(|(_, key, ..)| engine.has_room_to_reread(self.assigned[key].id, partitions));
         drop(engine);
         self.rereading.partitions = partitions;
         self.rereading.lacks_room = waiting.len() < wanted;
 
         outdated.iter().for_each(|key| self.close_scan(key));
         waiting.sort_unstable();
-        for (_, key, from) in waiting.into_iter().take(MAX_SCANS.saturating_sub(open)) {
-            if let Err(reason) = self.open_scan(&key, from, now) {
+        for (_, key, from, is_for_records) in
+            waiting.into_iter().take(MAX_SCANS.saturating_sub(open))
+        {
+            if let Some(Assigned { scan, .. }) = self.assigned.get_mut(&key) {
+                (scan.opened_at, scan.is_for_records) = (Some(now), is_for_records);
+            }
+            seeking.push((key, from));
+        }
+        for (key, from) in seeking {
+            if let Err(reason) = self.start_reader(&key, from) {
                 return self.fail(RDKafkaErrorCode::Fail, reason);
             }
         }
     }
 
-    fn open_scan(&mut self, key: &TopicPartition, from: i64, now: Instant) -> Result<(), String> {
+    fn start_reader(&mut self, key: &TopicPartition, from: i64) -> Result<(), String> {
         let failed =
-            |reason: String| format!("could not read a stuck key's records again: {reason}");
+            |reason: String| format!("could not read records from the log again: {reason}");
         let reader = match &mut self.rereading.reader {
             Some(reader) => reader,
             none => none.insert(ManuallyDrop::new(
@@ -200,17 +233,19 @@ impl<C: Client> Poller<'_, C> {
             topic = key.0,
             partition = key.1,
             from,
-            "reading the records of keys that have recovered"
+            "reading records that were left in the log"
         );
         if let Some(assigned) = self.assigned.get_mut(key) {
-            (assigned.scan.position, assigned.scan.opened_at) = (Some(from), Some(now));
+            (assigned.scan.position, assigned.scan.is_seeking) = (Some(from), false);
         }
         Ok(())
     }
 
     pub(super) fn close_scan(&mut self, key: &TopicPartition) {
         let scan = self.assigned.get_mut(key).map(|it| &mut it.scan);
-        if scan.and_then(|scan| scan.position.take()).is_some() {
+        if scan.is_some_and(|scan| {
+            scan.position.take().is_some() & !std::mem::take(&mut scan.is_seeking)
+        }) {
             self.stop_reader(key);
         }
     }
@@ -223,7 +258,10 @@ impl<C: Client> Poller<'_, C> {
             .as_ref()
             .map(|reader| reader.stop(key))
         {
-            self.fail(code, "could not stop reading a stuck key's records".into());
+            self.fail(
+                code,
+                "could not stop reading records from the log again".into(),
+            );
         }
     }
 }

@@ -51,6 +51,8 @@ impl<C: Client> Poller<'_, C> {
             self.collect_topics(Duration::ZERO).await;
         } else if now >= self.topics.next_check {
             self.ask_for_topics(&[]);
+            self.client
+                .ask_for_log_ends(&Vec::from_iter(self.assigned.keys().cloned()));
         }
     }
 
@@ -135,6 +137,7 @@ impl<C: Client> Poller<'_, C> {
             event = "topic_recreated",
             topic, "the topic was recreated: reading it from its beginning"
         );
+        self.remembered.retain(|key, _| key.0 != topic);
         let partitions: Vec<TopicPartition> = self
             .assigned
             .keys()

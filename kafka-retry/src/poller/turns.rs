@@ -75,6 +75,7 @@ impl<C: Client> Poller<'_, C> {
         for (key, assigned) in &mut self.assigned {
             let more = coming.get(key).copied();
             if assigned.flow == Flow::Fetching
+                && assigned.awaited.is_none()
                 && (assigned.resumed_at.is_none() || more.is_some())
                 && engine.has_had_turn(assigned.id, more.unwrap_or_default())
             {
@@ -95,6 +96,9 @@ impl<C: Client> Poller<'_, C> {
             if matches!(assigned.flow, Flow::LastRound | Flow::Overflowed) {
                 overflowed.extend((assigned.flow == Flow::Overflowed).then(|| key.clone()));
                 (assigned.flow, self.put_off) = (Flow::Paused, 0);
+                if assigned.awaited.is_some() {
+                    continue;
+                }
                 self.paused.push_back(key.clone());
                 debug!(
                     event = "paused",
@@ -146,7 +150,8 @@ impl<C: Client> Poller<'_, C> {
             .filter(|(_, it)| it.flow == Flow::Seeking);
         let positions = seeking.map(|(key, assigned)| {
             // Not `Beginning`, for which the client would use the start of a log that may have gone.
-            let offset = self.shared.engine().position(assigned.id).unwrap_or(0);
+            let position = self.shared.engine().position(assigned.id);
+            let offset = assigned.skip.target().or(position).unwrap_or(0);
             let last = assigned.last_fetched.filter(|(last, _)| offset == last + 1);
             Position {
                 partition: key.clone(),

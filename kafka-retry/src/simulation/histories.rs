@@ -33,7 +33,7 @@ fn run_histories(seeds: Range<u64>) {
         }
     }
     let often = seen.values().filter(|count| **count > seeds.end / 100);
-    assert_eq!(often.count(), 7, "the histories are too tame: {seen:?}");
+    assert_eq!(often.count(), 8, "the histories are too tame: {seen:?}");
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -47,7 +47,11 @@ enum Weather {
 }
 
 fn is_stuck(record: &Record) -> bool {
-    record.key().is_some_and(|key| key.starts_with(b"stuck"))
+    record
+        .key()
+        .map_or(record.value().unwrap().len() % 2 == 1, |key| {
+            key.starts_with(b"stuck")
+        })
 }
 
 fn random_service(weather: Rc<Cell<Weather>>, mut random: Rng) -> Service {
@@ -83,6 +87,8 @@ struct History {
     partitions: usize,
     keys: u8,
     stuck_percent: u8,
+    stuck_keys: u8,
+    stuck_size: usize,
 }
 
 async fn run_history(seed: u64) -> HashSet<Seen> {
@@ -98,6 +104,7 @@ async fn run_history(seed: u64) -> HashSet<Seen> {
     }
 
     history.weather.set(Weather::Fair);
+    history.world.set_broker_away(false);
     history
         .world
         .oracle(|oracle| oracle.failing_requests_percent = 0);
@@ -107,14 +114,10 @@ async fn run_history(seed: u64) -> HashSet<Seen> {
         .members
         .values()
         .for_each(|member| member.handle.resume());
-    // Each stuck key keeps one record in the buffer, and the breaker may be open on their account.
-    let buffer = world.builder.settings.policy.buffer;
-    if buffer.records >= 32 && buffer.bytes >= 1600 {
-        let is_done = |world: &World| world.oracle(|oracle| are_healthy_records_done(oracle));
-        world
-            .expect("healthy records finish", secs(180), is_done)
-            .await;
-    }
+    let is_done = |world: &World| world.oracle(|oracle| are_healthy_records_done(oracle));
+    world
+        .expect("healthy records finish", secs(180), is_done)
+        .await;
     history.weather.set(Weather::Cured);
     world.expect_no_lag(secs(180)).await;
 
@@ -136,16 +139,18 @@ async fn run_history(seed: u64) -> HashSet<Seen> {
 }
 
 fn are_healthy_records_done(oracle: &Oracle) -> bool {
-    let has_stuck_records = oracle.all().any(|truth| is_stuck(&truth.record));
     oracle.partitions.iter().all(|partition| {
         let mut is_blocked = false;
         partition.records.iter().all(|truth| {
             is_blocked |= oracle.ordering == Ordering::Partition && is_stuck(&truth.record);
-            // Without an order, every stuck record takes room of its own.
-            let is_exempt = is_blocked
-                || is_stuck(&truth.record)
-                || (oracle.ordering == Ordering::None && has_stuck_records);
-            is_exempt || truth.is_done || truth.record.offset() < partition.log_start
+            let is_exempt = is_blocked || is_stuck(&truth.record) || truth.is_compacted;
+            let is_remembered = partition
+                .owner
+                .is_some_and(|owner| truth.known_to.contains(&owner));
+            is_exempt
+                || truth.is_done
+                || is_remembered
+                || truth.record.offset() < partition.log_start
         })
     })
 }
@@ -184,12 +189,17 @@ impl History {
             cluster.max_metadata_bytes = if random.u8(..6) == 0 {
                 random.usize(..60)
             } else {
-                4096
+                [4096, 120][random.usize(..2)]
             };
+            cluster.progress_topic.take_if(|_| random.u8(..8) == 0);
+            let has_topic = cluster.progress_topic.is_some() && cluster.max_metadata_bytes >= 120;
+            oracle.has_room_for_progress = has_topic || cluster.max_metadata_bytes == 4096;
             oracle.failing_requests_percent = if random.u8(..4) == 0 { 30 } else { 0 };
         }
         Self {
             keys: random.u8(1..12),
+            stuck_keys: [1, 2, 40][random.usize(..3)],
+            stuck_size: [20, 1000][random.usize(..2)],
             stuck_percent: if random.u8(..3) == 0 {
                 0
             } else {
@@ -210,13 +220,19 @@ impl History {
 
     fn produce(&mut self, partition: usize, most: usize) {
         for _ in 0..self.random.usize(1..most) {
-            let key = match self.random.u8(..100) {
-                roll if roll < self.stuck_percent => Some(format!("stuck{}", roll % 2)),
-                90.. => None,
-                _ => Some(self.random.u8(..self.keys).to_string()),
+            let is_stuck = self.random.u8(..100) < self.stuck_percent;
+            let key = match (is_stuck, self.random.u8(..10)) {
+                (_, 0) => None,
+                (true, _) => Some(format!("stuck{}", self.random.u8(..self.stuck_keys))),
+                (false, _) => Some(self.random.u8(..self.keys).to_string()),
             };
+            // Without a key, an odd size marks it as stuck.
+            let size = self
+                .random
+                .usize(..if is_stuck { self.stuck_size } else { 20 })
+                * 2;
             self.world
-                .produce(partition, key.as_deref(), self.random.usize(..40));
+                .produce(partition, key.as_deref(), size + usize::from(is_stuck));
             // Compaction and transactions leave gaps.
             let gap = self.random.i64(-8..3).max(0);
             self.world.log(partition, |log| log.end += gap);
@@ -245,7 +261,7 @@ impl History {
         let owner = self
             .world
             .oracle(|oracle| oracle.partitions[partition].owner);
-        match (self.random.u8(..16), owner) {
+        match (self.random.u8(..19), owner) {
             (0, _) => self.world.crash(member).await,
             (1, _) => self.world.stop(member).await,
             (2, _) => self.world.lose_assignment(member).await,
@@ -287,6 +303,12 @@ impl History {
                     Weather::Cured,
                 ];
                 self.weather.set(weathers[self.random.usize(..5)]);
+            }
+            (13, _) => self.world.compact(partition),
+            (14..16, _) => {
+                let is_away = self.world.broker.lock().0.is_away;
+                self.world.set_broker_away(!is_away);
+                sleep(secs(self.random.u64(..20))).await;
             }
             _ => self.produce(partition, 40),
         }

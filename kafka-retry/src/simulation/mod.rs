@@ -6,6 +6,7 @@ mod events;
 mod features;
 mod histories;
 mod oracle;
+mod progress;
 mod services;
 mod stuck_keys;
 mod traffic;

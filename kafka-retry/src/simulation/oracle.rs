@@ -9,8 +9,9 @@ use rdkafka::error::RDKafkaErrorCode;
 use tokio::time::Instant;
 
 use crate::client::{Rebalance, TopicPartition};
-use crate::engine::{Anchor, Checkpoint, Commit, hash_prefix};
+use crate::engine::{Checkpoint, Commit};
 use crate::memory::{Cluster, Log, MemberId, Observer};
+use crate::poller::Snapshot;
 use crate::{Ordering, Record};
 
 pub(super) struct Truth {
@@ -21,6 +22,11 @@ pub(super) struct Truth {
     /// Finished, as far as the present or next owner has to know.
     pub(super) is_done: bool,
     pub(super) first_done_at: Option<Instant>,
+    /// When its present owner finished it.
+    done_at: Option<Instant>,
+    /// The members that have finished it, or known that it was, and may not have committed that.
+    pub(super) known_to: Vec<MemberId>,
+    pub(super) is_compacted: bool,
     pub(super) is_dead_lettered: bool,
     pub(super) is_running: bool,
     pub(super) calls: u32,
@@ -34,8 +40,10 @@ pub(super) struct Partition {
     pub(super) is_disturbed: bool,
     /// Retention has deleted what lies before.
     pub(super) log_start: i64,
-    /// If a mark's record is gone and its hash is cut short, other keys may be repeated.
-    had_short_hashes: bool,
+    /// All that was written to the progress topic.
+    pub(super) snapshots: Vec<String>,
+    /// The member that last lost it, the commit at that time, and what that member had finished.
+    lost_by: Option<(MemberId, Option<Commit>, Vec<bool>)>,
     last_in_lane: HashMap<Vec<u8>, usize>,
 }
 
@@ -44,7 +52,8 @@ pub(super) struct Partition {
 pub(super) enum Seen {
     CleanRevokeWithMetadata,
     KeyInheritedByMark,
-    ShortenedCommit,
+    ProgressInheritedFromTopic,
+    ProgressRemembered,
     CallCutShort,
     CallWhileBreakerOpen,
     BatchWithOneKeyTwice,
@@ -56,7 +65,10 @@ pub(super) struct Oracle {
     pub(super) partitions: Vec<Partition>,
     pub(super) lost: HashSet<MemberId>,
     pub(super) failing_requests_percent: u8,
+    /// Whether a commit can say all that is finished.
+    pub(super) has_room_for_progress: bool,
     pub(super) fetched_bytes: usize,
+    pub(super) was_away_at: Option<Instant>,
     pub(super) repeats: usize,
     pub(super) broken: Option<&'static str>,
     pub(super) seen: HashSet<Seen>,
@@ -77,6 +89,9 @@ impl Partition {
             written_at: Instant::now(),
             is_done: false,
             first_done_at: None,
+            done_at: None,
+            known_to: Vec::new(),
+            is_compacted: false,
             is_dead_lettered: false,
             is_running: false,
             calls: 0,
@@ -90,6 +105,7 @@ impl Partition {
             earlier.find(|it| *it < kept).map(|it| *last = it).is_some()
         });
         self.records.truncate(kept);
+        self.lost_by = None;
     }
 
     fn index_of(&self, offset: i64) -> usize {
@@ -98,28 +114,27 @@ impl Partition {
 
     /// For each record, whether the commit says that it is finished.
     fn covered_by(&self, commit: Option<&Commit>) -> Vec<bool> {
-        let checkpoint = commit.map_or(Checkpoint::at(0), |it| {
-            Checkpoint::decode(it.offset, it.metadata.as_bytes())
-                .unwrap_or(Checkpoint::at(it.offset))
+        let checkpoint = commit.map_or(Checkpoint::at(0), |commit| {
+            let read = match Snapshot::of(commit) {
+                Some(snapshot) => (self.snapshots.iter().rfind(|text| snapshot.has_text(text)))
+                    .map(|text| Checkpoint::of_text(text).unwrap()),
+                None => Checkpoint::decode(commit.offset, commit.metadata.as_bytes()),
+            };
+            read.unwrap_or(Checkpoint::at(commit.offset))
         });
-        let prefix = |record: &Record| hash_prefix(record.entry().key_hash, checkpoint.hash_bits);
-        let (mut keys, mut prefixes) = (HashSet::new(), HashSet::new());
-        let mut marks = checkpoint.marks.iter().peekable();
+        let marks: HashMap<u64, i64> = checkpoint
+            .marks
+            .iter()
+            .map(|it| (it.hash, it.offset))
+            .collect();
+        let committed = commit.map_or(0, |it| it.offset);
         let covers = |Truth { record, .. }: &Truth| {
             let offset = record.offset();
-            let mut is_marked = keys.contains(&record.key().map(<[u8]>::to_vec));
-            while let Some(mark) = marks.next_if(|mark| mark.offset <= offset) {
-                let is_there = mark.offset == offset && offset >= self.log_start;
-                if is_there && mark.anchor != Anchor::Missing && mark.hash == prefix(record) {
-                    keys.insert(record.key().map(<[u8]>::to_vec));
-                    is_marked |= mark.anchor == Anchor::Unfinished;
-                } else {
-                    prefixes.insert(mark.hash);
-                }
-            }
-            is_marked |= prefixes.contains(&prefix(record));
+            let is_marked = marks
+                .get(&record.entry().key_hash)
+                .is_some_and(|from| offset >= *from);
             let range = checkpoint.finished.partition_point(|it| it.end <= offset);
-            offset < checkpoint.offset
+            offset < committed
                 || (checkpoint
                     .finished
                     .get(range)
@@ -130,11 +145,37 @@ impl Partition {
         self.records.iter().map(covers).collect()
     }
 
+    /// However an assignment ends, what it leaves to repeat was finished within ten commit intervals,
+    /// and the calls that were running by then.
+    pub(super) fn assert_little_is_uncommitted(&self, log: &Log) {
+        let records = self
+            .records
+            .iter()
+            .zip(self.covered_by(log.commit.as_ref()));
+        let times = records.filter_map(|(truth, is_covered)| {
+            truth
+                .done_at
+                .filter(|_| !is_covered && !truth.is_dead_lettered)
+        });
+        let span = times
+            .clone()
+            .max()
+            .zip(times.min())
+            .map(|(last, first)| last - first);
+        assert!(
+            span <= Some(Duration::from_millis(12_500)),
+            "{span:?} of work is uncommitted"
+        );
+    }
+
     /// From now on, only what the commit vouches for may not be repeated.
     pub(super) fn lose_owner(&mut self, log: &Log) {
         let covered = self.covered_by(log.commit.as_ref());
         for (truth, is_covered) in self.records.iter_mut().zip(covered) {
-            truth.is_done = is_covered;
+            truth
+                .known_to
+                .extend(self.owner.filter(|_| truth.is_done && !is_covered));
+            (truth.is_done, truth.done_at) = (is_covered, None);
         }
         self.owner = None;
     }
@@ -161,17 +202,27 @@ impl Oracle {
                 "{record:?} is not this member's"
             );
             assert!(!truth.is_running, "{record:?} runs twice at once");
-            let has_expired = partition.log_start > 0 && partition.had_short_hashes;
-            assert!(!truth.is_done || has_expired, "{record:?} is repeated");
-            if let Some(previous) = truth.previous.map(|index| &partition.records[index]) {
+            assert!(!truth.is_done, "{record:?} is repeated");
+            let mut earlier =
+                std::iter::successors(Some(truth), |it| Some(&partition.records[it.previous?]))
+                    .skip(1);
+            let is_beside = |it: &Truth| {
+                records.iter().any(|other| {
+                    other.partition() == record.partition() && other.offset() == it.record.offset()
+                })
+            };
+            if let Some(previous) =
+                earlier.find(|it| !it.is_compacted || it.is_done || it.is_running || is_beside(it))
+            {
                 let place = |it: &Record| (it.partition(), it.offset());
                 let is_ahead = |it: &Record| place(it) == place(&previous.record);
                 let is_in_batch = records[..position].iter().any(is_ahead);
                 let is_over = previous.is_done || previous.record.offset() < partition.log_start;
-                let is_over = is_over || (has_expired && previous.first_done_at.is_some());
+                let is_over = is_over || previous.known_to.contains(&member);
                 assert!(
                     is_in_batch || (is_over && !previous.is_running),
-                    "{record:?} is out of order"
+                    "{record:?} is out of order, before {:?}",
+                    previous.record
                 );
                 self.seen
                     .extend(is_in_batch.then_some(Seen::BatchWithOneKeyTwice));
@@ -184,7 +235,7 @@ impl Oracle {
 
     pub(super) fn finish(&mut self, record: &Record) {
         let truth = self.truth(record);
-        truth.is_done = true;
+        (truth.is_done, truth.done_at) = (true, Some(Instant::now()));
         truth.first_done_at.get_or_insert_with(Instant::now);
     }
 }
@@ -192,8 +243,6 @@ impl Oracle {
 impl Observer for Oracle {
     fn commit(&mut self, member: MemberId, key: &TopicPartition, log: &Log, commit: &Commit) {
         let partition = &mut self.partitions[key.1 as usize];
-        let checkpoint = Checkpoint::decode(commit.offset, commit.metadata.as_bytes());
-        partition.had_short_hashes |= checkpoint.is_some_and(|it| it.hash_bits < 48);
         let is_owner = partition.owner == Some(member) && !self.lost.contains(&member);
         assert!(is_owner, "a commit for {key:?} is not from its owner");
         let before = log.commit.as_ref().map_or(0, |it| it.offset);
@@ -203,15 +252,19 @@ impl Observer for Oracle {
             .iter()
             .zip(partition.covered_by(Some(commit)))
         {
-            let is_over = truth.first_done_at.is_some() || truth.record.offset() < log.start;
+            let is_over = truth.first_done_at.is_some()
+                || truth.record.offset() < log.start
+                || truth.is_compacted;
             assert!(
                 is_over || !is_covered,
                 "{commit:?} passes the unfinished {:?}",
                 truth.record
             );
         }
-        self.seen
-            .extend(commit.truncated.then_some(Seen::ShortenedCommit));
+    }
+
+    fn progress_written(&mut self, text: &str) {
+        (self.partitions.iter_mut()).for_each(|it| it.snapshots.push(text.to_owned()));
     }
 
     fn dead_letter(&mut self, source: &Record, _: Record) {
@@ -237,11 +290,34 @@ impl Observer for Oracle {
                         .starts_with("kr2")
                         .then_some(Seen::KeyInheritedByMark),
                 );
+                self.seen.extend(
+                    metadata
+                        .starts_with("kr3")
+                        .then_some(Seen::ProgressInheritedFromTopic),
+                );
+                if let Some((loser, commit, done)) = partition.lost_by.take()
+                    && (loser, &commit) == (member, &log.commit)
+                {
+                    for (truth, _) in (partition.records.iter_mut().zip(done))
+                        .filter(|(it, was_done)| *was_done && !it.is_done)
+                    {
+                        truth.is_done = true;
+                        self.seen.insert(Seen::ProgressRemembered);
+                    }
+                }
                 continue;
+            }
+            if self.lost.contains(&member) && partition.owner == Some(member) {
+                let done = partition.records.iter().map(|it| it.is_done).collect();
+                partition.lost_by = Some((member, log.commit.clone(), done));
+            }
+            if self.has_room_for_progress {
+                partition.assert_little_is_uncommitted(log);
             }
             let has_excuse = partition.is_disturbed
                 || self.lost.contains(&member)
-                || cluster.max_metadata_bytes < 4096;
+                || cluster.is_away
+                || !self.has_room_for_progress;
             if !has_excuse {
                 partition.assert_all_is_committed(log);
                 self.seen

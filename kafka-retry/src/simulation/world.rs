@@ -42,7 +42,9 @@ pub(super) struct World {
 }
 
 pub(super) fn builder() -> Builder {
-    Consumer::builder(testing::config(), [TOPIC]).dead_letter_topic("orders-dlt")
+    Consumer::builder(testing::config(), [TOPIC])
+        .dead_letter_topic("orders-dlt")
+        .progress_topic("progress")
 }
 
 pub(super) fn key_of(partition: usize) -> TopicPartition {
@@ -74,8 +76,10 @@ impl World {
             partitions: (0..partitions).map(|_| Partition::default()).collect(),
             lost: HashSet::new(),
             failing_requests_percent: 0,
+            has_room_for_progress: true,
             fetched_bytes: 0,
             repeats: 0,
+            was_away_at: None,
             broken: None,
             seen: HashSet::new(),
             random: Rng::with_seed(seed),
@@ -136,6 +140,31 @@ impl World {
             log.start = start;
         });
         self.oracle(|oracle| oracle.partitions[partition].log_start = start);
+    }
+
+    /// Compaction: a record goes if a later one has its key.
+    pub(super) fn compact(&self, partition: usize) {
+        let (cluster, oracle) = &mut *self.broker.lock();
+        let mut later = HashSet::new();
+        let mut kept = Vec::new();
+        for truth in oracle.partitions[partition].records.iter_mut().rev() {
+            truth.is_compacted |= truth
+                .record
+                .key()
+                .is_some_and(|key| !later.insert(key.to_vec()));
+            kept.extend((!truth.is_compacted).then(|| truth.record.offset()));
+        }
+        let log = cluster.logs.get_mut(&key_of(partition)).unwrap();
+        log.records
+            .retain(|record| kept.binary_search_by(|it| record.offset().cmp(it)).is_ok());
+    }
+
+    /// The broker goes away, or comes back. Either way a commit may get no answer in time.
+    pub(super) fn set_broker_away(&self, is_away: bool) {
+        let (cluster, oracle) = &mut *self.broker.lock();
+        cluster.is_away = is_away;
+        (oracle.partitions.iter_mut()).for_each(|it| it.is_disturbed = true);
+        oracle.was_away_at = Some(Instant::now());
     }
 
     /// An unclean election: what is written next takes the offsets from `end` on.
@@ -249,7 +278,10 @@ impl World {
     /// A request that is still under way may be a slow one.
     fn forget_excuses(&self) {
         self.oracle(|oracle| {
-            let may_be_slow = oracle.failing_requests_percent > 0;
+            let was_away = oracle
+                .was_away_at
+                .is_some_and(|at| at.elapsed() < Duration::from_secs(3));
+            let may_be_slow = oracle.failing_requests_percent > 0 || was_away;
             (oracle.partitions.iter_mut()).for_each(|it| it.is_disturbed &= may_be_slow);
         });
     }
@@ -273,7 +305,11 @@ impl World {
         assert!(member.task.await.unwrap_err().is_cancelled());
         for partition in self.owned_by(id) {
             let (cluster, oracle) = &mut *self.broker.lock();
-            oracle.partitions[partition].lose_owner(&cluster.logs[&key_of(partition)]);
+            let log = &cluster.logs[&key_of(partition)];
+            if oracle.has_room_for_progress && !log.records.is_empty() {
+                oracle.partitions[partition].assert_little_is_uncommitted(log);
+            }
+            oracle.partitions[partition].lose_owner(log);
         }
     }
 

@@ -220,7 +220,7 @@ fn commit_metadata_is_kr2_only_while_records_are_left_in_the_log() {
 }
 
 #[test]
-fn stuck_keys_that_fill_the_buffer_by_themselves_are_named() {
+fn failing_records_that_outgrow_the_buffer_hold_nothing_up() {
     let cluster = Cluster::any(1);
     cluster.produce(0..200, 200);
     let (ledger, fault) = (Ledger::default(), Fault::default());
@@ -229,9 +229,32 @@ fn stuck_keys_that_fill_the_buffer_by_themselves_are_named() {
         .builder()
         .max_buffered_records(20)
         .circuit_breaker(false);
-    let member = Member::failing(builder, &ledger, move |record| {
-        number(record) < 100 && stuck.lasts()
+    let _member = Member::failing(builder, &ledger, move |record| {
+        number(record) < 40 && stuck.lasts()
     });
+    ledger.wait_for(160);
+    assert_eq!(ledger.numbers(), all(40..200));
+    fault.cure();
+    cluster.wait_for_no_lag();
+    assert_eq!(ledger.numbers(), all(0..200));
+}
+
+#[test]
+fn a_slow_key_that_fills_the_buffer_is_named() {
+    let cluster = Cluster::any(1);
+    cluster.produce(0..200, 1);
+    let (ledger, fault) = (Ledger::default(), Fault::default());
+    let (done, slow) = (ledger.clone(), fault.clone());
+    let member = Member::start(
+        cluster.builder().max_buffered_records(20),
+        async move |record| {
+            if slow.lasts() {
+                tokio::time::sleep(ms(2000)).await;
+            }
+            done.note(&record);
+            Ok(())
+        },
+    );
     let warning = member.wait_for_event("buffer_full");
     assert!(warning.contains("WARN"), "{warning}");
     assert_eq!(
@@ -239,7 +262,7 @@ fn stuck_keys_that_fill_the_buffer_by_themselves_are_named() {
         (&*cluster.topic, "0")
     );
     let key: usize = field(&warning, "key").parse().unwrap();
-    assert!(key < 100);
+    assert_eq!(key, 0);
     let gauge = format!("buffer_held_by:{}:0:{key}", cluster.topic);
     wait_until("the metric names the key too", || {
         member.metric(&gauge) == 1.0

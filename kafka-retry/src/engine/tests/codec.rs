@@ -35,9 +35,9 @@ fn the_format_is_fixed() {
     };
     // Runs of 1 (plus one), 4, 3 and 1 are 010 00100 011 1, padded to 0x44 0x70.
     let text = "kr1:100:3:1750000000000:RHA";
-    assert_eq!(checkpoint.encode(4096).metadata, text);
+    assert_eq!(checkpoint.text(), text);
     assert_eq!(Checkpoint::decode(100, text.as_bytes()), Some(checkpoint));
-    assert_eq!(Checkpoint::at(100).encode(4096).metadata, "");
+    assert_eq!(Checkpoint::at(100).text(), "");
 }
 
 fn with_marks(mut checkpoint: Checkpoint, offsets: impl IntoIterator<Item = i64>) -> Checkpoint {
@@ -61,7 +61,7 @@ fn the_format_with_marks_and_the_hash_of_a_key_are_fixed() {
     let hash = crate::Record::new("", 0, 0, Some(b"abc"), None)
         .entry()
         .key_hash;
-    assert_eq!(hash, 0x78af_5f94_892f_3950, "XXH3, 64 bits, no seed");
+    assert_eq!(hash, 0x78af_5f94_892f_0000, "48 bits of XXH3, no seed");
     let mut checkpoint = checkpoint(100, [(1, 9)]);
     checkpoint.marks = vec![KeyMark {
         offset: 100,
@@ -70,25 +70,8 @@ fn the_format_with_marks_and_the_hash_of_a_key_are_fixed() {
     }];
     // The runs are 1 0001001. The mark is 1 1, then the hash's 48 bits.
     let text = "kr2:100:3:1750000000000:iQ:48:3ivX5SJLwA";
-    assert_eq!(checkpoint.encode(4096).metadata, text);
+    assert_eq!(checkpoint.text(), text);
     assert_eq!(Checkpoint::decode(100, text.as_bytes()), Some(checkpoint));
-}
-
-#[test]
-fn hashes_are_cut_short_before_a_mark_is_left_out() {
-    let stuck = |keys: i64| with_marks(checkpoint(0, [(1, 1 << 40)]), (0..keys).map(|it| it * 3));
-    for (keys, hash_bits, truncated) in [
-        (400, 48, false),
-        (2000, 4, false),
-        (3000, 0, false),
-        (9000, 0, true),
-    ] {
-        let commit = stuck(keys).encode(4096);
-        let read = Checkpoint::decode(0, commit.metadata.as_bytes()).unwrap();
-        assert_eq!((read.hash_bits, commit.truncated), (hash_bits, truncated));
-        // Nothing may count as finished beyond the first mark that was left out.
-        assert!(!truncated || read.finished[0].end <= read.marks.len() as i64 * 3);
-    }
 }
 
 #[test]
@@ -117,15 +100,13 @@ fn what_is_not_exactly_the_format_is_refused() {
 
 #[test]
 fn the_densest_pattern_over_16000_offsets_fits_the_brokers_default_limit() {
-    let commit = checkpoint(1 << 40, [(2, 2); 4000]).encode(4096);
-    assert!(!commit.truncated);
+    assert!(checkpoint(1 << 40, [(2, 2); 4000]).commit(4096).is_some());
 }
 
 proptest! {
     #[test]
     fn what_is_written_is_read_back_with_its_own_offset_only(checkpoint in any_checkpoint()) {
-        let commit = checkpoint.encode(1 << 20);
-        prop_assert!(!commit.truncated);
+        let commit = checkpoint.commit(1 << 20).unwrap();
         prop_assert_eq!(Checkpoint::decode(commit.offset + 1, commit.metadata.as_bytes()), None);
         prop_assert_eq!(Checkpoint::decode(commit.offset, commit.metadata.as_bytes()), Some(checkpoint));
     }
@@ -133,26 +114,25 @@ proptest! {
     #[test]
     fn marks_are_read_back_or_cut_off_with_what_follows_them(checkpoint in any_checkpoint(), limit in 0..3000usize) {
         let checkpoint = with_marks(checkpoint.clone(), checkpoint.finished.iter().map(|range| range.start));
-        prop_assert_eq!(Checkpoint::decode(checkpoint.offset, checkpoint.encode(1 << 20).metadata.as_bytes()), Some(checkpoint.clone()));
-        let commit = checkpoint.encode(limit);
+        prop_assert_eq!(Checkpoint::decode(checkpoint.offset, checkpoint.text().as_bytes()), Some(checkpoint.clone()));
+        let (commit, _) = checkpoint.cut_to(limit);
         prop_assert!(commit.metadata.len() <= limit);
         if let Some(read) = Checkpoint::decode(commit.offset, commit.metadata.as_bytes()) {
-            let mut expected = checkpoint.before(read.finished.last().unwrap().end);
-            expected.marks.iter_mut().for_each(|mark| mark.hash = hash_prefix(mark.hash, read.hash_bits));
+            let expected = checkpoint.before(read.finished.last().unwrap().end);
             prop_assert_eq!((read.finished, read.marks), (expected.finished, expected.marks));
         }
     }
 
     #[test]
     fn a_limit_is_kept_by_leaving_out_the_last_ranges(checkpoint in any_checkpoint(), limit in 0..400usize) {
-        let commit = checkpoint.encode(limit);
+        let (commit, left_out) = checkpoint.cut_to(limit);
         prop_assert!(commit.metadata.len() <= limit);
         let kept = match commit.metadata.as_bytes() {
             b"" => Vec::new(),
             metadata => Checkpoint::decode(commit.offset, metadata).unwrap().finished,
         };
         prop_assert!(checkpoint.finished.starts_with(&kept));
-        prop_assert_eq!(commit.truncated, kept.len() < checkpoint.finished.len());
+        prop_assert_eq!(left_out as i64, checkpoint.finished[kept.len()..].iter().map(|it| it.end - it.start).sum::<i64>());
     }
 
     #[test]
@@ -166,7 +146,7 @@ proptest! {
         if let Some(checkpoint) = Checkpoint::decode(offset, text.as_bytes()).filter(|_| !runs.is_empty()) {
             prop_assert!(checkpoint.finished[0].start >= offset);
             prop_assert!(checkpoint.finished.iter().all(|range| !range.is_empty()));
-            prop_assert_eq!(checkpoint.encode(4096).metadata, text);
+            prop_assert_eq!(checkpoint.text(), text);
         }
     }
 }

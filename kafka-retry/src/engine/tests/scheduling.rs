@@ -279,7 +279,7 @@ fn a_record_does_not_pin_neighbours_that_are_left_in_the_log() {
     });
     rig.push(0, 0..1000, 500);
     rig.run(4, |_| true);
-    assert_eq!(rig.engine.leave_stuck_keys_in_log(rig.now).len(), 500);
+    assert_eq!(rig.engine.make_room(rig.now).len(), 500);
     // Of one more key, the first record fails and the others wait behind it.
     let blocks = [1000, 1380, 1760].map(|first| {
         let block = rig.push(0, first..first + 380, 501);
@@ -287,7 +287,7 @@ fn a_record_does_not_pin_neighbours_that_are_left_in_the_log() {
         rig.calls.clear();
         block
     });
-    assert_eq!(rig.engine.load.records, 503);
+    assert_eq!(rig.engine.load.records, 3);
     assert!(blocks[1].upgrade().is_none());
 }
 

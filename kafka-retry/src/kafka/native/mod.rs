@@ -75,18 +75,21 @@ pub(super) fn set_last_leader_epoch(list: &mut TopicPartitionList, epoch: i32) {
     }
 }
 
-/// The low watermark that came with the last fetch.
-pub(super) fn cached_log_start<C: ConsumerContext>(
+/// The low and the high watermark that came with the last fetch.
+pub(super) fn cached_watermarks<C: ConsumerContext>(
     consumer: &BaseConsumer<C>,
     (topic, partition): &TopicPartition,
-) -> Option<i64> {
-    let (client, topic) = (consumer.client().native_ptr(), CString::new(&**topic).ok()?);
+) -> (Option<i64>, Option<i64>) {
+    let (client, Ok(topic)) = (consumer.client().native_ptr(), CString::new(&**topic)) else {
+        return (None, None);
+    };
     let (mut low, mut high) = (0, 0);
     // SAFETY: all pointers are alive for the call, which keeps none.
     let code = unsafe {
         sys::rd_kafka_get_watermark_offsets(client, topic.as_ptr(), *partition, &mut low, &mut high)
     };
-    (check(code).is_ok() && low >= 0).then_some(low)
+    let known = |offset| (check(code).is_ok() && offset >= 0).then_some(offset);
+    (known(low), known(high))
 }
 
 /// The group's generation, or the member's epoch. It is above 0 once the consumer has joined.

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rdkafka::TopicPartitionList;
-use rdkafka::bindings as sys;
+use rdkafka::bindings::{self as sys, rd_kafka_admin_op_t as Operation};
 use rdkafka::consumer::{BaseConsumer, ConsumerContext};
 use rdkafka::error::RDKafkaErrorCode;
 
 use super::{Queue, check, elements, slice};
-use crate::client::{CommitAnswer, TopicAnswer};
+use crate::client::{CommitAnswer, TopicAnswer, TopicPartition};
 
 pub(crate) struct Requests<C: ConsumerContext>(Queue<C>);
 
@@ -76,19 +76,10 @@ impl<C: ConsumerContext> Requests<C> {
         let names = topics.iter().filter_map(|it| CString::new(&**it).ok());
         let names: Vec<CString> = names.collect();
         let mut pointers: Vec<*const c_char> = names.iter().map(|name| name.as_ptr()).collect();
+        let options = self.options(Operation::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS, timeout);
         // SAFETY: the names outlive the calls, which copy them and the options. No error text is
         // asked for, and its buffer's size is given as 0.
         unsafe {
-            let options = sys::rd_kafka_AdminOptions_new(
-                self.0.client(),
-                sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS,
-            );
-            sys::rd_kafka_AdminOptions_set_request_timeout(
-                options,
-                timeout.as_millis() as i32,
-                ptr::null_mut(),
-                0,
-            );
             if let Some(broker) = broker {
                 sys::rd_kafka_AdminOptions_set_broker(options, broker, ptr::null_mut(), 0);
             }
@@ -134,6 +125,54 @@ impl<C: ConsumerContext> Requests<C> {
             };
             let topics = slice(topics.cast_const(), count).unwrap_or_default();
             Some(Ok(topics.iter().map(describe).collect()))
+        }
+    }
+
+    /// Asks each partition's leader for the offset that the list names, such as the end.
+    pub(crate) fn list_offsets(&self, list: TopicPartitionList, timeout: Duration) {
+        let options = self.options(Operation::RD_KAFKA_ADMIN_OP_LISTOFFSETS, timeout);
+        // SAFETY: client and queue are alive, and the list and the options are copied.
+        unsafe {
+            sys::rd_kafka_ListOffsets(self.0.client(), list.ptr(), options, self.0.queue);
+            sys::rd_kafka_AdminOptions_destroy(options);
+        }
+    }
+
+    /// The offsets that could be found, once the answer is there.
+    pub(crate) fn offsets_answer(&self) -> Option<Vec<(TopicPartition, i64)>> {
+        let event = self.next_event(Duration::ZERO)?;
+        // SAFETY: the event is alive and owns all that is read. Each result has a partition, whose
+        // topic is a C string.
+        unsafe {
+            let result = sys::rd_kafka_event_ListOffsets_result(event.0.as_ptr());
+            if result.is_null() || check(sys::rd_kafka_event_error(event.0.as_ptr())).is_err() {
+                return Some(Vec::new());
+            }
+            let mut count = 0;
+            let infos = sys::rd_kafka_ListOffsets_result_infos(result, &mut count);
+            let infos = slice(infos.cast_const(), count).unwrap_or_default();
+            let offsets = infos.iter().filter_map(|&info| {
+                let element = &*sys::rd_kafka_ListOffsetsResultInfo_topic_partition(info);
+                let topic = CStr::from_ptr(element.topic).to_string_lossy().into_owned();
+                (check(element.err).is_ok() && element.offset >= 0)
+                    .then_some(((topic, element.partition), element.offset))
+            });
+            Some(offsets.collect())
+        }
+    }
+
+    /// The caller frees them.
+    fn options(
+        &self,
+        operation: Operation,
+        timeout: Duration,
+    ) -> *mut sys::rd_kafka_AdminOptions_t {
+        let millis = timeout.as_millis() as i32;
+        // SAFETY: the client is alive. No error text is asked for, and its buffer's size is 0.
+        unsafe {
+            let options = sys::rd_kafka_AdminOptions_new(self.0.client(), operation);
+            sys::rd_kafka_AdminOptions_set_request_timeout(options, millis, ptr::null_mut(), 0);
+            options
         }
     }
 

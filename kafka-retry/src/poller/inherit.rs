@@ -1,0 +1,230 @@
+//! A partition that is assigned starts from its committed progress, and waits until that is known.
+
+use std::time::Duration;
+
+use tokio::sync::oneshot::{Receiver, error::TryRecvError};
+use tokio::time::Instant;
+use tracing::warn;
+
+use super::progress_topic::{Overflow, Snapshot};
+use super::{Assigned, Flow, Poller, names};
+use crate::client::{Client, TopicPartition, Unreadable};
+use crate::engine::{Checkpoint, Commit};
+use crate::telemetry::LogLimit;
+
+/// How long one question may block the poller, and how long it pauses after one that failed.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+const WARN_EVERY: Duration = Duration::from_secs(30);
+
+/// What a partition that has not started waits for.
+#[derive(Default)]
+pub(super) struct Awaited {
+    /// The commit, once that is known, and the snapshot that it points to.
+    snapshot: Option<(Commit, Snapshot, Receiver<Result<String, Unreadable>>)>,
+    /// Where the client has begun by itself. Its records are dropped meanwhile.
+    pub(super) first_fetched: Option<i64>,
+}
+
+/// What this member had finished of a partition that it could not commit.
+pub(super) struct Remembered {
+    checkpoint: Checkpoint,
+    /// It counts only if the broker has one of these: any other is a reset, or another owner's.
+    commits: Vec<Option<Commit>>,
+}
+
+pub(super) struct Lookups {
+    next: Instant,
+    log: LogLimit,
+}
+
+impl Lookups {
+    pub(super) fn new(now: Instant) -> Self {
+        Self {
+            next: now,
+            log: LogLimit::new(WARN_EVERY),
+        }
+    }
+}
+
+impl<C: Client> Poller<'_, C> {
+    pub(super) fn remember(&mut self, partitions: &[TopicPartition]) {
+        let progress = self.shared.engine().progress(Instant::now());
+        for key in partitions {
+            if let Some(assigned) = self.assigned.get_mut(key)
+                && let Some(progress) = progress.get(&assigned.id)
+            {
+                // Only as a finished range is it checked against a log that was written anew.
+                let checkpoint = progress.whole();
+                let remembered = Remembered {
+                    checkpoint: checkpoint
+                        .seen_from(assigned.began_at.unwrap_or(checkpoint.offset)),
+                    commits: std::mem::take(&mut assigned.may_be_committed),
+                };
+                self.remembered.insert(key.clone(), remembered);
+            }
+        }
+    }
+
+    /// Starts the partitions whose progress can be read by now. Returns those that have no commit.
+    pub(super) async fn inherit(&mut self, is_new_assignment: bool) -> Vec<TopicPartition> {
+        let awaited = self
+            .assigned
+            .iter()
+            .filter_map(|(key, it)| Some((key, it.awaited.as_ref()?)));
+        let (unknown, pointed): (Vec<_>, Vec<_>) =
+            awaited.partition(|(_, it)| it.snapshot.is_none());
+        let [mut unknown, pointed]: [Vec<TopicPartition>; 2] =
+            [unknown, pointed].map(|list| list.into_iter().map(|(key, _)| key.clone()).collect());
+        for key in pointed {
+            self.collect_snapshot(&key).await;
+        }
+        if unknown.is_empty() || (Instant::now() < self.lookups.next && !is_new_assignment) {
+            return Vec::new();
+        }
+
+        let commits = match self.client.committed(&unknown, self.lookup_timeout()).await {
+            Ok(commits) => commits,
+            Err(error) => {
+                self.keep_waiting(&unknown, &error.to_string());
+                return Vec::new();
+            }
+        };
+        for (key, offset, metadata) in commits {
+            unknown.retain(|other| *other != key);
+            let metadata = String::from_utf8_lossy(&metadata).into_owned();
+            self.read_commit(&key, Commit { offset, metadata }).await;
+        }
+        for key in &unknown {
+            let checkpoint = self.recall(key, None);
+            self.start(key, None, checkpoint).await;
+        }
+        unknown
+    }
+
+    fn lookup_timeout(&self) -> Duration {
+        LOOKUP_TIMEOUT.min(self.run.group.max_poll_interval / 4)
+    }
+
+    fn keep_waiting(&mut self, partitions: &[TopicPartition], error: &str) {
+        let now = Instant::now();
+        self.lookups.next = now + RETRY_PAUSE;
+        if self.lookups.log.admit(now).is_some() {
+            warn!(
+                event = "progress_awaited",
+                partitions = names(partitions),
+                error,
+                "the committed progress is out of reach: these partitions wait for it"
+            );
+        }
+    }
+
+    fn recall(&self, key: &TopicPartition, commit: Option<&Commit>) -> Option<Checkpoint> {
+        let Remembered {
+            checkpoint,
+            commits,
+        } = self.remembered.get(key)?;
+        let is_ours = commits.iter().any(|ours| ours.as_ref() == commit);
+        is_ours.then(|| checkpoint.seen_from(commit.map_or(checkpoint.offset, |it| it.offset)))
+    }
+
+    async fn read_commit(&mut self, key: &TopicPartition, commit: Commit) -> Option<()> {
+        let checkpoint = self.recall(key, Some(&commit));
+        if checkpoint.is_none()
+            && let Some(snapshot) = Snapshot::of(&commit)
+        {
+            let name = snapshot.key(&self.run.group.id, key);
+            let answer = self.client.read_progress(snapshot.place.clone(), name);
+            self.assigned.get_mut(key)?.awaited.as_mut()?.snapshot =
+                Some((commit, snapshot, answer));
+            return Some(());
+        }
+        let checkpoint =
+            checkpoint.or_else(|| Checkpoint::decode(commit.offset, commit.metadata.as_bytes()));
+        let checkpoint = checkpoint.unwrap_or_else(|| {
+            ignore(
+                key,
+                &commit,
+                "its metadata is not ours, or not for its offset",
+            )
+        });
+        self.start(key, Some(commit), Some(checkpoint)).await
+    }
+
+    async fn collect_snapshot(&mut self, key: &TopicPartition) -> Option<()> {
+        let awaited = self.assigned.get_mut(key)?.awaited.as_mut()?;
+        let text = match awaited.snapshot.as_mut()?.2.try_recv() {
+            Err(TryRecvError::Empty) => return None,
+            answer => answer
+                .unwrap_or_else(|_| Err(Unreadable::OutOfReach("its reader has ended".into()))),
+        };
+        let (commit, snapshot, _) = awaited.snapshot.take()?;
+        let checkpoint = match text {
+            Err(Unreadable::OutOfReach(error)) => {
+                self.keep_waiting(std::slice::from_ref(key), &error);
+                return None;
+            }
+            Err(Unreadable::Gone(cause)) => Err(cause),
+            Ok(text) => (Checkpoint::of_text(&text).filter(|_| snapshot.has_text(&text)))
+                .ok_or_else(|| format!("what it points to in {} is corrupt", snapshot.place.topic)),
+        };
+        let snapshot = checkpoint.is_ok().then_some(snapshot);
+        let checkpoint = checkpoint.map_or_else(
+            |cause| ignore(key, &commit, &cause),
+            |it| it.seen_from(commit.offset),
+        );
+        self.start(key, Some(commit), Some(checkpoint)).await;
+        self.assigned.get_mut(key)?.overflow = Overflow::new(snapshot);
+        Some(())
+    }
+
+    /// The client reads the commit again for itself, and later, so it cannot begin before that
+    /// offset unless the log has jumped back.
+    async fn start(
+        &mut self,
+        key: &TopicPartition,
+        commit: Option<Commit>,
+        checkpoint: Option<Checkpoint>,
+    ) -> Option<()> {
+        let first_fetched = self.assigned.get(key)?.awaited.as_ref()?.first_fetched;
+        self.remembered.remove(key);
+        let must_seek = first_fetched.is_some() || (commit.is_none() && checkpoint.is_some());
+        let may_be_stuck = checkpoint
+            .as_ref()
+            .is_some_and(|it| !it.finished.is_empty());
+        let checkpoint = checkpoint.or(first_fetched.map(Checkpoint::at));
+        let offset = checkpoint.as_ref().map(|it| it.offset);
+        let assigned: &mut Assigned = self.track(key, checkpoint);
+        assigned.began_at = offset.filter(|_| commit.is_none());
+        (assigned.may_be_committed, assigned.committed) = (vec![commit.clone()], commit);
+        if must_seek {
+            assigned.flow = Flow::Seeking;
+        }
+
+        // A stuck key can hold the commit until retention passes it. The client would then
+        // reset the offset to the end, and so skip the other keys' backlog too.
+        let offset = offset.filter(|_| may_be_stuck && self.run.group.resets_to_latest)?;
+        let start = self
+            .client
+            .query_log_start(key, self.lookup_timeout())
+            .await
+            .ok()?;
+        let assigned = self.assigned.get_mut(key).filter(|_| start > offset)?;
+        assigned.flow = Flow::Seeking;
+        self.shared.engine().pass_expired(assigned.id, start);
+        self.report_expired(key, offset..start);
+        Some(())
+    }
+}
+
+fn ignore(key: &TopicPartition, commit: &Commit, cause: &str) -> Checkpoint {
+    if !commit.metadata.is_empty() {
+        warn!(
+            event = "metadata_ignored",
+            partitions = names([key]),
+            offset = commit.offset,
+            "starting at the committed offset, and repeating what was finished beyond it: {cause}"
+        );
+    }
+    Checkpoint::at(commit.offset)
+}

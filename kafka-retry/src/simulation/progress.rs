@@ -1,0 +1,286 @@
+//! Many records that always fail, and a broker that goes away: nothing waits, and nothing is repeated.
+
+use tokio::time::sleep;
+
+use super::events::Events;
+use super::world::{World, builder, key_of, service, simulate};
+use super::{ms, secs};
+use crate::memory::MemberId;
+use crate::{Builder, Record, State};
+
+/// Its size says so, since it may have no key.
+fn is_failing(record: &Record) -> bool {
+    record.value().unwrap().len() % 2 == 1
+}
+
+fn world(builder: Builder) -> World {
+    let answer = |record: &Record| {
+        if is_failing(record) {
+            Err("500".into())
+        } else {
+            Ok(())
+        }
+    };
+    World::new(builder, 1, 0, service(ms(2), answer))
+}
+
+/// One record in so many fails, with a key of its own or none.
+fn produce(world: &World, records: usize, one_in: usize, size: usize, has_key: bool) {
+    for number in 0..records {
+        match number % one_in {
+            0 => world.produce(
+                0,
+                has_key.then(|| format!("bad{number}")).as_deref(),
+                size + 1,
+            ),
+            _ => world.produce(0, Some(&(number % 1000).to_string()), 10),
+        }
+    }
+}
+
+async fn expect_healthy_records_done(world: &World, seconds: u64) {
+    let is_done = |world: &World| {
+        world.oracle(|it| {
+            it.all()
+                .all(|it| it.is_done || it.is_compacted || is_failing(&it.record))
+        })
+    };
+    world
+        .expect("healthy records finish", secs(seconds), is_done)
+        .await;
+}
+
+fn metadata(world: &World) -> String {
+    world.log(0, |log| log.commit.clone().unwrap().metadata)
+}
+
+fn state(world: &World, member: MemberId) -> State {
+    world.members[&member].handle.state()
+}
+
+fn repeats(world: &World) -> usize {
+    world.oracle(|oracle| oracle.repeats)
+}
+
+#[test]
+fn failing_records_larger_than_the_buffer_hold_nothing_up_and_are_still_retried() {
+    for has_key in [true, false] {
+        simulate(async {
+            let mut world = world(builder().max_buffered_bytes(32_000));
+            produce(&world, 3000, 50, 900, has_key);
+            world.join([0]);
+            expect_healthy_records_done(&world, 10).await;
+            let fewest_calls = || {
+                world.oracle(|it| {
+                    it.all()
+                        .filter(|it| is_failing(&it.record))
+                        .map(|it| it.calls)
+                        .min()
+                        .unwrap()
+                })
+            };
+            let before = fewest_calls();
+            sleep(secs(60)).await;
+            assert!(fewest_calls() >= before + 4);
+        });
+    }
+}
+
+#[test]
+fn progress_of_any_size_outlasts_a_restart_and_a_compaction_and_a_new_record_starts_at_once() {
+    for (records, one_in, format) in [
+        (60_000, 60_000, "kr1"),
+        (60_000, 600, "kr2"),
+        (60_000, 10, "kr3"),
+    ] {
+        simulate(async {
+            let mut world = world(builder().max_buffered_bytes(128_000));
+            produce(&world, records, one_in, 100, true);
+            let first = world.join([0]);
+            expect_healthy_records_done(&world, 120).await;
+            sleep(secs(5)).await;
+            assert_eq!(
+                (
+                    state(&world, first).backlog,
+                    state(&world, first).unsaved_records
+                ),
+                (0, 0)
+            );
+            world.stop(first).await;
+            assert!(metadata(&world).starts_with(format), "{}", metadata(&world));
+            let has_used_topic = world.broker.lock().0.progress_topic != Some(Vec::new());
+            assert_eq!(has_used_topic, format == "kr3");
+
+            if format != "kr1" {
+                // Every record that a mark is at goes, and a later one of its key takes its place.
+                (0..records)
+                    .step_by(one_in)
+                    .for_each(|it| world.produce(0, Some(&format!("bad{it}")), 1));
+                world.compact(0);
+            }
+            world.produce(0, Some("new"), 10);
+            let fetched = world.oracle(|oracle| oracle.fetched_bytes);
+            world.join([0]);
+            expect_healthy_records_done(&world, 5).await;
+            let fetched = world.oracle(|oracle| oracle.fetched_bytes) - fetched;
+            assert!(
+                format != "kr1" || fetched < 20_000,
+                "{fetched} bytes were fetched"
+            );
+            assert_eq!(repeats(&world), 0);
+        });
+    }
+}
+
+#[test]
+fn without_the_topic_records_flow_and_a_warning_says_what_a_restart_would_repeat() {
+    let (events, _guard) = Events::capture();
+    simulate(async {
+        let mut world = world(builder());
+        world.broker.lock().0.progress_topic = None;
+        world.oracle(|oracle| oracle.has_room_for_progress = false);
+        produce(&world, 100_000, 20, 10, true);
+        let first = world.join([0]);
+        expect_healthy_records_done(&world, 60).await;
+        sleep(secs(3)).await;
+        let State {
+            unsaved_records,
+            needs_progress_topic,
+            ..
+        } = state(&world, first);
+        assert!(
+            needs_progress_topic
+                && events.named("metadata_truncated")[0].contains("progress is missing")
+        );
+        world.stop(first).await;
+
+        let second = world.join([0]);
+        expect_healthy_records_done(&world, 60).await;
+        assert!(unsaved_records > 0 && repeats(&world) as u64 == unsaved_records);
+        world.broker.lock().0.progress_topic = Some(Vec::new());
+        sleep(secs(3)).await;
+        assert!(!state(&world, second).needs_progress_topic && metadata(&world).starts_with("kr3"));
+    });
+}
+
+#[test]
+fn a_snapshot_that_is_gone_or_corrupt_and_a_reset_start_at_the_committed_offset() {
+    let changes: [(fn(&World), &str); 3] = [
+        (
+            |world| world.broker.lock().0.progress_topic = Some(Vec::new()),
+            "no such record",
+        ),
+        (
+            |world| {
+                (world
+                    .broker
+                    .lock()
+                    .0
+                    .progress_topic
+                    .iter_mut()
+                    .flatten()
+                    .flatten())
+                .for_each(|it| it.1.push('A'))
+            },
+            "corrupt",
+        ),
+        (
+            |world| {
+                world.log(0, |log| {
+                    log.commit
+                        .as_mut()
+                        .unwrap()
+                        .metadata
+                        .replace_range(..5, "kr3:1")
+                })
+            },
+            "not for its offset",
+        ),
+    ];
+    for (change, cause) in changes {
+        let (events, _guard) = Events::capture();
+        simulate(async {
+            let mut world = world(builder());
+            produce(&world, 30_000, 4, 10, true);
+            let first = world.join([0]);
+            expect_healthy_records_done(&world, 60).await;
+            world.stop(first).await;
+            change(&world);
+            {
+                let (cluster, oracle) = &mut *world.broker.lock();
+                oracle.partitions[0].snapshots.clear();
+                oracle.partitions[0].lose_owner(&cluster.logs[&key_of(0)]);
+            }
+            world.join([0]);
+            expect_healthy_records_done(&world, 60).await;
+            assert_eq!(repeats(&world), 22_500);
+        });
+        let ignored = events.named("metadata_ignored");
+        assert!(
+            ignored.len() == 1 && ignored[0].contains(cause),
+            "{ignored:?}"
+        );
+    }
+}
+
+#[test]
+fn an_owner_waits_for_progress_that_is_out_of_reach() {
+    let (events, _guard) = Events::capture();
+    simulate(async {
+        let mut world = world(builder());
+        produce(&world, 20_000, 20_000, 10, true);
+        let first = world.join([0]);
+        expect_healthy_records_done(&world, 10).await;
+        world.stop(first).await;
+        world.set_broker_away(true);
+        world.join([0]);
+        sleep(secs(100)).await;
+        world.set_broker_away(false);
+        world.produce(0, Some("new"), 10);
+        expect_healthy_records_done(&world, 5).await;
+        assert_eq!(repeats(&world), 0);
+    });
+    assert_eq!(events.named("progress_awaited").len(), 4);
+}
+
+#[test]
+fn calls_stop_while_no_commit_lands_and_a_member_that_comes_back_knows_what_it_finished() {
+    simulate(async {
+        let mut world = World::new(builder(), 1, 0, service(ms(50), |_| Ok(())));
+        (0..40_000).for_each(|number| world.produce(0, Some(&(number % 1000).to_string()), 10));
+        let member = world.join([0]);
+        let done = |world: &World| {
+            world.oracle(|it| it.all().filter(|it| it.first_done_at.is_some()).count())
+        };
+        sleep(secs(2)).await;
+        world.set_broker_away(true);
+        sleep(secs(11)).await;
+        let before = done(&world);
+        assert_eq!(state(&world, member).backlog, 40_000 - before as u64);
+        sleep(secs(34)).await;
+        assert!(done(&world) == before && before > 10_000);
+
+        world.lose_assignment(member).await;
+        sleep(secs(10)).await;
+        world.set_broker_away(false);
+        world.rebalance(member, true, &[0]).await;
+        world.expect_no_lag(secs(30)).await;
+        assert_eq!(repeats(&world), 0);
+    });
+}
+
+#[test]
+fn a_log_that_was_written_anew_is_not_skipped() {
+    simulate(async {
+        let mut world = world(builder().max_buffered_bytes(128_000));
+        produce(&world, 20_000, 20_000, 10, true);
+        let first = world.join([0]);
+        expect_healthy_records_done(&world, 60).await;
+        world.stop(first).await;
+        world.truncate(0, 10_000);
+        (0..15_000).for_each(|number| world.produce(0, Some(&number.to_string()), 10));
+        world.join([0]);
+        expect_healthy_records_done(&world, 60).await;
+        assert_eq!(repeats(&world), 0);
+    });
+}
