@@ -159,3 +159,20 @@ fn records_that_have_long_failed_get_a_tenth_of_the_calls_however_many_they_are(
         );
     });
 }
+
+#[test]
+fn with_the_breaker_off_bad_records_go_although_the_service_has_throttled_before() {
+    simulate(async {
+        let quota_is_back = Instant::now() + secs(3);
+        let answer = move |_: &Record| match Instant::now() < quota_is_back {
+            true => Err(Failure::throttled("429")),
+            false => Err(Failure::retry("500")),
+        };
+        let builder = builder().circuit_breaker(false).max_attempts(2);
+        let mut world = World::new(builder, 1, 0, service(ms(5), answer));
+        (0..500).for_each(|number| world.produce(0, Some(&format!("bad{number}")), 10));
+        world.join([0]);
+        world.expect_no_lag(secs(20)).await;
+        assert_eq!(count(&world, |truth| truth.is_dead_lettered), 500);
+    });
+}

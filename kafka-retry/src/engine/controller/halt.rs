@@ -11,6 +11,7 @@ use crate::policy::Policy;
 
 pub(crate) const PROBE_INTERVAL: Duration = Duration::from_millis(200);
 const LONGEST_PROBE_INTERVAL: Duration = Duration::from_secs(10);
+/// Limits count by the second, so none of them refuses every call for this long.
 const OUTAGE: Duration = Duration::from_secs(2);
 /// By chance, a run of failures is this many times the usual one once in 100,000 runs.
 const UNUSUAL: f64 = 12.0;
@@ -26,7 +27,9 @@ pub(super) struct Halt {
     failing: Option<(Instant, bool)>,
     /// A moving average of the calls from one success to the next.
     usual_calls: f64,
+    /// Whether the service has done nothing but throttle since the halt began.
     is_throttled: bool,
+    /// Set for as long as the halt lasts.
     next_probe: Option<Instant>,
 }
 
@@ -83,10 +86,13 @@ impl Halt {
             }
             return;
         };
+        let is_throttled = refusal.kind == FailureKind::Throttled;
+        if !self.has_breaker && !is_throttled {
+            (self.next_probe, self.is_throttled) = (None, false);
+        }
         if refusal.has_failed_alone {
             return;
         }
-        let is_throttled = refusal.kind == FailureKind::Throttled;
         self.failing.get_or_insert((now, false)).1 |= answer.earlier_failures > 0;
         if self.next_probe.is_some() {
             self.is_throttled &= is_throttled;

@@ -50,7 +50,7 @@ pub(super) struct Controller {
     /// what another kind of failure says.
     rates: [Rate; 3],
     window: Window,
-    /// Whether the last call did.
+    /// Whether the call that ended last timed out in a queue.
     has_timed_out_in_queue: bool,
     /// When the rate allows the next call.
     next_call: Option<Instant>,

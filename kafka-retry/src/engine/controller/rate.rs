@@ -15,10 +15,13 @@ use crate::failure::FailureKind;
 const ROUND: Duration = Duration::from_secs(1);
 /// The largest step shows at once, and there may be many to take.
 const LEAP: Duration = Duration::from_millis(250);
-/// A round has at least the first number of calls, and the second of accepted ones ends it early.
-const ROUND_CALLS: (f64, f64) = (8.0, 2000.0);
+/// A round goes on until it has this many calls.
+const LEAST_CALLS: f64 = 8.0;
+/// So many accepted calls end a round early.
+const AMPLE_CALLS: f64 = 2000.0;
 /// The smallest and the largest factor between two rates.
-const STEPS: (f64, f64) = (1.09, 2.0);
+const SMALL_STEP: f64 = 1.09;
+const LARGE_STEP: f64 = 2.0;
 /// After so many rounds at the capacity, a higher rate is tried.
 const ROUNDS_TO_STAY: u32 = 10;
 /// Failures have to show again that they do not depend on the rate, after that many rounds at
@@ -27,16 +30,13 @@ const ROUNDS_TO_FORGET: u32 = 320;
 
 #[derive(Clone, Copy, Debug)]
 enum Phase {
-    Steady {
-        rounds_left: u32,
-    },
+    /// At the capacity, or with no limit if none is known.
+    Steady { rounds_left: u32 },
     /// One bad round may be the start of an outage, or a run of bad records.
     Doubtful(Round),
-    /// With the round that it began with, and the last one.
-    Lower {
-        first: Round,
-        last: Round,
-    },
+    /// A lower rate is on trial, with the round that led to the first such trial, and the last round.
+    Lower { first: Round, last: Round },
+    /// The capacity times `step` is on trial.
     Higher,
 }
 
@@ -66,7 +66,7 @@ impl Rate {
             at_capacity: Round::default(),
             trial: None,
             phase: Phase::Steady { rounds_left: 0 },
-            step: STEPS.1,
+            step: LARGE_STEP,
             usual: Round::FLAWLESS,
             usual_for: 0,
             forget_after: ROUNDS_TO_STAY,
@@ -109,19 +109,8 @@ impl Rate {
             Some(_) => self.kind == FailureKind::Retry,
         };
         self.round.note(answer, is_refused);
-        let is_leap = matches!(self.phase, Phase::Higher) && self.step == STEPS.1;
-        let is_plain =
-            matches!(self.phase, Phase::Steady { .. }) && self.is_plainly_throttled(self.round);
-        let has_lasted = now
-            >= start
-                + if is_leap {
-                    LEAP
-                } else if is_plain {
-                    ROUND / 2
-                } else {
-                    ROUND
-                }
-            || (self.round.share.accepted >= ROUND_CALLS.1 && now > start);
+        let has_lasted = now >= start + self.round_length()
+            || (self.round.share.accepted >= AMPLE_CALLS && now > start);
         if has_lasted && answer.refusal.is_none() && self.has_enough_calls() {
             self.round.seconds = (now - start).as_secs_f64();
             let limit = self.limit();
@@ -136,23 +125,32 @@ impl Rate {
         }
     }
 
+    #[inline]
+    fn round_length(&self) -> Duration {
+        match self.phase {
+            Phase::Higher if self.step == LARGE_STEP => LEAP,
+            Phase::Steady { .. } if self.is_plainly_throttled(self.round) => ROUND / 2,
+            _ => ROUND,
+        }
+    }
+
     /// The more calls fail by chance, and the smaller the change of rate, the more it takes to tell.
     fn has_enough_calls(&self) -> bool {
         let share = self.round.share;
         let (noise, change) = match self.phase {
-            Phase::Steady { .. } | Phase::Doubtful(_) => (self.usual.share, STEPS.1),
+            Phase::Steady { .. } | Phase::Doubtful(_) => (self.usual.share, LARGE_STEP),
             // Enough for a round without a refusal to be no luck.
             Phase::Lower { first, .. } if !self.is_plainly_throttled(self.round) => {
                 let expected = share.calls() * (1.0 - first.share.value());
-                return share.accepted.min(expected * 2.0) >= 2.0 * ROUND_CALLS.0;
+                return share.accepted.min(expected * 2.0) >= 2.0 * LEAST_CALLS;
             }
-            Phase::Lower { .. } => (self.usual.share, STEPS.1),
+            Phase::Lower { .. } => (self.usual.share, LARGE_STEP),
             Phase::Higher if share.is_below(self.at_capacity.share) => return true,
             Phase::Higher => (self.usual.share, self.step),
         };
         let by_chance =
             (SIGNIFICANT / (1.0 - change.recip())).powi(2) * noise.refused / noise.accepted;
-        share.calls() >= ROUND_CALLS.0 + by_chance
+        share.calls() >= LEAST_CALLS + by_chance
     }
 
     fn end_round(&mut self) {
@@ -177,7 +175,7 @@ impl Rate {
         self.kind == FailureKind::Throttled
             && self.capacity.is_none()
             && self.usual.share.refused == 0.0
-            && round.share.refused > round.share.accepted * STEPS.1
+            && round.share.refused > round.share.accepted * LARGE_STEP
     }
 
     /// A slight overload shows only over many rounds.
@@ -195,7 +193,7 @@ impl Rate {
                 // What was accepted may be a burst, or next to nothing where no burst is allowed.
                 let accepted = round.share.accepted / round.seconds.max(ROUND.as_secs_f64());
                 return self.try_lower(
-                    accepted.max(ROUND_CALLS.0 / LEAP.as_secs_f64()),
+                    accepted.max(LEAST_CALLS / LEAP.as_secs_f64()),
                     round,
                     round,
                 );
@@ -219,22 +217,26 @@ impl Rate {
     fn try_lower(&mut self, accepted: f64, first: Round, last: Round) -> Phase {
         let least = match self.kind == FailureKind::Throttled {
             true => ROUND.as_secs_f64().recip(),
-            false => (last.rate() / STEPS.1.powi(2)).max(PROBE_INTERVAL.as_secs_f64().recip()),
+            false => (last.rate() / LARGE_STEP.powi(2)).max(PROBE_INTERVAL.as_secs_f64().recip()),
         };
-        self.trial = Some((accepted / STEPS.0).max(least));
+        self.trial = Some((accepted / SMALL_STEP).max(least));
         Phase::Lower { first, last }
     }
 
     fn judge_lower(&mut self, tried: f64, first: Round, last: Round, round: Round) -> Phase {
         // While as many are accepted as before, the service may still be overloaded.
-        let is_saturated = round.accepted_rate() * STEPS.1.sqrt() > last.accepted_rate();
+        let is_saturated = round.accepted_rate() * LARGE_STEP.sqrt() > last.accepted_rate();
         // A burst that was allowed at first makes it seem that fewer are accepted now.
         let may_be_burst = self.kind == FailureKind::Throttled
-            && last.share.value() * STEPS.1.sqrt() < round.share.value();
-        if (is_saturated || may_be_burst) && round.share.value() < STEPS.0.powi(-2) {
-            let accepted = round.accepted_rate().min(round.rate() / STEPS.1);
+            && last.share.value() * LARGE_STEP.sqrt() < round.share.value();
+        if (is_saturated || may_be_burst) && round.share.value() < SMALL_STEP.powi(-2) {
+            let accepted = round.accepted_rate().min(round.rate() / LARGE_STEP);
             let next = self.try_lower(accepted, first, round);
-            if self.trial.take_if(|next| *next * STEPS.0 > tried).is_none() {
+            if self
+                .trial
+                .take_if(|next| *next * SMALL_STEP > tried)
+                .is_none()
+            {
                 return next;
             }
         }
@@ -248,20 +250,20 @@ impl Rate {
         if round.share.refused == 0.0 {
             // Only a service that accepted most calls has shown where its capacity is.
             self.step = if self.is_plainly_throttled(last) {
-                STEPS.1
+                LARGE_STEP
             } else {
-                STEPS.0
+                SMALL_STEP
             };
             (self.capacity, self.forget_after) = (Some(tried), ROUNDS_TO_STAY);
             return self.try_higher(round);
         } else if first.share.is_below(round.share) {
-            let capacity = last.accepted_rate() / usual.share.value() / STEPS.0;
+            let capacity = last.accepted_rate() / usual.share.value() / SMALL_STEP;
             self.capacity = Some(capacity.max(tried));
             (self.usual.share, self.usual.healthy) = (usual.share, usual.share);
-            (self.at_capacity, self.step) = (usual, STEPS.1.sqrt());
+            (self.at_capacity, self.step) = (usual, LARGE_STEP.sqrt());
             self.forget_after = self.forget_after.min(2 * ROUNDS_TO_STAY);
         } else {
-            (self.usual, self.at_capacity, self.step) = (usual, usual, STEPS.1);
+            (self.usual, self.at_capacity, self.step) = (usual, usual, LARGE_STEP);
         }
         Phase::Steady { rounds_left: 0 }
     }
@@ -269,7 +271,7 @@ impl Rate {
     fn try_higher(&mut self, round: Round) -> Phase {
         // A limit so far above the calls holds none back.
         self.capacity
-            .take_if(|limit| *limit > round.rate() * STEPS.1.powi(3));
+            .take_if(|limit| *limit > round.rate() * LARGE_STEP.powi(3));
         self.step = self.step.max(self.least_step());
         self.trial = self.capacity.map(|limit| limit * self.step);
         match self.trial {
@@ -280,7 +282,7 @@ impl Rate {
 
     /// A small step is lost among failures by chance.
     fn least_step(&self) -> f64 {
-        STEPS.0 + (1.0 - self.usual.share.value()) / 2.0
+        SMALL_STEP + (1.0 - self.usual.share.value()) / 2.0
     }
 
     fn judge_higher(&mut self, tried: f64, round: Round) -> Phase {
@@ -295,15 +297,20 @@ impl Rate {
                 self.usual.share += self.at_capacity.share;
             }
             (self.capacity, self.at_capacity) = (Some(tried), round);
-            self.step = self.step.powi(2).min(STEPS.1);
+            self.step = self.step.powi(2).min(LARGE_STEP);
             return self.try_higher(round);
         }
         let is_measured = round.seconds >= ROUND.as_secs_f64();
         let rounds_left = if !is_measured { 0 } else { ROUNDS_TO_STAY };
         self.step = self.step.sqrt().sqrt();
         // The trial has measured the capacity too, if roughly.
-        let shown = tried * round.share.value() / self.usual.share.value() / STEPS.0;
-        let near = |limit: f64| shown.min(tried / STEPS.0).max(limit / STEPS.1.sqrt());
+        let shown = tried * round.share.value() / self.usual.share.value() / SMALL_STEP;
+        // Bad records spoil trials at any rate, and would drag the capacity down with each one.
+        let most_fall = match round.healthy.is_below(self.usual.healthy) {
+            true => LARGE_STEP.sqrt(),
+            false => 1.0,
+        };
+        let near = |limit: f64| shown.min(tried / SMALL_STEP).max(limit / most_fall);
         self.capacity = self.capacity.map(near);
         Phase::Steady { rounds_left }
     }

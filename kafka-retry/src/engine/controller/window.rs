@@ -6,8 +6,10 @@
 use super::Answer;
 use crate::failure::FailureKind;
 
-/// The weight of one call in the mean latency, and in forgetting the longest one.
-const SMOOTHING: (f64, f64) = (1.0 / 8.0, 1e-5);
+/// The weight of one call in the mean latency.
+const SMOOTHING: f64 = 1.0 / 8.0;
+/// The longest call is remembered for one to two spans of so many accepted calls.
+const SPAN: u32 = 256;
 /// The share of the timeout that calls may take on average.
 const TARGET: f64 = 0.7;
 
@@ -17,8 +19,11 @@ pub(super) struct Window {
     ceiling: f64,
     latency: Option<f64>,
     least_latency: f64,
-    longest_call: f64,
-    timeout: f64,
+    /// Of the accepted calls in this span, and in the one before.
+    longest_calls: [f64; 2],
+    calls_in_span: u32,
+    /// How long the calls took that seem to have timed out.
+    timeout: Option<f64>,
     timeouts_in_a_row: f64,
 }
 
@@ -29,8 +34,9 @@ impl Window {
             ceiling: concurrency as f64,
             latency: None,
             least_latency: f64::INFINITY,
-            longest_call: 0.0,
-            timeout: 0.0,
+            longest_calls: [0.0; 2],
+            calls_in_span: 0,
+            timeout: None,
             timeouts_in_a_row: 0.0,
         }
     }
@@ -40,9 +46,17 @@ impl Window {
         self.size as usize
     }
 
+    /// A call that takes no longer than this has hardly waited in a queue.
+    fn unqueued_latency(&self) -> f64 {
+        self.least_latency * 2.0
+    }
+
+    /// The mean latency to stay under. A service that is slow without any queue gets some room.
     fn target(&self) -> f64 {
-        (self.timeout * TARGET)
-            .max((self.least_latency * 2.0).min(self.timeout.midpoint(self.least_latency)))
+        self.timeout.map_or(f64::INFINITY, |timeout| {
+            let halfway = timeout.midpoint(self.least_latency);
+            self.unqueued_latency().min(halfway).max(timeout * TARGET)
+        })
     }
 
     /// Says whether the call timed out in a queue.
@@ -50,43 +64,112 @@ impl Window {
     pub(super) fn answered(&mut self, answer: Answer) -> bool {
         // No call takes no time, and zero would end in slow, subnormal numbers.
         let took = answer.took.as_secs_f64().max(f64::EPSILON);
-        if let Some(refusal) = answer.refusal {
-            // A timeout is a failure that takes longer than any call that is accepted.
-            let is_refusal = matches!(
-                refusal.kind,
-                FailureKind::Throttled | FailureKind::Permanent
-            );
-            if is_refusal || self.latency.is_none() || took <= self.longest_call {
-                return false;
-            }
-            self.timeout = took.max(self.timeout * (1.0 - SMOOTHING.0));
-            self.timeouts_in_a_row += f64::from(!refusal.has_failed_alone);
-            // A queue can be so long that no call gets through to show it.
-            if self.timeouts_in_a_row >= self.size.max(SMOOTHING.0.recip()) {
-                (self.size, self.timeouts_in_a_row) = ((self.size / 2.0).max(1.0), 0.0);
-            }
-            let is_queued = self.latency > Some(self.target());
-            if is_queued {
-                self.size = (self.size.min(answer.in_flight as f64) - 1.0).max(1.0);
-            }
-            return is_queued;
-        }
-
-        self.longest_call = took.max(self.longest_call * (1.0 - SMOOTHING.1));
-        let latency = (self.latency).map_or(took, |mean| mean + (took - mean) * SMOOTHING.0);
-        (self.latency, self.timeouts_in_a_row) = (Some(latency), 0.0);
-        // If even one call at a time is slow, the service has become slower for good.
-        let drift = if self.size < 2.0 {
-            1.0 + SMOOTHING.0
-        } else {
-            1.0
+        let Some(refusal) = answer.refusal else {
+            self.accepted(took);
+            return false;
         };
-        self.least_latency = latency.min(self.least_latency * drift);
-        if self.size < self.ceiling {
-            let room = ((1.0 - latency.max(took) / self.target()) / 2.0)
-                .max(SMOOTHING.0.powi(2) / self.size);
-            self.size = (self.size + room).min(self.ceiling);
+        let is_refusal = matches!(
+            refusal.kind,
+            FailureKind::Throttled | FailureKind::Permanent
+        );
+        // A timeout is a failure that takes longer than any call that is accepted.
+        let longest = self.longest_calls[0].max(self.longest_calls[1]);
+        let is_timeout = self.latency.is_some() && took > longest;
+        // An answer that is about as quick as ever shows that calls get through.
+        if took <= self.unqueued_latency() {
+            self.timeouts_in_a_row = 0.0;
         }
-        false
+        if is_refusal || !is_timeout {
+            return false;
+        }
+        self.timeout = Some(took.max(self.timeout.unwrap_or(0.0) * (1.0 - SMOOTHING)));
+        // A queue can be so long that no call gets through to show it. But it has grown to that
+        // length, so some accepted call was nearly as slow, which is not so before a run of bad records.
+        self.timeouts_in_a_row += f64::from(!refusal.has_failed_alone && took < longest * 2.0);
+        if self.timeouts_in_a_row >= self.size.max(SMOOTHING.recip()) {
+            (self.size, self.timeouts_in_a_row) = ((self.size / 2.0).max(1.0), 0.0);
+        }
+        let is_queued = self.latency > Some(self.target());
+        if is_queued {
+            self.size = (self.size.min(answer.in_flight as f64) - 1.0).max(1.0);
+        }
+        is_queued
+    }
+
+    #[inline]
+    fn accepted(&mut self, took: f64) {
+        if self.calls_in_span == SPAN {
+            (self.longest_calls, self.calls_in_span) = ([0.0, self.longest_calls[0]], 0);
+        }
+        self.calls_in_span += 1;
+        self.longest_calls[0] = self.longest_calls[0].max(took);
+        let latency = (self.latency).map_or(took, |mean| mean + (took - mean) * SMOOTHING);
+        (self.latency, self.timeouts_in_a_row) = (Some(latency), 0.0);
+        // Then those failures were only slower than the service used to be.
+        self.timeout.take_if(|timeout| latency > *timeout);
+        // If even one call at a time is slow, the service has become slower for good.
+        if self.size < 2.0 {
+            self.least_latency *= 1.0 + SMOOTHING;
+        }
+        self.least_latency = self.least_latency.min(latency);
+        if self.size < self.ceiling {
+            let room = (1.0 - latency.max(took) / self.target()) / 2.0;
+            let creep = SMOOTHING.powi(2) / self.size;
+            self.size = (self.size + room.max(creep)).min(self.ceiling);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::engine::controller::Refusal;
+
+    fn answer(window: &mut Window, calls: usize, millis: u64, is_accepted: bool) {
+        for _ in 0..calls {
+            window.answered(Answer {
+                took: Duration::from_millis(millis),
+                in_flight: window.size(),
+                earlier_failures: 0,
+                refusal: (!is_accepted).then_some(Refusal {
+                    key: 0,
+                    kind: FailureKind::Retry,
+                    has_failed_alone: false,
+                }),
+            });
+        }
+    }
+
+    #[test]
+    fn a_service_that_is_slower_after_an_outage_soon_gets_all_calls_again() {
+        let mut window = Window::new(64);
+        answer(&mut window, 100, 20, true);
+        answer(&mut window, 1, 30, true);
+        answer(&mut window, 200, 50, false);
+        assert_eq!(window.size(), 1);
+        answer(&mut window, 200, 200, true);
+        assert_eq!(window.size(), 64);
+    }
+
+    #[test]
+    fn a_run_of_failures_that_are_slower_than_a_success_is_no_queue() {
+        for millis in [25, 50, 500] {
+            let mut window = Window::new(64);
+            answer(&mut window, 2, 20, true);
+            answer(&mut window, 1000, millis, false);
+            assert_eq!(window.size(), 64, "{millis} ms");
+        }
+    }
+
+    #[test]
+    fn a_pause_of_the_process_does_not_hide_timeouts_for_long() {
+        let mut window = Window::new(64);
+        answer(&mut window, 100, 1000, true);
+        answer(&mut window, 64, 30_000, true);
+        answer(&mut window, 600, 4500, true);
+        answer(&mut window, 10, 5000, false);
+        assert_eq!(window.size(), 54);
     }
 }

@@ -98,6 +98,14 @@ fn efficiency(case: &Case, outcome: &Outcome) -> [(&'static str, bool); 4] {
 }
 
 #[test]
+fn many_bad_records_do_not_drag_the_rate_down() {
+    // In each, two thirds or more of the records are bad, and the service has a capacity.
+    for case in [466, 531, 659, 857, 1593].map(Case::generate) {
+        assert_eq!(broken(efficiency(&case, &run(&case))), [""; 0], "{case:?}");
+    }
+}
+
+#[test]
 fn a_queue_is_kept_short_and_followed_when_its_workers_double_or_halve() {
     for (workers, factor) in [(8, 1.0), (8, 2.0), (8, 0.5), (16, 0.5)] {
         let mut case = Case::plain();
