@@ -8,8 +8,6 @@ use common::settings::{BadSetting, Env, Retries, clean};
 use kafka_retry::Failure;
 use serde::Deserialize;
 
-use crate::is_header_variable;
-
 /// What each status, and a failed connection, says about the record.
 pub(crate) struct Failures {
     meanings: BTreeMap<Symptom, Meaning>,
@@ -39,11 +37,7 @@ struct Variables {
 
 impl Failures {
     pub(crate) fn read(env: &Env, retries: Retries) -> Result<Self, BadSetting> {
-        let mut variables: Variables = env.read()?;
-        let has_login = env.effective().into_keys().any(is_header_variable);
-        if !has_login && !env.is_given("UNAUTHORIZED_ON") {
-            variables.unauthorized_on.0.clear();
-        }
+        let variables: Variables = env.read()?;
         let mut lists = [
             ("PERMANENT_ON", variables.permanent_on.0, Meaning::Permanent),
             (
@@ -189,14 +183,14 @@ mod tests {
     fn the_lists_decide_and_one_that_is_given_wins_over_a_default() {
         assert_eq!(
             kinds(&[], Retries::Endless),
-            "retry permanent retry retry throttled retry unavailable unavailable unavailable"
+            "retry permanent unavailable retry throttled retry unavailable unavailable unavailable"
         );
         assert_eq!(
             kinds(
                 &[("UNAVAILABLE_ON", "Connection, 400,429")],
                 Retries::Endless
             ),
-            "retry unavailable retry retry unavailable retry retry unavailable unavailable"
+            "retry unavailable unavailable retry unavailable retry retry unavailable unavailable"
         );
         assert_eq!(
             kinds(&[("PERMANENT_ON", "401,503,503")], Retries::Endless),
@@ -206,8 +200,6 @@ mod tests {
 
     #[test]
     fn a_refused_login_is_an_outage_and_a_refused_certificate_spends_no_attempt() {
-        let with_login = kinds(&[("SERVICE_HEADER_X_API_KEY", "a")], Retries::Endless);
-        assert!(with_login.starts_with("retry permanent unavailable retry "));
         let variables = [("UNAVAILABLE_ON", "NONE"), ("UNAUTHORIZED_ON", "401,403")];
         assert_eq!(
             kinds(&variables, Retries::AtMost(0)),

@@ -56,6 +56,7 @@ async fn run(env: Env, shutdown: Shutdown) -> Result<()> {
         .concurrency(open_files::make_room_for(settings.concurrency.0))
         .max_attempts(kafka.retries.calls())
         .backoff(kafka.retry_backoff, settings.retry_backoff_max_ms.0)
+        .circuit_breaker(settings.circuit_breaker.0)
         .max_calls_per_second(settings.max_calls_per_second.map(|rate| rate.0))
         .max_buffered_records(settings.max_buffered_records.0 as usize)
         .max_buffered_bytes(settings.max_buffered_bytes.0 as usize)

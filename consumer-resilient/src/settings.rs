@@ -2,7 +2,7 @@
 
 use common::kafka::{self, ConsumerSettings};
 use common::service;
-use common::settings::{Address, BadSetting, Choice, Count, Defaults, Env, Millis, Rate};
+use common::settings::{Address, BadSetting, Choice, Count, Defaults, Env, Flag, Millis, Rate};
 use kafka_retry::Ordering;
 use serde::Deserialize;
 
@@ -19,6 +19,7 @@ pub const DEFAULTS: Defaults = &[
         ("ORDERING", "key"),
         ("RETRY_BACKOFF_MS", "100"),
         ("RETRY_BACKOFF_MAX_MS", "10000"),
+        ("CIRCUIT_BREAKER", "true"),
         ("MAX_CALLS_PER_SECOND", ""),
         ("MAX_BUFFERED_RECORDS", "100000"),
         ("MAX_BUFFERED_BYTES", "33554432"),
@@ -43,6 +44,7 @@ pub(crate) struct Settings {
     pub(crate) concurrency: Count<1, 10_000>,
     ordering: Choice<OrderBy>,
     pub(crate) retry_backoff_max_ms: Millis,
+    pub(crate) circuit_breaker: Flag,
     pub(crate) max_calls_per_second: Option<Rate>,
     pub(crate) max_buffered_records: Count<1>,
     pub(crate) max_buffered_bytes: Count<1>,
@@ -87,13 +89,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_commit_interval_and_the_backoff_default_to_the_librarys() {
+    fn the_commit_interval_the_backoff_and_the_breaker_default_to_the_librarys() {
         let env = env_with(&[]);
         let kafka = ConsumerSettings::read(&env).unwrap();
         let settings = Settings::read(&env, &kafka).unwrap();
         let librarys = Consumer::builder(kafka.config, ["orders"]);
         let relays = (librarys.clone())
             .commit_interval(kafka.commit_interval)
+            .circuit_breaker(settings.circuit_breaker.0)
             .backoff(kafka.retry_backoff, settings.retry_backoff_max_ms.0);
         assert_eq!(format!("{relays:?}"), format!("{librarys:?}"));
     }

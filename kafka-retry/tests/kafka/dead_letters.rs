@@ -15,6 +15,8 @@ fn reject_all(cluster: &Cluster, calls: &Ledger) -> Member {
     Member::start(
         cluster
             .builder()
+            // No call succeeds, so all but a few records would be held otherwise.
+            .circuit_breaker(false)
             .dead_letter_topic(&cluster.dead_letter_topic),
         async move |record: Record| {
             calls.note(&record);

@@ -1,6 +1,7 @@
 //! `resilient-consumer` as a relay, in front of a service that notes what it is sent.
 
 mod connections;
+mod faults;
 mod secure;
 mod service;
 mod topics;
@@ -8,8 +9,6 @@ mod topics;
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::process::Command;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use axum::body::Body;
@@ -21,13 +20,14 @@ use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::mocking::MockCluster;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use tokio::runtime::Handle;
+use tokio::sync::watch;
 use tokio::task::block_in_place;
 
 use self::service::{Call, Service};
 use crate::rig::{Rig, WAIT, real_broker, test_broker};
 use crate::support::{RETRY_LAB, Running, lab, text, wait_until};
 
-/// With no retry, so that any failure that counts against a record dead-letters it.
+/// With no retry, so that a failure that counts against a record dead-letters it.
 fn relay(rig: &Rig, url: &str) -> Command {
     let mut command = lab(["service", "resilient-consumer"]);
     command.envs([
@@ -232,6 +232,8 @@ async fn several_topics_have_a_dead_letter_topic_each_and_a_redirect_is_not_foll
         ("KAFKA_TOPIC", &*format!("{}, second", rig.topic)),
         ("KAFKA_NUMBER_RETRY", "1"),
         ("PERMANENT_ON", "409"),
+        // No success may follow the four bad records.
+        ("CIRCUIT_BREAKER", "false"),
         ("SERVICE_HEADER_X_API_KEY", "hunter2"),
     ]));
     for (topic, dead) in [(&*rig.topic, 1), ("second", 3)] {
@@ -433,8 +435,15 @@ async fn connections_are_kept_when_a_body_comes_late_and_dropped_when_it_never_e
 #[tokio::test(flavor = "multi_thread")]
 async fn a_low_limit_on_open_files_is_raised_and_then_lowers_the_concurrency() {
     let rig = rig_on(None).await;
-    let is_open = Arc::new(AtomicBool::new(false));
-    let service = Service::start_behind(Arc::clone(&is_open), |_| ().into_response()).await;
+    let (is_open, gate) = watch::channel(false);
+    let service = Service::start_slow(move |_| {
+        let mut gate = gate.clone();
+        async move {
+            _ = gate.wait_for(|is_open| *is_open).await;
+            ().into_response()
+        }
+    })
+    .await;
     produce(&rig, 600);
     let mut limited = Command::new("sh");
     let script = r#"ulimit -Sn 100 && ulimit -Hn 400 && exec "$0" service resilient-consumer"#;
@@ -450,7 +459,7 @@ async fn a_low_limit_on_open_files_is_raised_and_then_lowers_the_concurrency() {
     wait_until("136 calls run at once", WAIT, || {
         service.calls().len() == 136
     });
-    is_open.store(true, SeqCst);
+    is_open.send_replace(true);
     wait_until_all_are_delivered(&relay, 600);
     assert_eq!(offsets(&relay, "attempt_failed"), [].into());
 }

@@ -1,9 +1,8 @@
 //! A service that keeps its calls, and answers as a test tells it to.
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::Instant;
 
 use axum::Router;
 use axum::body::Bytes;
@@ -15,6 +14,7 @@ use tokio::net::TcpListener;
 #[derive(Clone)]
 pub(super) struct Call {
     from: SocketAddr,
+    pub(super) at: Instant,
     pub(super) headers: HeaderMap,
     pub(super) body: Bytes,
 }
@@ -43,13 +43,11 @@ impl Service {
     pub(super) async fn start(
         answer: impl Fn(&Call) -> Response + Clone + Send + Sync + 'static,
     ) -> Self {
-        Self::start_behind(Arc::new(true.into()), answer).await
+        Self::start_slow(move |call| std::future::ready(answer(&call))).await
     }
 
-    /// Calls wait for their answers until `is_open`.
-    pub(super) async fn start_behind(
-        is_open: Arc<AtomicBool>,
-        answer: impl Fn(&Call) -> Response + Clone + Send + Sync + 'static,
+    pub(super) async fn start_slow<F: Future<Output = Response> + Send>(
+        answer: impl Fn(Call) -> F + Clone + Send + Sync + 'static,
     ) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}/", listener.local_addr().unwrap());
@@ -60,14 +58,12 @@ impl Service {
                             body: Bytes| async move {
             let call = Call {
                 from,
+                at: Instant::now(),
                 headers,
                 body,
             };
             noted.lock().unwrap().push(call.clone());
-            while !is_open.load(SeqCst) {
-                tokio::time::sleep(Duration::from_millis(50)).await;
-            }
-            answer(&call)
+            answer(call).await
         };
         let routes = Router::new().fallback(handler);
         let routes = routes.into_make_service_with_connect_info::<SocketAddr>();
