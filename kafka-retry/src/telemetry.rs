@@ -160,7 +160,7 @@ impl Metrics {
             ),
             oldest_unfinished: gauge(
                 "kafka_retry_oldest_unfinished_seconds",
-                "Time since the oldest buffered record was fetched",
+                "Time since the oldest unfinished record was fetched",
             ),
         }
     }
