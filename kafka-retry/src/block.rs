@@ -135,6 +135,20 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
+    /// For a record of which nothing else is known.
+    pub(crate) fn of_key(key_hash: u64, offset: i64) -> Self {
+        Self {
+            offset,
+            timestamp: Timestamp::NotAvailable,
+            leader_epoch: -1,
+            key_hash,
+            size: 0,
+            start: 0,
+            key_len: Some(0),
+            value_len: None,
+        }
+    }
+
     pub(crate) fn has_key(&self) -> bool {
         self.key_len.is_some()
     }

@@ -1,9 +1,9 @@
 //! What the buffer holds, and how its limit is shared among partitions.
 //!
-//! Amounts are shares of the limit. Partitions are paused from a half on, so that what the client
-//! has fetched by then still fits, up to three quarters, and need not be fetched again. The last
-//! quarter is reserved in equal parts, so that partitions that are stuck cannot crowd out one
-//! that moves.
+//! Amounts are shares of the limit, which is spent in quarters. Partitions are paused from two on,
+//! and resumed at one. The third takes what the client has fetched by then, so that it need not be
+//! fetched again. The last is reserved in equal parts, so that partitions that are slow cannot crowd
+//! out one that moves. What is stuck holds none of them for long: see `eviction`.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,15 +15,10 @@ use crate::block::{Block, Entry};
 use crate::policy::{FETCHES_PER_BUFFER, Load, Ordering};
 use crate::record::Record;
 
-const LOW: f64 = 0.25;
-const HIGH: f64 = 0.5;
-/// For an idle worker's sake it is worth fetching into less room than from `LOW` on.
-const NEARLY_HIGH: f64 = 0.4;
-const COMMON: f64 = 0.75;
+pub(super) const QUARTER: f64 = 0.25;
 const FEW_PARTITIONS: usize = 8;
 /// A seek throws away what the client has prefetched.
 const FETCHES_PER_SEEK: usize = 8;
-const SWEEP_EVERY: f64 = 0.25;
 /// A partition that holds nothing may take one record beyond the limit, or it would never move.
 /// Many partitions with large records must not add up without bound, though.
 pub(super) const OVERDRAWN: f64 = 2.0;
@@ -86,7 +81,7 @@ impl Engine {
     }
 
     fn reserved(&self) -> f64 {
-        (1.0 - COMMON) / self.partitions.len() as f64
+        QUARTER / self.partitions.len() as f64
     }
 
     /// How many of these records the partition may take.
@@ -95,15 +90,12 @@ impl Engine {
         let fits = |count: usize| {
             let more = Entry::load_of(&entries[..count]);
             let total = self.share_with(self.load, more);
-            total <= COMMON || (total <= 1.0 && self.share_with(own, more) <= self.reserved())
+            total <= 3.0 * QUARTER
+                || (total <= 1.0 && self.share_with(own, more) <= self.reserved())
         };
         // One record of any size, or a large one would never get in.
-        let most = if own.records == 0 {
-            OVERDRAWN
-        } else {
-            NEARLY_HIGH
-        };
-        let least = usize::from(self.share(self.load) < most);
+        let has_room = own.records == 0 && self.share(self.load) < OVERDRAWN;
+        let least = usize::from(has_room || self.is_buffer_low(Load::default()));
         let fitting = (1..=entries.len()).rev().find(|count| fits(*count));
         fitting.unwrap_or(least)
     }
@@ -117,7 +109,7 @@ impl Engine {
         self.enter_rotation(id);
 
         self.pushed_since_sweep += load;
-        if self.share(self.pushed_since_sweep) >= SWEEP_EVERY {
+        if self.share(self.pushed_since_sweep) >= QUARTER {
             self.pushed_since_sweep = Load::default();
             self.sweep();
         }
@@ -143,16 +135,16 @@ impl Engine {
 
     /// Whether it is time to stop fetching.
     pub(crate) fn is_buffer_high(&self) -> bool {
-        self.share(self.load) >= HIGH
+        self.share(self.load) >= 2.0 * QUARTER
     }
 
     /// Whether it is time to fetch again, even with `expected` on its way.
     pub(crate) fn is_buffer_low(&self, expected: Load) -> bool {
-        self.share_with(self.load, expected) <= LOW
+        self.share_with(self.load, expected) <= QUARTER
     }
 
     pub(crate) fn has_common_room(&self, expected: Load) -> bool {
-        self.share_with(self.load, expected) < HIGH
+        self.share_with(self.load, expected) < 2.0 * QUARTER
     }
 
     fn exceeds_reserve(&self, id: PartitionId, more: Load) -> bool {
@@ -166,9 +158,8 @@ impl Engine {
     /// Whether the partition is about to run dry while others fill the buffer. Among many partitions
     /// that is how they take turns, but each of a few has workers that would stand idle.
     pub(crate) fn is_running_low(&self, id: PartitionId, more: Load) -> bool {
-        let partitions = self.partitions.len();
-        partitions <= FEW_PARTITIONS
-            && self.share_with(self.partitions[id].load, more) <= LOW / partitions as f64
+        self.partitions.len() <= FEW_PARTITIONS
+            && self.share_with(self.partitions[id].load, more) <= self.reserved()
     }
 
     /// Whether the partition has nothing to start, and room for more although the buffer is not low.
@@ -176,7 +167,7 @@ impl Engine {
         let total = self.share_with(self.load, expected);
         let has_room = match self.partitions[id].load.records {
             0 => total < OVERDRAWN,
-            _ => total < NEARLY_HIGH || (total < 1.0 && !self.exceeds_reserve(id, Load::default())),
+            _ => total < 1.0 && !self.exceeds_reserve(id, Load::default()),
         };
         // What it has may be what opened the breaker.
         has_room && (self.has_nothing_to_start(id) || self.controller.is_probing())

@@ -3,12 +3,14 @@
 //! The records behind a stuck one are dropped, and so are its key's later ones as they arrive. If
 //! that is not enough, the stuck record goes too, and only its job stays. `reread` brings both back.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashSet;
 use tokio::time::Instant;
 
-use super::{Activity, Engine, Job, JobId};
+use super::{Activity, Engine, Job, JobId, PartitionId};
+use crate::block::{Block, Entry, Records, Source};
 use crate::policy::{Load, Ordering};
 use crate::record::Record;
 
@@ -52,7 +54,9 @@ impl Engine {
 
     pub(super) fn is_stuck(&self, job: &Job, now: Instant) -> bool {
         let trouble = job.trouble.as_deref();
-        trouble.is_some_and(|it| now - it.since >= FAILING_FOR || self.stands_out(it))
+        trouble.is_some_and(|it| {
+            it.is_inherited || now - it.since >= FAILING_FOR || self.stands_out(it)
+        })
     }
 
     fn cut_lane(&mut self, first: JobId, takes_new_keys: bool) -> Option<Record> {
@@ -92,6 +96,38 @@ impl Engine {
             self.evicted += 1;
             self.unload(partition, &record);
         }
+    }
+
+    /// Gives each key that an earlier owner marked the job of an evicted record that has long failed.
+    /// So it is read only when its turn comes, and takes few calls from new records.
+    pub(crate) fn adopt_inherited(
+        &mut self,
+        id: PartitionId,
+        source: &Arc<Source>,
+        now: Instant,
+    ) -> bool {
+        let (frontier, before) = (self.partitions[id].tracker.frontier(), self.evicted);
+        while let Some((key, offset)) =
+            frontier.and_then(|it| self.partitions[id].left_in_log.next_inherited(it))
+        {
+            let partition = &mut self.partitions[id];
+            if partition.lanes.contains_key(&key) {
+                // It moves on when its earlier record is finished.
+            } else if !partition.left_in_log.is_stuck_at(key, offset) {
+                // Retention has deleted that record.
+                partition.left_in_log.move_on(key);
+            } else {
+                partition.left_in_log.leave(key, offset, offset + 1);
+                let place = Records::place_of(&Entry::of_key(key, offset));
+                let (job, _) =
+                    self.join_lane(id, Record::in_block(Block::new(source, now, place), 0));
+                self.trouble(job, now).is_inherited = true;
+                self.jobs[job].is_evicted = true;
+                self.evicted += 1;
+                self.retries.back_off(job, now);
+            }
+        }
+        self.evicted > before
     }
 
     /// Has an evicted record read again, and says whether this job is one.

@@ -1,6 +1,6 @@
 //! What is unfinished behind a partition's frontier and not in memory: the log is its queue.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
 
 use foldhash::HashMap;
@@ -15,6 +15,8 @@ pub(super) struct LeftInLog {
     /// The keys that have moved on, by the offset from which their records are to be read.
     cohorts: BTreeMap<i64, Cohort>,
     last_cohort: CohortId,
+    /// The keys that an earlier owner marked and the frontier has not passed, each with its offset.
+    inherited: VecDeque<(u64, i64)>,
     /// The jobs whose record was evicted and is due, by offset.
     pub(super) wanted: BTreeMap<i64, JobId>,
     /// How many of the keys' records were seen and dropped. An earlier owner's are not known.
@@ -27,8 +29,6 @@ struct Key {
     /// The last of its records that had a place in its lane.
     last_in_lane: i64,
     state: State,
-    /// Whether it has yet to show, to this owner, that it is still stuck.
-    is_inherited: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -76,20 +76,25 @@ impl LeftInLog {
         let key = Key {
             last_in_lane,
             state: State::Stuck(from),
-            is_inherited: false,
         };
         self.keys.insert(hash, key).is_none()
     }
 
-    /// Only the key's first record is read, until that is finished.
+    /// To be called in the order of the offsets.
     pub(super) fn inherit(&mut self, hash: u64, from: i64) {
         if !self.has_key(hash) {
             self.leave(hash, from - 1, from);
-            self.move_on(hash);
-            self.keys
-                .entry(hash)
-                .and_modify(|it| it.is_inherited = true);
+            self.inherited.push_back((hash, from));
         }
+    }
+
+    /// The next of those that lies behind the frontier.
+    pub(super) fn next_inherited(&mut self, frontier: i64) -> Option<(u64, i64)> {
+        self.inherited.pop_front_if(|(_, from)| *from < frontier)
+    }
+
+    pub(super) fn is_stuck_at(&self, hash: u64, offset: i64) -> bool {
+        (self.keys.get(&hash)).is_some_and(|key| key.state == State::Stuck(offset))
     }
 
     /// One of the key's records is finished, so its later ones are needed.
@@ -158,15 +163,12 @@ impl LeftInLog {
         self.records = self.records.saturating_sub(1);
         if let Some(key) = self.keys.get_mut(&entry.key_hash) {
             key.last_in_lane = entry.offset;
-            if std::mem::take(&mut key.is_inherited) {
-                key.state = State::Stuck(entry.offset + 1);
-            }
         }
     }
 
     /// The keys that have caught up with the frontier are like any other from now on.
     pub(super) fn release(&mut self, frontier: i64) {
-        for (_, cohort) in self.cohorts.split_off(&frontier) {
+        for (_, cohort) in self.cohorts.extract_if(frontier.., |_, _| true) {
             for hash in cohort.keys {
                 if self
                     .keys

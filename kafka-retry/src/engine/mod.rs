@@ -147,6 +147,8 @@ struct Trouble {
     witnesses: u8,
     /// Whether it would have been given up if there had been evidence.
     is_held: bool,
+    /// Whether it failed for an earlier owner.
+    is_inherited: bool,
     /// Halved whenever a batch with this record fails as a whole.
     max_batch_size: usize,
     /// Set once the record is given up.

@@ -121,6 +121,7 @@ impl Engine {
             job.activity = Activity::Waiting;
             self.partitions[job.partition].active.dead_letter_writes -= 1;
             self.dead_letter_writes -= 1;
+            self.count_as_ordinary(ticket.job);
             match is_written {
                 true => self.finish(ticket.job, now),
                 false => self.retries.back_off(ticket.job, now + DEAD_LETTER_RETRY),
@@ -205,7 +206,7 @@ impl Engine {
         }
     }
 
-    fn trouble(&mut self, id: JobId, now: Instant) -> &mut Trouble {
+    pub(super) fn trouble(&mut self, id: JobId, now: Instant) -> &mut Trouble {
         self.jobs[id].trouble.get_or_insert_with(|| {
             Box::new(Trouble {
                 since: now,
@@ -219,6 +220,7 @@ impl Engine {
                 has_witness: false,
                 witnesses: 0,
                 is_held: false,
+                is_inherited: false,
                 max_batch_size: usize::MAX,
                 reason: None,
             })
@@ -343,7 +345,10 @@ impl Engine {
             let reason = self.give_up(id, because, &failed.message, now);
             return Some(RetryDecision::GiveUp { record, reason });
         }
-        self.trouble(id, now).is_held = because.is_some();
+        // A probe's failure says nothing new.
+        let trouble = self.trouble(id, now);
+        trouble.is_held =
+            because.is_some() || (trouble.is_held && !is_telling && failed.kind != Unavailable);
         if is_telling && !owes_attempt && !matches!(failed.kind, Throttled | Permanent) {
             self.spend_attempt(id);
         }

@@ -6,16 +6,12 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::buffer::OVERDRAWN;
+use super::buffer::{OVERDRAWN, QUARTER};
 use super::left_in_log::CohortId;
-use super::{Engine, JobId, PartitionId};
-use crate::block::{Block, Entry};
+use super::{Engine, JobId, Partition, PartitionId};
+use crate::block::Block;
 use crate::policy::Load;
 use crate::record::Record;
-
-/// The share of the buffer for records that are read again, and one partition's least part of it.
-const REREAD: f64 = 0.25;
-const LEAST_REREAD: f64 = REREAD / 64.0;
 
 /// The first offsets, from some offset on, at which a scan has something to take.
 #[derive(Clone, Copy, Default)]
@@ -32,17 +28,25 @@ impl Needs {
     }
 }
 
+impl Partition {
+    /// Not while a key's records may lie in ranges that the frontier takes for finished.
+    fn release_keys(&mut self) {
+        if let Some(frontier) = self.tracker.frontier()
+            && !self.tracker.has_inheritance_ahead()
+        {
+            self.left_in_log.release(frontier);
+        }
+    }
+}
+
 impl Engine {
     pub(crate) fn needs(&mut self, id: PartitionId, at: i64) -> Needs {
         let partition = &mut self.partitions[id];
+        partition.release_keys();
         let Some(frontier) = partition.tracker.frontier().filter(|_| !partition.draining) else {
             return Needs::default();
         };
         let left = &mut partition.left_in_log;
-        // Until then, a key's records may lie in ranges that the frontier takes for finished.
-        if !partition.tracker.has_inheritance_ahead() {
-            left.release(frontier);
-        }
         Needs {
             keys: left.next_cohort(at).filter(|from| *from < frontier),
             record: left.wanted.range(at..).next().map(|(offset, _)| *offset),
@@ -53,22 +57,21 @@ impl Engine {
     pub(crate) fn has_room_to_reread(&self, id: PartitionId, partitions: usize) -> bool {
         let own = self.partitions[id].reread;
         self.may_reread(own, partitions)
-            && self.share(own) <= Self::reread_part(partitions) / 2.0
-            && self.share(self.reread) <= REREAD * 0.75
+            && self.share(own) * partitions as f64 <= QUARTER / 2.0
+            && self.share(self.reread) < QUARTER
     }
 
-    fn reread_part(partitions: usize) -> f64 {
-        (REREAD / partitions as f64).max(LEAST_REREAD)
-    }
-
+    /// Records that are read again get a quarter of the buffer, in equal parts.
     fn may_reread(&self, own: Load, partitions: usize) -> bool {
         match own.records {
             // What fills the buffer may be waiting for this very record.
             0 => self.reread.records == 0 || self.share(self.load) < OVERDRAWN,
             _ => {
                 self.share(self.load) < 1.0
-                    && self.share(self.reread) < REREAD
-                    && self.share(own) < Self::reread_part(partitions)
+                    && self
+                        .share(self.reread)
+                        .max(self.share(own) * partitions as f64)
+                        < QUARTER
             }
         }
     }
@@ -90,7 +93,13 @@ impl Engine {
             }
             let cohort = self.note_scanned(id, from..entry.offset, now);
             let (partition, left) = (&self.partitions[id], &self.partitions[id].left_in_log);
-            let evicted = left.wanted.get(&entry.offset).copied();
+            let is_its_record =
+                |job: &JobId| self.jobs[*job].record.entry().key_hash == entry.key_hash;
+            let evicted = left
+                .wanted
+                .get(&entry.offset)
+                .copied()
+                .filter(is_its_record);
             let is_needed = evicted.is_some() || cohort.is_some_and(|it| left.is_in(it, entry));
             if entry.offset >= frontier
                 || (is_needed && !self.may_reread(partition.reread, partitions))
@@ -98,7 +107,7 @@ impl Engine {
                 return None;
             }
             match evicted {
-                Some(job) => self.refill(job, Record::in_block(Arc::clone(block), index), now)?,
+                Some(job) => self.refill(job, Record::in_block(Arc::clone(block), index), now),
                 None if is_needed => self.restore(id, Record::in_block(Arc::clone(block), index)),
                 None => {}
             }
@@ -126,15 +135,17 @@ impl Engine {
         {
             self.partitions[id].left_in_log.wanted.remove(&offset);
             self.finish(job, now);
+            self.retries.earn(true, self.policy.concurrency);
         }
-        self.partitions[id].left_in_log.pass(start..=end)
+        let partition = &mut self.partitions[id];
+        let cohort = partition.left_in_log.pass(start..=end);
+        // At once, or a frontier that keeps moving would never be reached.
+        partition.release_keys();
+        cohort
     }
 
-    /// `None` if another record has taken that offset, which the member is about to see too.
-    fn refill(&mut self, id: JobId, mut record: Record, now: Instant) -> Option<()> {
+    fn refill(&mut self, id: JobId, mut record: Record, now: Instant) {
         let job = &mut self.jobs[id];
-        let identity = |entry: &Entry| (entry.key_hash, entry.leader_epoch, entry.timestamp);
-        (identity(job.record.entry()) == identity(record.entry())).then_some(())?;
         record.take_place_of(&job.record);
         (job.record, job.is_evicted) = (record, false);
         self.evicted -= 1;
@@ -147,7 +158,6 @@ impl Engine {
             None => self.retries.push_due(id, now),
         }
         self.count_as_reread(id);
-        Some(())
     }
 
     fn restore(&mut self, id: PartitionId, mut record: Record) {

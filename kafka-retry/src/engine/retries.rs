@@ -95,9 +95,10 @@ impl Engine {
 
     pub(super) fn has_long_failed(&self, id: JobId) -> bool {
         self.jobs[id].trouble.as_ref().is_some_and(|trouble| {
-            trouble.has_failed_alone
-                && trouble.failures >= LONG_FAILED
-                && !self.blame.chance_explains(trouble.failures)
+            trouble.is_inherited
+                || (trouble.has_failed_alone
+                    && trouble.failures >= LONG_FAILED
+                    && !self.blame.chance_explains(trouble.failures))
         })
     }
 

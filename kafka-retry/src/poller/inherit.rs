@@ -17,11 +17,13 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 const WARN_EVERY: Duration = Duration::from_secs(30);
 
+type Answer = Receiver<Result<String, Unreadable>>;
+
 /// What a partition that has not started waits for.
 #[derive(Default)]
 pub(super) struct Awaited {
     /// The commit, once that is known, and the snapshot that it points to.
-    snapshot: Option<(Commit, Snapshot, Receiver<Result<String, Unreadable>>)>,
+    snapshot: Option<(Commit, Snapshot, Answer)>,
     /// Where the client has begun by itself. Its records are dropped meanwhile.
     pub(super) first_fetched: Option<i64>,
 }

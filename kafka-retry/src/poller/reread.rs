@@ -148,7 +148,12 @@ impl<C: Client> Poller<'_, C> {
             _ if first < from => None,
             Some(records) => {
                 let block = Block::new(&assigned.source, now, records);
-                let end = engine.reread(id, from, &block, self.rereading.partitions.max(1));
+                let end = engine.reread(
+                    id,
+                    from,
+                    &block,
+                    self.rereading.partitions.clamp(1, MAX_SCANS),
+                );
                 end.and_then(|end| {
                     let next = engine.needs(id, end).first()?;
                     scan.is_seeking = engine.is_worth_a_seek(next - end, &block.records.entries);
@@ -172,7 +177,16 @@ impl<C: Client> Poller<'_, C> {
         let mut engine = self.shared.engine();
         let (mut outdated, mut waiting, mut seeking, mut open) =
             (Vec::new(), Vec::new(), Vec::new(), 0);
-        for (key, Assigned { id, scan, .. }) in &self.assigned {
+        for (
+            key,
+            Assigned {
+                id, scan, source, ..
+            },
+        ) in &self.assigned
+        {
+            if engine.adopt_inherited(*id, source, now) {
+                self.shared.runner.wake();
+            }
             let needs = engine.needs(*id, 0);
             let Some(position) = scan.position else {
                 let record = needs
@@ -196,7 +210,9 @@ impl<C: Client> Poller<'_, C> {
         }
         let partitions = open + outdated.len() + waiting.len();
         let wanted = waiting.len();
-        waiting.retain(|(_, key, ..)| engine.has_room_to_reread(self.assigned[key].id, partitions));
+        waiting.retain(|(_, key, ..)| {
+            engine.has_room_to_reread(self.assigned[key].id, partitions.min(MAX_SCANS))
+        });
         drop(engine);
         self.rereading.partitions = partitions;
         self.rereading.lacks_room = waiting.len() < wanted;

@@ -184,7 +184,7 @@ impl<C: Client> Poller<'_, C> {
         for key in &self.paused {
             let assigned = &self.assigned[key];
             let has_turn = ((is_low || engine.is_running_low(assigned.id, Load::default())) && engine.has_common_room(expected))
-                // Records that are stuck may hold the common room for good.
+                // Records that are slow may hold the common room for long.
                 || (!is_low
                     && (has_idle_workers || (is_overdue && next.is_empty()))
                     && engine.is_starved(assigned.id, expected));

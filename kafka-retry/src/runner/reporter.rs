@@ -72,7 +72,7 @@ impl<'a> Reporter<'a> {
                         partition,
                         offset,
                         error = message,
-                        "every call fails, so this may be the service's fault: giving up one record a minute until a call succeeds. {LET_GO}"
+                        "no call has succeeded of late, so this may be the service's fault: giving up one record a minute until a call succeeds. {LET_GO}"
                     );
                 }
                 if self.breaker_opened_at.is_some() && now >= self.next_reminder {

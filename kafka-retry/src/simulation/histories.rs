@@ -189,10 +189,10 @@ impl History {
             cluster.max_metadata_bytes = if random.u8(..6) == 0 {
                 random.usize(..60)
             } else {
-                [4096, 120][random.usize(..2)]
+                [4096, 84, 84][random.usize(..3)]
             };
             cluster.progress_topic.take_if(|_| random.u8(..8) == 0);
-            let has_topic = cluster.progress_topic.is_some() && cluster.max_metadata_bytes >= 120;
+            let has_topic = cluster.progress_topic.is_some() && cluster.max_metadata_bytes >= 84;
             oracle.has_room_for_progress = has_topic || cluster.max_metadata_bytes == 4096;
             oracle.failing_requests_percent = if random.u8(..4) == 0 { 30 } else { 0 };
         }

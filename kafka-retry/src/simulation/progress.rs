@@ -118,18 +118,47 @@ fn progress_of_any_size_outlasts_a_restart_and_a_compaction_and_a_new_record_sta
                     .for_each(|it| world.produce(0, Some(&format!("bad{it}")), 1));
                 world.compact(0);
             }
-            world.produce(0, Some("new"), 10);
+            (0..1000).for_each(|number| world.produce(0, Some(&format!("new{number}")), 10));
             let fetched = world.oracle(|oracle| oracle.fetched_bytes);
             world.join([0]);
             expect_healthy_records_done(&world, 5).await;
             let fetched = world.oracle(|oracle| oracle.fetched_bytes) - fetched;
             assert!(
-                format != "kr1" || fetched < 20_000,
+                format != "kr1" || fetched < 40_000,
                 "{fetched} bytes were fetched"
             );
             assert_eq!(repeats(&world), 0);
         });
     }
+}
+
+#[test]
+fn inherited_failures_open_no_breaker_and_take_few_calls_and_all_go_soon_after_the_cure() {
+    let (events, _guard) = Events::capture();
+    simulate(async {
+        let cure = tokio::time::Instant::now() + secs(60);
+        let answer =
+            move |record: &Record| match is_failing(record) && tokio::time::Instant::now() < cure {
+                true => Err("500".into()),
+                false => Ok(()),
+            };
+        let mut world = World::new(builder(), 1, 0, service(ms(20), answer));
+        produce(&world, 60_000, 10, 10, true);
+        let first = world.join([0]);
+        expect_healthy_records_done(&world, 50).await;
+        sleep(secs(4)).await;
+        world.stop(first).await;
+
+        let calls = |world: &World| world.oracle(|it| it.all().map(|it| it.calls).sum::<u32>());
+        let before = calls(&world);
+        (0..1000).for_each(|number| world.produce(0, Some(&number.to_string()), 10));
+        world.join([0]);
+        expect_healthy_records_done(&world, 2).await;
+        assert!(calls(&world) - before <= 1120, "{}", calls(&world) - before);
+        tokio::time::sleep_until(cure).await;
+        world.expect_no_lag(secs(20)).await;
+    });
+    assert_eq!(events.named("breaker_opened"), [""; 0]);
 }
 
 #[test]

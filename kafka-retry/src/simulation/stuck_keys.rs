@@ -163,3 +163,21 @@ fn a_slow_key_that_holds_the_buffer_is_named() {
         "{warnings:?}"
     );
 }
+
+#[test]
+fn a_key_that_has_recovered_catches_up_with_a_frontier_that_keeps_moving() {
+    simulate(async {
+        let (mut world, is_cured) = stuck_world(1, 400);
+        let member = world.join([0]);
+        expect_healthy_records_done(&world).await;
+        is_cured.set(true);
+        for _ in 0..20_000 {
+            produce(&world, 1, 3);
+            sleep(ms(3)).await;
+        }
+        assert_eq!(
+            world.members[&member].handle.0.engine().keys_left_in_log(),
+            0
+        );
+    });
+}

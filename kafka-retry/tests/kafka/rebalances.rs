@@ -181,7 +181,10 @@ fn a_lost_assignment_commits_nothing_and_the_member_joins_again() {
         .faults()
         .request_errors(RDKafkaApiKey::Heartbeat, &fenced);
     member.wait_for_event("assignment_lost");
+    cluster.produce(10..20, 10);
     ledger.wait_for(20);
+    // It still knows what it had finished.
+    assert_eq!(ledger.numbers(), all(0..20));
     assert_eq!(cluster.committed(0), None);
     assert_eq!(member.metric("commits_total:refused"), 0.0);
     assert_eq!(member.metric("rebalances_total:lost"), 1.0);
