@@ -135,7 +135,7 @@ impl Engine {
         let job = &self.jobs[id];
         if job.is_evicted {
             let left = &mut self.partitions[job.partition].left_in_log;
-            left.wanted.insert(job.record.offset(), id);
+            left.want(job.record.offset(), id);
         }
         job.is_evicted
     }

@@ -1,7 +1,7 @@
 //! What is unfinished behind a partition's frontier and not in memory: the log is its queue.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::ops::RangeInclusive;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::{Range, RangeInclusive};
 
 use foldhash::HashMap;
 
@@ -17,8 +17,8 @@ pub(super) struct LeftInLog {
     last_cohort: CohortId,
     /// The keys that an earlier owner marked and the frontier has not passed, each with its offset.
     inherited: VecDeque<(u64, i64)>,
-    /// The jobs whose record was evicted and is due, by offset.
-    pub(super) wanted: BTreeMap<i64, JobId>,
+    /// The jobs whose record was evicted and is due, each with its offset. Marks may share one.
+    wanted: BTreeSet<(i64, JobId)>,
     /// How many of the keys' records were seen and dropped. An earlier owner's are not known.
     pub(super) records: u64,
 }
@@ -111,6 +111,18 @@ impl LeftInLog {
             cohort.keys.push(hash);
             key.state = State::Moving(cohort.id);
         }
+    }
+
+    pub(super) fn want(&mut self, offset: i64, job: JobId) {
+        self.wanted.insert((offset, job));
+    }
+
+    pub(super) fn wanted(&self, offsets: Range<i64>) -> impl Iterator<Item = (i64, JobId)> {
+        (self.wanted.range((offsets.start, 0)..(offsets.end, 0))).copied()
+    }
+
+    pub(super) fn forget_wanted(&mut self, offset: i64, job: JobId) {
+        self.wanted.remove(&(offset, job));
     }
 
     /// The first offset, from `at` on, from which a key's records are to be read.

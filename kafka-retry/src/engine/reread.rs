@@ -49,7 +49,7 @@ impl Engine {
         let left = &mut partition.left_in_log;
         Needs {
             keys: left.next_cohort(at).filter(|from| *from < frontier),
-            record: left.wanted.range(at..).next().map(|(offset, _)| *offset),
+            record: left.wanted(at..i64::MAX).next().map(|(offset, _)| offset),
         }
     }
 
@@ -93,13 +93,12 @@ impl Engine {
             }
             let cohort = self.note_scanned(id, from..entry.offset, now);
             let (partition, left) = (&self.partitions[id], &self.partitions[id].left_in_log);
-            let is_its_record =
-                |job: &JobId| self.jobs[*job].record.entry().key_hash == entry.key_hash;
-            let evicted = left
-                .wanted
-                .get(&entry.offset)
-                .copied()
-                .filter(is_its_record);
+            let mut wanted = left
+                .wanted(entry.offset..entry.offset + 1)
+                .map(|(_, job)| job);
+            let evicted =
+                wanted.find(|job| self.jobs[*job].record.entry().key_hash == entry.key_hash);
+            drop(wanted);
             let is_needed = evicted.is_some() || cohort.is_some_and(|it| left.is_in(it, entry));
             if entry.offset >= frontier
                 || (is_needed && !self.may_reread(partition.reread, partitions))
@@ -127,13 +126,8 @@ impl Engine {
         let end = scanned.end.min(self.partitions[id].tracker.frontier()?);
         let start = Some(scanned.start).filter(|start| *start <= end)?;
         // Compaction or retention has deleted these.
-        while let Some((&offset, &job)) = self.partitions[id]
-            .left_in_log
-            .wanted
-            .range(start..end)
-            .next()
-        {
-            self.partitions[id].left_in_log.wanted.remove(&offset);
+        for (offset, job) in Vec::from_iter(self.partitions[id].left_in_log.wanted(start..end)) {
+            self.partitions[id].left_in_log.forget_wanted(offset, job);
             self.finish(job, now);
             self.retries.earn(true, self.policy.concurrency);
         }
@@ -151,8 +145,7 @@ impl Engine {
         self.evicted -= 1;
         self.partitions[job.partition]
             .left_in_log
-            .wanted
-            .remove(&job.record.offset());
+            .forget_wanted(job.record.offset(), id);
         match job.reason() {
             Some(_) => self.due_dead_letters.push_back(id),
             None => self.retries.push_due(id, now),
