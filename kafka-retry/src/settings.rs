@@ -22,6 +22,7 @@ pub(crate) struct Settings {
 pub(crate) struct Group {
     pub(crate) id: String,
     pub(crate) max_poll_interval: Duration,
+    pub(crate) session_timeout: Duration,
     pub(crate) reset_policy: String,
     pub(crate) resets_to_latest: bool,
 }

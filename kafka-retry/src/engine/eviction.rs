@@ -107,8 +107,8 @@ impl Engine {
         now: Instant,
     ) -> bool {
         let (frontier, before) = (self.partitions[id].tracker.frontier(), self.evicted);
-        while let Some((key, offset)) =
-            frontier.and_then(|it| self.partitions[id].left_in_log.next_inherited(it))
+        while let Some((key, offset)) = (frontier.filter(|_| self.evicted < MAX_EVICTED))
+            .and_then(|it| self.partitions[id].left_in_log.next_inherited(it))
         {
             let partition = &mut self.partitions[id];
             if partition.lanes.contains_key(&key) {

@@ -66,6 +66,11 @@ impl LeftInLog {
             && (self.keys.get(&entry.key_hash)).is_some_and(|key| entry.offset > key.last_in_lane)
     }
 
+    /// Not the record at an earlier owner's mark, which has been tried.
+    pub(super) fn count(&mut self, entry: &Entry) {
+        self.records += u64::from(!self.is_stuck_at(entry.key_hash, entry.offset));
+    }
+
     /// Whether the later records of this one's key do.
     pub(super) fn leaves_later(&self, entry: &Entry) -> bool {
         entry.has_key() && self.has_key(entry.key_hash)

@@ -271,7 +271,7 @@ impl Engine {
                 Some(Next::Finished(record) | Next::Unfinished(record))
                     if partition.left_in_log.leaves(record.entry()) =>
                 {
-                    partition.left_in_log.records += 1;
+                    partition.left_in_log.count(record.entry());
                     self.unload(id, &record);
                 }
                 Some(Next::Finished(record)) => {

@@ -101,9 +101,14 @@ pub(crate) fn read_group(config: &ClientConfig) -> Result<Group, Error> {
             "bootstrap.servers takes only hosts and ports: a login goes in sasl.username and sasl.password",
         ));
     }
-    let millis = native.get("max.poll.interval.ms").map_err(config_error)?;
-    let millis = millis.trim_end_matches('\0').parse();
-    let millis = millis.map_err(|error| Error::config(format!("max.poll.interval.ms: {error}")))?;
+    let duration = |name: &str| {
+        let millis = native.get(name).map_err(config_error)?;
+        let millis = millis
+            .trim_end_matches('\0')
+            .parse()
+            .map(Duration::from_millis);
+        millis.map_err(|error| Error::config(format!("{name}: {error}")))
+    };
     let reset = config.get("auto.offset.reset").unwrap_or("earliest").trim();
     Ok(Group {
         id: id.to_owned(),
@@ -111,7 +116,8 @@ pub(crate) fn read_group(config: &ClientConfig) -> Result<Group, Error> {
         resets_to_latest: ["latest", "largest", "end"]
             .iter()
             .any(|it| it.eq_ignore_ascii_case(reset)),
-        max_poll_interval: Duration::from_millis(millis),
+        max_poll_interval: duration("max.poll.interval.ms")?,
+        session_timeout: duration("session.timeout.ms")?,
     })
 }
 

@@ -369,7 +369,11 @@ impl<O: Observer> Client for MemoryClient<O> {
     }
 
     async fn query_log_start(&self, partition: &TopicPartition, _: Duration) -> ClientResult<i64> {
-        (self.log_start(partition)).ok_or(RDKafkaErrorCode::UnknownPartition)
+        let answer = self.broker.lock().1.next_request().1;
+        answer.and(
+            self.log_start(partition)
+                .ok_or(RDKafkaErrorCode::UnknownPartition),
+        )
     }
 
     fn open_rereader(&self) -> Result<Self, String> {

@@ -68,7 +68,8 @@ impl<C: Client> Poller<'_, C> {
             && !self.client.is_assignment_lost()
         {
             self.commits.next_due = now + self.run.settings.commit_interval;
-            let changes = self.uncommitted(now);
+            // A partition that is always refused must not be the only one that is sent.
+            let changes = self.uncommitted(now, self.commits.is_overdue);
             if changes.is_empty() {
                 self.commits.settled_at = now;
             }
@@ -106,7 +107,10 @@ impl<C: Client> Poller<'_, C> {
         if self.assigned.values().all(|it| it.awaited.is_some()) {
             self.commits.settled_at = now;
         }
-        let limit = self.run.settings.commit_interval.max(OVERDUE_AFTER.1) * OVERDUE_AFTER.0;
+        let interval = self.run.settings.commit_interval.max(OVERDUE_AFTER.1);
+        // When the session ends, another member may get the partitions and repeat it all.
+        let limit =
+            (self.run.group.session_timeout / 4).clamp(interval * 2, interval * OVERDUE_AFTER.0);
         let is_overdue = now.saturating_duration_since(self.commits.settled_at) > limit;
         if std::mem::replace(&mut self.commits.is_overdue, is_overdue) != is_overdue {
             self.shared.engine().set_commit_overdue(is_overdue);
@@ -125,7 +129,7 @@ impl<C: Client> Poller<'_, C> {
     }
 
     /// The progress of each partition of which the broker knows less, or something else.
-    pub(super) fn uncommitted(&mut self, now: Instant) -> CommitSet {
+    pub(super) fn uncommitted(&mut self, now: Instant, with_unchanged: bool) -> CommitSet {
         self.pass_gaps();
         let progress = self.shared.engine().progress(now);
         let known = self
@@ -136,7 +140,8 @@ impl<C: Client> Poller<'_, C> {
             .into_iter()
             .filter_map(|(key, progress)| {
                 let commit = self.commit_for(&key, progress, now)?;
-                (self.assigned[&key].committed.as_ref() != Some(&commit)).then_some((key, commit))
+                (with_unchanged || self.assigned[&key].committed.as_ref() != Some(&commit))
+                    .then_some((key, commit))
             });
         changes.collect()
     }

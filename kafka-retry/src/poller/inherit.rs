@@ -99,7 +99,7 @@ impl<C: Client> Poller<'_, C> {
         }
         for key in &unknown {
             let checkpoint = self.recall(key, None);
-            self.start(key, None, checkpoint).await;
+            self.start(key, None, checkpoint, None).await;
         }
         unknown
     }
@@ -132,9 +132,8 @@ impl<C: Client> Poller<'_, C> {
 
     async fn read_commit(&mut self, key: &TopicPartition, commit: Commit) -> Option<()> {
         let checkpoint = self.recall(key, Some(&commit));
-        if checkpoint.is_none()
-            && let Some(snapshot) = Snapshot::of(&commit)
-        {
+        let mut snapshot = Snapshot::of(&commit);
+        if let Some(snapshot) = snapshot.take_if(|_| checkpoint.is_none()) {
             let name = snapshot.key(&self.run.group.id, key);
             let answer = self.client.read_progress(snapshot.place.clone(), name);
             self.assigned.get_mut(key)?.awaited.as_mut()?.snapshot =
@@ -150,7 +149,8 @@ impl<C: Client> Poller<'_, C> {
                 "its metadata is not ours, or not for its offset",
             )
         });
-        self.start(key, Some(commit), Some(checkpoint)).await
+        self.start(key, Some(commit), Some(checkpoint), snapshot)
+            .await
     }
 
     async fn collect_snapshot(&mut self, key: &TopicPartition) -> Option<()> {
@@ -175,9 +175,8 @@ impl<C: Client> Poller<'_, C> {
             |cause| ignore(key, &commit, &cause),
             |it| it.seen_from(commit.offset),
         );
-        self.start(key, Some(commit), Some(checkpoint)).await;
-        self.assigned.get_mut(key)?.overflow = Overflow::new(snapshot);
-        Some(())
+        self.start(key, Some(commit), Some(checkpoint), snapshot)
+            .await
     }
 
     /// The client reads the commit again for itself, and later, so it cannot begin before that
@@ -187,35 +186,53 @@ impl<C: Client> Poller<'_, C> {
         key: &TopicPartition,
         commit: Option<Commit>,
         checkpoint: Option<Checkpoint>,
+        snapshot: Option<Snapshot>,
     ) -> Option<()> {
+        // A stuck key can hold the commit until retention passes it. The client would then
+        // reset the offset to the end, and so skip the other keys' backlog too.
+        let may_be_stuck = commit.as_ref().is_some_and(|it| !it.metadata.is_empty())
+            || checkpoint
+                .as_ref()
+                .is_some_and(|it| !it.finished.is_empty());
+        let log_start = match may_be_stuck && self.run.group.resets_to_latest {
+            true => self.query_log_start(key).await?,
+            false => 0,
+        };
+
         let first_fetched = self.assigned.get(key)?.awaited.as_ref()?.first_fetched;
         self.remembered.remove(key);
         let must_seek = first_fetched.is_some() || (commit.is_none() && checkpoint.is_some());
-        let may_be_stuck = checkpoint
-            .as_ref()
-            .is_some_and(|it| !it.finished.is_empty());
         let checkpoint = checkpoint.or(first_fetched.map(Checkpoint::at));
         let offset = checkpoint.as_ref().map(|it| it.offset);
         let assigned: &mut Assigned = self.track(key, checkpoint);
         assigned.began_at = offset.filter(|_| commit.is_none());
         (assigned.may_be_committed, assigned.committed) = (vec![commit.clone()], commit);
-        if must_seek {
+        assigned.overflow = Overflow::new(snapshot);
+        let expired = offset
+            .map(|offset| offset..log_start)
+            .filter(|it| !it.is_empty());
+        if must_seek || expired.is_some() {
             assigned.flow = Flow::Seeking;
         }
+        if let Some(expired) = expired {
+            let id = assigned.id;
+            self.shared.engine().pass_expired(id, log_start);
+            self.report_expired(key, expired);
+        }
+        Some(())
+    }
 
-        // A stuck key can hold the commit until retention passes it. The client would then
-        // reset the offset to the end, and so skip the other keys' backlog too.
-        let offset = offset.filter(|_| may_be_stuck && self.run.group.resets_to_latest)?;
+    /// After one failure the other partitions wait too, so that the poller is not held for long.
+    async fn query_log_start(&mut self, key: &TopicPartition) -> Option<i64> {
+        if Instant::now() < self.lookups.next {
+            return None;
+        }
         let start = self
             .client
             .query_log_start(key, self.lookup_timeout())
-            .await
-            .ok()?;
-        let assigned = self.assigned.get_mut(key).filter(|_| start > offset)?;
-        assigned.flow = Flow::Seeking;
-        self.shared.engine().pass_expired(assigned.id, start);
-        self.report_expired(key, offset..start);
-        Some(())
+            .await;
+        (start.map_err(|error| self.keep_waiting(std::slice::from_ref(key), &error.to_string())))
+            .ok()
     }
 }
 

@@ -1,7 +1,7 @@
 //! What a commit's metadata cannot hold goes to the progress topic, and the commit points to it.
 //!
 //! A commit never waits for that write: it points to the last snapshot that was written, which
-//! stays true. Two keys take turns, so that compaction spares the one that the broker points to.
+//! stays true. While writes fail, it holds what fits instead. Two keys take turns, so that compaction spares the one that the broker points to.
 
 use std::time::Duration;
 
@@ -218,10 +218,7 @@ impl<C: Client> Poller<'_, C> {
         }
 
         let (commit, left_out) = progress.smallest_commit(max_bytes);
-        if left_out == 0 {
-            return Some(commit);
-        }
-        if let Some(error) = &overflow.error {
+        if let Some(error) = overflow.error.as_ref().filter(|_| left_out > 0) {
             overflow.unsaved = left_out;
             if overflow.log.admit(now).is_some() {
                 warn!(
@@ -232,6 +229,6 @@ impl<C: Client> Poller<'_, C> {
                 );
             }
         }
-        pointer.or(Some(commit))
+        Some(commit)
     }
 }

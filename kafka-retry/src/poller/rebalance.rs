@@ -202,7 +202,7 @@ impl<C: Client> Poller<'_, C> {
             (self.assigned.values_mut()).for_each(|it| _ = it.overflow.collect());
             let mut result = self.collect_commit(BUSY_POLL).await;
             if !self.commits.awaits_answer() && result.is_ok() && Instant::now() >= next_try {
-                let mut changes = self.uncommitted(began);
+                let mut changes = self.uncommitted(began, false);
                 changes.retain(|key, _| partitions.contains(key));
                 let is_being_saved = |key| {
                     self.assigned

@@ -155,6 +155,13 @@ fn inherited_failures_open_no_breaker_and_take_few_calls_and_all_go_soon_after_t
         world.join([0]);
         expect_healthy_records_done(&world, 2).await;
         assert!(calls(&world) - before <= 1120, "{}", calls(&world) - before);
+        sleep(secs(1)).await;
+        assert!(
+            world
+                .members
+                .values()
+                .all(|it| it.handle.state().backlog == 0)
+        );
         tokio::time::sleep_until(cure).await;
         world.expect_no_lag(secs(20)).await;
     });
@@ -249,6 +256,35 @@ fn a_snapshot_that_is_gone_or_corrupt_and_a_reset_start_at_the_committed_offset(
             ignored.len() == 1 && ignored[0].contains(cause),
             "{ignored:?}"
         );
+    }
+}
+
+#[test]
+fn retention_beyond_the_commit_skips_no_backlog_whatever_else_fails() {
+    for seed in 0..10 {
+        simulate(async {
+            let mut world = world(builder());
+            world.builder.config.set("auto.offset.reset", "latest");
+            produce(&world, 1000, 1000, 10, true);
+            let first = world.join([0]);
+            expect_healthy_records_done(&world, 10).await;
+            world.stop(first).await;
+            (0..1000).for_each(|_| world.produce(0, None, 10));
+            world.delete_before(0, 1000);
+            world.log(0, |log| {
+                log.commit
+                    .as_mut()
+                    .unwrap()
+                    .metadata
+                    .push_str(&"?".repeat(seed % 2))
+            });
+            world.oracle(|it| {
+                (it.failing_requests_percent, it.random) =
+                    (50, fastrand::Rng::with_seed(seed as u64))
+            });
+            world.join([0]);
+            expect_healthy_records_done(&world, 60).await;
+        });
     }
 }
 
