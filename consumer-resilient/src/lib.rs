@@ -14,6 +14,7 @@ mod connections;
 mod failures;
 mod open_files;
 mod probes;
+mod progress_topic;
 mod record_headers;
 mod relay;
 mod service_headers;
@@ -31,6 +32,8 @@ use kafka_retry::{Consumer, Failure, Record};
 use tracing::info;
 
 use crate::probes::Stage;
+use crate::progress_topic::ProgressTopic;
+pub use crate::progress_topic::default_progress_topic;
 use crate::relay::Relay;
 pub use crate::service_headers::is_header_variable;
 pub use crate::settings::DEFAULTS;
@@ -44,6 +47,7 @@ pub fn main() -> ExitCode {
 async fn run(env: Env, shutdown: Shutdown) -> Result<()> {
     let (topics, kafka) = Topics::read(&env)?;
     let settings = Settings::read(&env, &kafka)?;
+    let progress_topic = ProgressTopic::read(&env, &topics, &kafka)?;
     let relay = Relay::new(&env, &kafka, &shutdown)?;
     let stage = probes::serve(settings.metrics_addr, &shutdown).await?;
     topics.ensure(&kafka, &shutdown).await?;
@@ -63,11 +67,13 @@ async fn run(env: Env, shutdown: Shutdown) -> Result<()> {
         // The call has its own: SERVICE_TIMEOUT_MS.
         .attempt_timeout(Duration::MAX)
         .dead_letter_topic_for(move |source| topics.dead_letter_topic(source))
+        .progress_topic(&progress_topic.name)
         .commit_interval(kafka.commit_interval.max(Duration::from_millis(1)))
         // Leaves time for the last commit before the process's own deadline.
         .drain_timeout(Duration::from_secs(4))
         .build(|record| deliver(&relay, record, has_several_topics))?;
     stage.send_replace(Stage::Running(consumer.handle()));
+    tokio::spawn(progress_topic.create_when_needed(consumer.handle()));
     Ok(consumer.run(shutdown.cancelled()).await?)
 }
 

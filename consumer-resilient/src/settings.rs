@@ -31,6 +31,7 @@ pub const DEFAULTS: Defaults = &[
         ("SERVICE_HEADER_AUTHORIZATION", ""),
         ("SERVICE_HEADER_AUTHORIZATION_FILE", ""),
         ("DEAD_LETTER_TOPIC", ""),
+        ("PROGRESS_TOPIC", ""),
         ("METRICS_ADDR", ""),
         // Unset, so that the first log line tells of no simulation.
         ("KAFKA_SIMULATE_EXTERNAL", ""),

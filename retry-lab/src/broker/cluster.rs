@@ -145,6 +145,11 @@ impl Cluster {
                 note(&format!("could not remove the topic {topic}"));
             }
         }
+        if !is_fixed {
+            // There is one only if the relay has met thousands of failing records.
+            let progress = consumer_resilient::default_progress_topic(group);
+            _ = self.admin.delete_topics(&[&progress], &options()).await;
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod broker;
 mod obstacles;
+mod progress;
 mod secrets;
 
 use std::process::Command;

@@ -2,6 +2,7 @@
 
 mod connections;
 mod faults;
+pub(crate) mod progress;
 mod secure;
 mod service;
 mod topics;
