@@ -201,7 +201,8 @@ fn without_the_topic_records_flow_and_a_warning_says_what_a_restart_would_repeat
 
 #[test]
 fn a_snapshot_that_is_gone_or_corrupt_and_a_reset_start_at_the_committed_offset() {
-    let changes: [(fn(&World), &str); 3] = [
+    type Change = fn(&World);
+    let changes: [(Change, &str); 3] = [
         (
             |world| world.broker.lock().0.progress_topic = Some(Vec::new()),
             "no such record",
