@@ -80,7 +80,7 @@ impl Rig {
             topic,
             partitions,
             mock_url: "http://127.0.0.1:0".into(),
-            http: reqwest::Client::builder().no_proxy().build().unwrap(),
+            http: http_client(),
             mock: None,
             ledger_dir: tempfile::tempdir().unwrap(),
         };
@@ -108,6 +108,8 @@ impl Rig {
         let stop = shutdown.clone();
         let serve = async move { mock_service::run(&env, listener, stop).await.unwrap() };
         self.mock = Some((shutdown, tokio::spawn(serve)));
+        // The old client may not have noticed yet that the last service closed its connections.
+        self.http = http_client();
         // The ledger has begun once it answers.
         let health = self.http.get(format!("{}/health", self.mock_url));
         health.send().await.unwrap();
@@ -183,4 +185,8 @@ impl Rig {
         };
         Auditor::new(&self.config, target).unwrap()
     }
+}
+
+fn http_client() -> reqwest::Client {
+    reqwest::Client::builder().no_proxy().build().unwrap()
 }
