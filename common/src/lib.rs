@@ -4,13 +4,10 @@
 
 pub mod kafka;
 pub mod logging;
-#[cfg(feature = "tls")]
-mod openssl;
 mod process;
-#[cfg(feature = "server")]
-pub mod server;
 pub mod service;
-pub mod settings;
 pub mod time;
 
+pub use cluster::impl_client_context;
 pub use process::{Shutdown, run, run_blocking, shutdown_on_signal};
+pub use settings::{self, deserialize_from_str};

@@ -7,8 +7,8 @@ use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{error, info, warn};
 
+use crate::logging;
 use crate::settings::{BadSetting, Defaults, Env};
-use crate::{kafka, logging};
 
 /// Cancelled when the process is asked to stop.
 pub type Shutdown = tokio_util::sync::CancellationToken;
@@ -29,7 +29,8 @@ pub fn run(
             let shutdown = shutdown_on_signal()?;
             tokio::spawn(exit_at_deadline(shutdown.clone()));
             let is_client = env.declares("KAFKA_BOOTSTRAP_SERVER");
-            let settings = env.show(|variable| is_client && kafka::is_property_variable(variable));
+            let settings =
+                env.show(|variable| is_client && cluster::is_property_variable(variable));
             info!(event = "settings", "{name} starts with {settings}");
             service(env, shutdown).await
         });

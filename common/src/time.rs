@@ -1,8 +1,8 @@
 //! Intervals, and durations as the log shows them.
 
-use std::fmt;
 use std::time::{Duration, Instant};
 
+pub use settings::Short;
 use tokio::runtime::Handle;
 
 use crate::{Shutdown, logging};
@@ -51,29 +51,5 @@ impl Timer {
 pub fn sleep(duration: Duration, shutdown: &Shutdown) {
     if !duration.is_zero() {
         Handle::current().block_on(shutdown.run_until_cancelled(tokio::time::sleep(duration)));
-    }
-}
-
-/// Shows a duration as `250ms`, `4s` or `60.1s`.
-#[derive(Debug, Clone, Copy)]
-pub struct Short(pub Duration);
-
-impl fmt::Display for Short {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0.as_millis() {
-            millis @ ..1000 => write!(f, "{millis}ms"),
-            millis => write!(f, "{}s", (millis as f64 / 100.0).round() / 10.0),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn durations_read_as_people_say_them() {
-        let shown = [0, 250, 4000, 60_149].map(|ms| Short(Duration::from_millis(ms)).to_string());
-        assert_eq!(shown, ["0ms", "250ms", "4s", "60.1s"]);
     }
 }

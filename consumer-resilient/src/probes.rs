@@ -6,8 +6,8 @@ use std::time::Duration;
 use axum::Router;
 use axum::http::StatusCode;
 use axum::routing::get;
+use common::Shutdown;
 use common::settings::Address;
-use common::{Shutdown, server};
 use kafka_retry::Handle;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::sync::watch;
@@ -31,7 +31,7 @@ pub(crate) async fn serve(
     let Some(Address(address)) = address else {
         return Ok(reporter);
     };
-    let listener = server::listen("METRICS_ADDR", address).await?;
+    let listener = serve::listen("METRICS_ADDR", address).await?;
     let recorder = PrometheusBuilder::new().install_recorder()?;
     let (page, shutdown) = (recorder.clone(), shutdown.clone());
     let ready = async move || match why_not_ready(&stage.borrow(), &shutdown) {
@@ -42,7 +42,7 @@ pub(crate) async fn serve(
         .route("/metrics", get(async move || page.render()))
         .route("/health", get("ok\n"))
         .route("/ready", get(ready));
-    tokio::spawn(server::serve(listener, routes, MAX_CONNECTIONS, pending()));
+    tokio::spawn(serve::serve(listener, routes, MAX_CONNECTIONS, pending()));
     tokio::spawn(async move {
         loop {
             // Samples pile up otherwise, if nobody scrapes.

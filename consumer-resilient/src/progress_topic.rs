@@ -4,7 +4,8 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use common::kafka::{ConsumerSettings, Probe, Topic, TopicCreator, TopicName, with_advice};
+use cluster::{BrokerProbe, TopicCreator, TopicName, with_advice};
+use common::kafka::ConsumerSettings;
 use common::settings::{BadSetting, Env};
 use common::time::Timer;
 use kafka_retry::Handle;
@@ -87,18 +88,16 @@ impl ProgressTopic {
 
     /// Of every other cause, such as a broker that is away, the library's own warning tells.
     async fn create_if_missing(&self) -> Result<()> {
-        let metadata = Probe::new(&self.config)?.metadata(Some(&self.name)).await?;
+        let metadata = BrokerProbe::new(&self.config)?
+            .metadata(Some(&self.name))
+            .await?;
         let error = metadata.ok().and_then(|it| it.topics().first()?.error());
         if error.map(Code::from) != Some(Code::UnknownTopicOrPartition) {
             return Ok(());
         }
         let creator = TopicCreator::new(&self.config, REQUEST_TIMEOUT)?;
-        let topic = Topic {
-            name: self.name.clone(),
-            partitions: 1,
-        };
         let sources = Vec::from_iter(self.sources.iter().map(String::as_str));
-        let create = |settings| creator.create_as_durable_as(&topic, &sources, settings);
+        let create = |settings| creator.create_as_durable_as(&self.name, 1, &sources, settings);
         let created = match create(&[COMPACT, SMALL_SEGMENTS]).await {
             // Some clusters let nobody set a segment's size.
             Err(Code::InvalidConfig | Code::PolicyViolation) => create(&[COMPACT]).await,

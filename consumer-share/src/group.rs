@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use common::kafka::{ConsumerSettings, Probe, set_default, with_advice};
+use common::kafka::{BrokerProbe, ConsumerSettings, set_default, with_advice};
 use common::settings::{BadSetting, Env};
 use common::time::{Short, Timer};
 use rdkafka::error::RDKafkaErrorCode as Code;
@@ -38,7 +38,7 @@ pub(crate) fn configure(env: &Env, settings: &ConsumerSettings, lock: Duration) 
         let why = "expected earliest or latest: a share group has no other";
         bail!(env.refuse("KAFKA_RESET_STRATEGY", why));
     }
-    let probe = Probe::new(&settings.config)?;
+    let probe = BrokerProbe::new(&settings.config)?;
     let answer = Handle::current().block_on(probe.metadata(Some(&settings.topic.name)))?;
     if answer.is_ok() && probe.is_embedded() {
         bail!(BadSetting(UNSUPPORTED.to_owned()));
@@ -73,7 +73,7 @@ pub(crate) fn configure(env: &Env, settings: &ConsumerSettings, lock: Duration) 
 
 /// A broker that lacks the topic, or cannot keep the group's state, gives no record and no error.
 pub(crate) async fn explain_silence(settings: ConsumerSettings) -> Result<()> {
-    let probe = Probe::new(&settings.config)?;
+    let probe = BrokerProbe::new(&settings.config)?;
     let own = &*settings.topic.name;
     let mut causes = vec![(own, format!("topic {own} does not exist"))];
     causes.extend(STATE_TOPICS.map(|(topic, settings)| {

@@ -125,8 +125,9 @@ fn anchor(events: &[Event<'_>]) -> String {
 
 #[cfg(test)]
 mod tests {
+    use lessons::LESSONS;
+
     use super::*;
-    use crate::lessons::LESSONS;
 
     fn page(path: &str) -> String {
         match open(path) {

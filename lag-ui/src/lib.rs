@@ -9,8 +9,8 @@ mod crash;
 mod discovery;
 mod docs;
 mod ledgers;
-mod lessons;
 mod log;
+mod login;
 mod members;
 mod metrics;
 mod mock;
@@ -28,9 +28,9 @@ mod words;
 use std::process::ExitCode;
 
 use audit::Reader;
+use common::Shutdown;
 use common::kafka::{self, TopicName};
 use common::settings::{Address, Defaults, Env, HttpUrl, Name};
-use common::{Shutdown, server};
 use mock_service::api::MockClient;
 use mock_service::web::{self, Names};
 use serde::Deserialize;
@@ -72,12 +72,7 @@ struct Settings {
 pub fn main() -> ExitCode {
     common::run("lag-ui", DEFAULTS, async |env, shutdown| {
         let address = env.read::<Settings>()?.listen_addr.0;
-        run(
-            &env,
-            server::listen("LISTEN_ADDR", address).await?,
-            shutdown,
-        )
-        .await
+        run(&env, serve::listen("LISTEN_ADDR", address).await?, shutdown).await
     })
 }
 
@@ -127,7 +122,7 @@ pub async fn run(env: &Env, listener: TcpListener, shutdown: Shutdown) -> anyhow
     });
     tokio::select! {
         result = server => result?,
-        refusal = kafka::until_login_refused(&config, &topic) => return Err(refusal),
+        refusal = login::until_refused(&config, &topic) => return Err(refusal),
     }
     anyhow::ensure!(shutdown.is_cancelled(), "the sampler has stopped");
     Ok(())

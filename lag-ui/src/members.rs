@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use audit::{Departure, Eviction, Member, Membership, SHORTEST_STAY_MS, STUCK_MS};
+use audit::{Departure, Eviction, GroupMember, Membership, SHORTEST_STAY_MS, STUCK_MS};
 use mock_service::api::CallTable;
 
 use crate::crash::{self, SETTLING_MS};
@@ -46,7 +46,7 @@ impl Members {
     /// Returns what has happened, each with its time.
     pub(crate) fn observe(
         &mut self,
-        members: &[Member],
+        members: &[GroupMember],
         history: &History,
         calls: &CallTable,
         now_ms: i64,
@@ -174,7 +174,7 @@ mod tests {
                     end,
                     lag: end - committed,
                 });
-                present.extend(owner.map(|id| Member {
+                present.extend(owner.map(|id| GroupMember {
                     id: id.to_string(),
                     client_id: String::new(),
                     partitions: vec![partition],

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use audit::{Commits, Error, GroupDescription, GroupState, Member, PartitionLag, Reader, lags};
+use audit::{
+    Commits, Error, GroupDescription, GroupMember, GroupState, PartitionLag, Reader, lags,
+};
 use common::Shutdown;
 use common::time::Timer;
 use mock_service::api::{RecordId, now_ms};
@@ -13,7 +15,6 @@ use tokio::sync::watch;
 
 use crate::discovery::Discovery;
 use crate::ledgers::Ledgers;
-use crate::lessons;
 use crate::log::Log;
 use crate::snapshot::{Group, Snapshot, Snapshots};
 use crate::tracker::{Findings, Tracker};
@@ -193,7 +194,7 @@ impl Sampler {
         let Some(path) = &self.subject.members_file else {
             return self.reader.describe(names);
         };
-        let groups: Option<BTreeMap<String, Vec<Member>>> =
+        let groups: Option<BTreeMap<String, Vec<GroupMember>>> =
             (std::fs::read(path).ok()).and_then(|json| serde_json::from_slice(&json).ok());
         let described = names.iter().map(|name| {
             let members = groups.as_ref()?.get(name).cloned().unwrap_or_default();

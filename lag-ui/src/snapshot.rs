@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use audit::{
-    DeadLetters, GroupState, KeptVerdict, LedgerCopy, Member, PartitionLag, Record, SharedRecords,
-    Spans, Verdict,
+    DeadLetters, GroupMember, GroupState, KeptVerdict, LedgerCopy, PartitionLag, Record,
+    SharedRecords, Spans, Verdict,
 };
 use serde::Serialize;
 
@@ -54,7 +54,7 @@ pub(crate) struct Group {
     pub(crate) sampled_at_ms: i64,
     /// This and the next four are `None` where the broker does not describe groups.
     pub(crate) state: Option<GroupState>,
-    pub(crate) members: Option<Vec<Member>>,
+    pub(crate) members: Option<Vec<GroupMember>>,
     pub(crate) evictions: Option<u64>,
     pub(crate) eviction_loop: Option<bool>,
     pub(crate) crashes: Option<u64>,

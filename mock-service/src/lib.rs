@@ -25,8 +25,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::routing::get;
+use common::Shutdown;
 use common::settings::{Address, Count, Defaults, Env, Name};
-use common::{Shutdown, server};
 use serde::Deserialize;
 use tokio::net::TcpListener;
 
@@ -80,14 +80,14 @@ struct State {
 
 impl Mock {
     fn lock(&self) -> MutexGuard<'_, State> {
-        common::kafka::lock(&self.state)
+        cluster::lock(&self.state)
     }
 }
 
 pub fn main() -> ExitCode {
     common::run("mock-service", DEFAULTS, async |env, shutdown| {
         let address = env.read::<Settings>()?.listen_addr.0;
-        let listener = server::listen("LISTEN_ADDR", address).await?;
+        let listener = serve::listen("LISTEN_ADDR", address).await?;
         run(&env, listener, shutdown).await
     })
 }

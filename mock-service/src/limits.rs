@@ -1,9 +1,5 @@
 //! Everything that the service refuses for its size. `docs/http.md` lists the same numbers.
 
-use axum::http::StatusCode;
-
-use crate::web::Refusal;
-
 pub(crate) const MAX_RECORD_BYTES: usize = 16 * 1024 * 1024;
 pub(crate) const MAX_GROUPS: usize = 200;
 const MAX_GROUP_BYTES: usize = 1024;
@@ -37,16 +33,4 @@ pub(crate) fn check_group(name: Option<&str>) -> Result<(), OverLimit> {
 pub(crate) fn check_list(list: impl IntoIterator) -> Result<(), OverLimit> {
     let beyond = list.into_iter().nth(MAX_LISTED_RECORDS);
     beyond.map_or(Ok(()), |_| Err(OverLimit::ListedRecords))
-}
-
-impl From<OverLimit> for Refusal {
-    fn from(limit: OverLimit) -> Self {
-        let status = match limit {
-            // Not a 4xx, which a consumer may take for a bad record and dead-letter.
-            OverLimit::LedgerGroups => StatusCode::INSUFFICIENT_STORAGE,
-            OverLimit::GroupName => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
-            _ => StatusCode::UNPROCESSABLE_ENTITY,
-        };
-        Refusal(status, limit.to_string())
-    }
 }

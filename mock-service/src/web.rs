@@ -10,14 +10,14 @@ use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
-use common::server::{self, refuse_declared_over};
 use common::settings::clean;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde::Deserialize;
+use serve::refuse_declared_over;
 use tokio::net::TcpListener;
 
 use crate::api::ErrorBody;
-use crate::limits::MAX_RECORD_BYTES;
+use crate::limits::{MAX_RECORD_BYTES, OverLimit};
 
 /// The largest body of a control request.
 pub const MAX_CONTROL_BYTES: usize = 64 * 1024;
@@ -73,6 +73,18 @@ impl From<JsonRejection> for Refusal {
     }
 }
 
+impl From<OverLimit> for Refusal {
+    fn from(limit: OverLimit) -> Self {
+        let status = match limit {
+            // Not a 4xx, which a consumer may take for a bad record and dead-letter.
+            OverLimit::LedgerGroups => StatusCode::INSUFFICIENT_STORAGE,
+            OverLimit::GroupName => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+            _ => StatusCode::UNPROCESSABLE_ENTITY,
+        };
+        Refusal(status, limit.to_string())
+    }
+}
+
 impl From<QueryRejection> for Refusal {
     fn from(rejection: QueryRejection) -> Self {
         Self(rejection.status(), rejection.body_text())
@@ -90,7 +102,7 @@ pub async fn serve(
         MAX_RECORD_BYTES,
         refuse_declared_over,
     ));
-    server::serve(listener, routes, connection_limit()?, shutdown).await;
+    serve::serve(listener, routes, connection_limit()?, shutdown).await;
     Ok(())
 }
 

@@ -22,7 +22,7 @@ impl FromStr for Override {
             .split_once('=')
             .ok_or("expected SERVICE.VARIABLE=VALUE or VARIABLE=VALUE")?;
         let as_property = format!("KAFKA_{}", name.trim().to_uppercase().replace('.', "_"));
-        if name.contains('.') && common::kafka::nearest_variable(&as_property) == as_property {
+        if name.contains('.') && cluster::nearest_variable(&as_property) == as_property {
             return Err(format!("the variable for that property is {as_property}"));
         }
         let (service, variable) = match name.split_once('.') {
@@ -40,7 +40,7 @@ impl FromStr for Override {
             None if SERVICES.iter().any(|service| service.takes(&variable)) => {}
             None => {
                 let known = SERVICES.iter().flat_map(Service::variables);
-                let property = common::kafka::nearest_variable(&variable);
+                let property = cluster::nearest_variable(&variable);
                 let nearest = nearest(&variable, known.chain([property])).unwrap_or_default();
                 return Err(format!(
                     "no service has a variable {variable}; the nearest is {nearest}"

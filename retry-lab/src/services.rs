@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::process::ExitCode;
 
-use common::kafka;
 use common::settings::{BadSetting, Defaults, Env, clean, nearest};
 use consumer_resilient::is_header_variable;
 
@@ -35,7 +34,7 @@ macro_rules! service {
     };
 }
 
-macro_rules! lessons {
+macro_rules! services {
     ($($library:ident: $name:literal, $title:literal, $groups:literal $(, $profile:ident)?;)+) => {
         &[PRODUCER_SERVICE, MOCK_SERVICE, $(service!($library, $name $(, $profile)?),)+ service!(lag_ui, LAG_UI)]
     };
@@ -49,7 +48,7 @@ const RELAY: &str = "resilient-consumer";
 
 pub(crate) const PRODUCER_SERVICE: Service = service!(producer, PRODUCER);
 pub(crate) const MOCK_SERVICE: Service = service!(mock_service, MOCK);
-pub(crate) static SERVICES: &[Service] = include!("../../lessons.rs");
+pub(crate) static SERVICES: &[Service] = lessons::with_lessons!(services);
 
 pub(crate) fn variables<const N: usize>(pairs: [(&str, &str); N]) -> Variables {
     Variables::from(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())))
@@ -81,7 +80,7 @@ impl Service {
     /// Its own variables, for a Kafka client the librdkafka properties, and for the relay any header.
     pub(crate) fn takes(&self, variable: &str) -> bool {
         self.declares(variable)
-            || (self.declares("KAFKA_BOOTSTRAP_SERVER") && kafka::is_property_variable(variable))
+            || (self.declares("KAFKA_BOOTSTRAP_SERVER") && cluster::is_property_variable(variable))
             || (self.declares("SERVICE_HEADER_AUTHORIZATION") && is_header_variable(variable))
     }
 
@@ -90,7 +89,7 @@ impl Service {
         if self.takes(variable) {
             return Ok(());
         }
-        let property = Some(kafka::nearest_variable(variable)).filter(|name| self.takes(name));
+        let property = Some(cluster::nearest_variable(variable)).filter(|name| self.takes(name));
         let nearest = nearest(variable, self.variables().chain(property)).unwrap_or_default();
         Err(format!(
             "{} has no variable {variable}; the nearest is {nearest}",
@@ -139,27 +138,17 @@ impl Service {
 
 #[cfg(test)]
 mod tests {
+    use lessons::LESSONS;
+
     use super::*;
-
-    macro_rules! lessons {
-        ($($library:ident: $name:literal, $title:literal, $groups:literal $(, $profile:ident)?;)+) => {
-            &[$(($name, $groups)),+]
-        };
-    }
-
-    const LESSONS: &[(&str, &str)] = include!("../../lessons.rs");
 
     /// What a stack sets so that the lessons under a profile make real calls.
     fn for_real_calls(service: &Service) -> Variables {
         let lesson = |service: &Service| crate::real_calls::of(service, &Variables::new());
         let mut reliable = Vec::new();
-        for &(name, groups) in LESSONS {
-            if let Some(lesson) = lesson(find(name).unwrap()) {
-                reliable.extend(
-                    groups
-                        .split(' ')
-                        .map(|it| format!("{it}{}", lesson.latency)),
-                );
+        for listed in LESSONS {
+            if let Some(lesson) = lesson(find(listed.service).unwrap()) {
+                reliable.extend(listed.groups().map(|it| format!("{it}{}", lesson.latency)));
             }
         }
         let own = lesson(service).into_iter().flat_map(|it| it.variables);
@@ -208,9 +197,10 @@ mod tests {
     #[test]
     fn every_lesson_is_listed_with_its_groups_and_has_a_scenario() {
         let scenarios = crate::scenario::built_in().unwrap();
-        for &(name, groups) in LESSONS {
+        for lesson in LESSONS {
+            let name = lesson.service;
             let group = find(name).unwrap().group(&Variables::new()).unwrap();
-            assert!(groups.split(' ').any(|it| it == group), "{group}");
+            assert!(lesson.groups().any(|it| it == group), "{group}");
             assert!(
                 scenarios.iter().any(|it| it.services.consumer.name == name),
                 "{name}"
@@ -220,7 +210,7 @@ mod tests {
             let folder = entry.unwrap().file_name().into_string().unwrap();
             assert!(
                 !folder.starts_with("consumer-") || find(&folder).is_ok(),
-                "{folder} is not in lessons.rs"
+                "{folder} is not in lab/lessons"
             );
         }
     }

@@ -167,7 +167,7 @@ impl ConsumerLog {
         self.count_owned(rebalance);
         if let Rebalance::Assign(_) = rebalance {
             *lock(&self.evicted_at) = None;
-            self.client.forget_last_error();
+            self.client.take_last_error();
         }
         // Those of retry topics would repeat the same numbers.
         let list = &mut TopicPartitionList::new();

@@ -1,47 +1,29 @@
-//! Setting up Kafka clients.
+//! Setting up a lesson's Kafka clients, and logging what happens to them.
 
-mod advice;
 mod budget;
-mod client_log;
 mod consumer_log;
-mod creation;
-mod durability;
 mod ending;
-mod headers;
-mod login;
-mod probe;
-mod properties;
 mod silence;
 mod topic;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use rdkafka::error::{KafkaError, KafkaResult};
-use rdkafka::{ClientConfig, Offset, TopicPartitionList};
-use serde::Deserialize;
-use tracing::{info, warn};
-
-pub use advice::with_advice;
 pub use budget::log_poll_budget;
-pub use client_log::ClientLog;
+use cluster::variable_for;
+pub use cluster::{
+    BAD_CONFIG, BrokerProbe, ClientLog, DEFAULTS, TopicName, client_config, dead_letter_topic,
+    describe, headers_of, lock, offset_list, set_default, with_advice,
+};
 pub use consumer_log::ConsumerLog;
-pub use creation::TopicCreator;
 pub use ending::{fail_if_fatal, run_then_close};
-pub use headers::{Header, headers_of};
-pub use probe::{Probe, coordinator_trouble, until_login_refused};
-pub use properties::{client_config, is_property_variable, nearest_variable};
-pub use topic::{Topic, TopicName, dead_letter_topic};
+use rdkafka::{ClientConfig, TopicPartitionList};
+use serde::Deserialize;
+pub use topic::Topic;
+use tracing::{info, warn};
 
 use crate::Shutdown;
 use crate::service::Service;
 use crate::settings::{BadSetting, Choice, Count, Env, Millis, Name, Retries};
-
-/// For every service that talks to the broker.
-pub const DEFAULTS: &[(&str, &str)] = &[
-    ("KAFKA_BOOTSTRAP_SERVER", "127.0.0.1:29092"),
-    ("KAFKA_TOPIC", "sample-retry"),
-];
 
 /// For every consumer, besides [`DEFAULTS`].
 pub const CONSUMER_DEFAULTS: &[(&str, &str)] = &[
@@ -54,9 +36,6 @@ pub const CONSUMER_DEFAULTS: &[(&str, &str)] = &[
 
 /// Short, so that a loop sees a shutdown or a due commit soon.
 pub const POLL_TIMEOUT: Duration = Duration::from_millis(100);
-
-/// The context of an error from creating a client.
-pub const BAD_CONFIG: &str = "librdkafka refuses these KAFKA_ settings";
 
 /// The properties that decide who stores and who commits.
 const OFFSET_HANDLING: [&str; 5] = [
@@ -111,7 +90,7 @@ impl ConsumerSettings {
                 None | Some("false" | "broker")
             ) {
                 return Err(env.refuse(
-                    &properties::variable_for(property),
+                    &variable_for(property),
                     "this consumer stores and commits its offsets itself, every KAFKA_COMMIT_INTERVAL_MS; \
                      try this property on consumer-offsets",
                 ));
@@ -208,45 +187,9 @@ impl ConsumerSettings {
     }
 }
 
-/// Sets a property unless the user has.
-pub fn set_default(config: &mut ClientConfig, property: &str, value: impl ToString) {
-    if config.get(property).is_none() {
-        config.set(property, value.to_string());
-    }
-}
-
-/// An error in librdkafka's own words, such as "Broker: Unknown member".
-pub fn describe(error: &KafkaError) -> String {
-    let Some(code) = error.rdkafka_error_code() else {
-        return error.to_string();
-    };
-    let text = code.to_string();
-    text.split_once(" (")
-        .and_then(|(_, words)| words.strip_suffix(')'))
-        .unwrap_or(&text)
-        .to_owned()
-}
-
-/// A list of one topic's partitions, each with the offset of the next record to read.
-pub fn offset_list(
-    topic: &str,
-    offsets: impl IntoIterator<Item = (i32, i64)>,
-) -> KafkaResult<TopicPartitionList> {
-    let mut list = TopicPartitionList::new();
-    for (partition, offset) in offsets {
-        list.add_partition_offset(topic, partition, Offset::Offset(offset))?;
-    }
-    Ok(list)
-}
-
 /// The partition numbers in a list of one topic.
 pub fn partitions_of(list: &TopicPartitionList) -> Vec<i32> {
     list.elements().iter().map(|one| one.partition()).collect()
-}
-
-/// Locks even after a panic elsewhere: a second one inside a callback would hang the client.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Whether the group runs under `group.protocol=consumer`.
@@ -264,7 +207,7 @@ fn fit_session(env: &Env, config: &mut ClientConfig, max_poll_ms: u128) -> Resul
             "heartbeat.interval.ms",
             "partition.assignment.strategy",
         ] {
-            let variable = properties::variable_for(property);
+            let variable = variable_for(property);
             if env.is_given(&variable) {
                 warn!(
                     event = "ignored_variable",

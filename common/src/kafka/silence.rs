@@ -3,9 +3,10 @@
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use cluster::coordinator_trouble;
 use tracing::{info, warn};
 
-use super::{ConsumerLog, coordinator_trouble};
+use super::ConsumerLog;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Silence {
@@ -60,7 +61,9 @@ impl SilenceWatch {
         let Some(silence) = silence else { return };
         if let Some(answer) = self.question.take_if(|thread| thread.is_finished()) {
             let trouble = answer.join().unwrap_or_default();
-            silence.log(trouble.or_else(|| log.client.join_refusal()));
+            let join_refusal =
+                (log.client.last_error()).filter(|it| it.starts_with("JoinGroup failed"));
+            silence.log(trouble.or(join_refusal));
         }
         if (self.asked_at).is_none_or(|at| at.elapsed() >= silence.reminder_interval()) {
             let (config, topic) = (settings.config.clone(), settings.topic.name.clone());

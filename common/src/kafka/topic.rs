@@ -1,9 +1,9 @@
 //! Waiting for the broker, and creating a topic that is not there.
 
-use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use cluster::{BrokerProbe, TopicCreator, TopicName, with_advice};
 use rdkafka::ClientConfig;
 use rdkafka::error::RDKafkaErrorCode::{
     self, InvalidTopic, OperationTimedOut, TopicAuthorizationFailed,
@@ -12,38 +12,9 @@ use rdkafka::metadata::Metadata;
 use serde::Deserialize;
 use tracing::{info, warn};
 
-use super::probe::REQUEST_TIMEOUT;
-use super::{Probe, TopicCreator, with_advice};
 use crate::Shutdown;
-use crate::settings::{BadSetting, Count, Env, clean, nearest};
+use crate::settings::{BadSetting, Count, Env, nearest};
 use crate::time::Timer;
-
-/// A name that Kafka allows for a topic.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct TopicName(pub String);
-
-impl FromStr for TopicName {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let name = clean(text);
-        let is_legal = (1..=249).contains(&name.len())
-            && !matches!(name, "." | "..")
-            && name
-                .chars()
-                .all(|character| character.is_ascii_alphanumeric() || "._-".contains(character));
-        is_legal
-            .then(|| Self(name.to_owned()))
-            .ok_or("expected up to 249 letters, digits, dots, dashes and underscores")
-    }
-}
-
-crate::deserialize_from_str!([] TopicName);
-
-/// The default of `DEAD_LETTER_TOPIC`.
-pub fn dead_letter_topic(topic: &str) -> String {
-    format!("{topic}-dlt")
-}
 
 #[derive(Debug, Clone)]
 pub struct Topic {
@@ -67,7 +38,7 @@ enum IfMissing<'a> {
 }
 
 impl IfMissing<'_> {
-    async fn advice(self, missing: &str, probe: &Probe) -> Result<String> {
+    async fn advice(self, missing: &str, probe: &BrokerProbe) -> Result<String> {
         Ok(match self {
             Self::CreateAfter(_) => "start the producer, or check KAFKA_TOPIC".to_owned(),
             Self::CreateFor(_) => "create it, or check DEAD_LETTER_TOPIC".to_owned(),
@@ -140,8 +111,8 @@ impl Topic {
     async fn wait_or_create(&self, config: &ClientConfig, if_missing: IfMissing<'_>) -> Result<()> {
         let name = &self.name;
         let servers = config.get("bootstrap.servers").unwrap_or_default();
-        let mut probe = Probe::new(config)?;
-        let creator = || TopicCreator::new(config, 2 * REQUEST_TIMEOUT);
+        let mut probe = BrokerProbe::new(config)?;
+        let creator = || TopicCreator::new(config, Duration::from_secs(4));
         let mut broker_reminder = Timer::for_waiting();
         // When the topic was first missed, and the reminder that runs from then.
         let mut missing = None;
@@ -162,13 +133,17 @@ impl Topic {
                         }
                         _ if probe.is_embedded() => {
                             // It has no CreateTopics, but creates what a producer asks for.
-                            probe = Probe::with_auto_create(config, true)?;
+                            probe = BrokerProbe::with_auto_create(config, true)?;
                             None
                         }
-                        IfMissing::CreateAfter(_) => refusal(creator()?.create(self).await),
-                        IfMissing::CreateFor(sources) => {
-                            refusal(creator()?.create_dead_letters(self, sources).await)
+                        IfMissing::CreateAfter(_) => {
+                            refusal(creator()?.create(name, self.partitions).await)
                         }
+                        IfMissing::CreateFor(sources) => refusal(
+                            creator()?
+                                .create_dead_letters(name, self.partitions, sources)
+                                .await,
+                        ),
                     };
                     if let Some(reason) = reason.filter(|_| reminder.is_due()) {
                         let advice = if_missing.advice(name, &probe).await?;

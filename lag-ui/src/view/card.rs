@@ -5,7 +5,6 @@ use maud::{Markup, html};
 
 use super::controls::OUT_OF_REACH;
 use super::{Choices, Scene, address, chart, faults, record};
-use crate::lessons;
 use crate::snapshot::{Event, Group, Partition};
 use crate::status::Status;
 use crate::strip::Strip;

@@ -6,8 +6,8 @@ use mock_service::api::RecordId;
 use super::{Scene, address, frame, record};
 use crate::search::{Found, Search, VERDICTS};
 use crate::snapshot::Group;
+use crate::strip::Cell;
 use crate::words::{counted, duration, number};
-use crate::{lessons, strip::Cell};
 
 pub(crate) fn list(scene: &Scene<'_>, search: &Search) -> Markup {
     let Some(group) = scene.snapshot.group(&search.group) else {

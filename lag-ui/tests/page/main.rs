@@ -4,7 +4,7 @@
 mod broker;
 mod faults;
 mod records;
-#[path = "../../../audit/tests/broker/rig.rs"]
+#[path = "../../../lab/audit/tests/broker/rig.rs"]
 mod rig;
 mod server;
 

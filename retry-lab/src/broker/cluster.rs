@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use common::kafka::{ClientLog, Probe, coordinator_trouble, with_advice};
+use cluster::{BrokerProbe, ClientLog, coordinator_trouble, with_advice};
 use rdkafka::ClientConfig;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::error::RDKafkaErrorCode as Code;
@@ -28,7 +28,7 @@ pub(crate) struct Cluster {
 
 impl Cluster {
     pub(super) async fn connect(config: ClientConfig) -> Result<Self> {
-        let (probe, deadline) = (Probe::new(&config)?, Instant::now() + REQUEST_TIMEOUT);
+        let (probe, deadline) = (BrokerProbe::new(&config)?, Instant::now() + REQUEST_TIMEOUT);
         let answer = loop {
             let answer = probe.metadata(None).await?;
             if answer.is_ok() || Instant::now() >= deadline {

@@ -8,6 +8,7 @@ mod roster;
 
 use std::time::Duration;
 
+use ::cluster::is_about_connecting;
 use anyhow::{Context, Result};
 pub(crate) use cluster::Cluster;
 use common::kafka;
@@ -90,21 +91,6 @@ impl Args {
         note(&format!("Using the Kafka cluster at {}", clean(servers)));
         Cluster::connect(config).await.map(Some)
     }
-}
-
-/// A login, or what keeps an idle connection alive, which Azure Event Hubs needs.
-pub(crate) fn is_about_connecting(variable: &str) -> bool {
-    let starts = |word| variable.starts_with(&format!("KAFKA_{word}_"));
-    [
-        "SECURITY",
-        "SASL",
-        "SSL",
-        "ENABLE_SSL",
-        "SOCKET_KEEPALIVE",
-        "METADATA_MAX_AGE",
-    ]
-    .into_iter()
-    .any(starts)
 }
 
 /// Below a second a busy machine loses members by accident, whatever the broker allows.

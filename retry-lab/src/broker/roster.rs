@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 
-use audit::Member;
+use audit::GroupMember;
 
 #[derive(Debug, Default)]
 pub(super) struct Roster {
@@ -25,7 +25,7 @@ struct Seat {
     peer: String,
     /// `None` until it has had a partition.
     group: Option<String>,
-    member: Member,
+    member: GroupMember,
 }
 
 /// The partition and the group of a line that answers an OffsetFetch.
@@ -53,7 +53,7 @@ impl Roster {
     pub(super) fn joined(&mut self, id: &str) {
         if !self.members.contains_key(id) {
             self.joins += 1;
-            let member = Member {
+            let member = GroupMember {
                 id: format!("member-{}", self.joins),
                 client_id: String::new(),
                 partitions: Vec::new(),
@@ -102,8 +102,8 @@ impl Roster {
         self.publish();
     }
 
-    fn groups(&self) -> BTreeMap<&str, Vec<&Member>> {
-        let mut groups: BTreeMap<&str, Vec<&Member>> = BTreeMap::new();
+    fn groups(&self) -> BTreeMap<&str, Vec<&GroupMember>> {
+        let mut groups: BTreeMap<&str, Vec<&GroupMember>> = BTreeMap::new();
         for Seat { group, member, .. } in self.members.values() {
             if let Some(group) = group {
                 groups.entry(group).or_default().push(member);

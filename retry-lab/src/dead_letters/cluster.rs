@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use cluster::is_about_connecting;
 use common::kafka::{self, ClientLog};
 use common::settings::{Env, Millis, clean, nearest};
 use common::time::Short;
 use rdkafka::ClientConfig;
-use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
+use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
 
-use crate::broker::is_about_connecting;
 use crate::output::note;
 
 /// A cluster that has never answered is most likely the wrong address, so it is given less time.
@@ -38,15 +38,7 @@ pub(super) struct Args {
     timeout: Millis<1000>,
 }
 
-pub(super) struct Quiet {
-    log: ClientLog,
-}
-
-common::impl_client_context!(Quiet, ClientLog);
-
-impl ConsumerContext for Quiet {}
-
-pub(super) type Client = BaseConsumer<Quiet>;
+pub(super) type Client = BaseConsumer<ClientLog>;
 
 pub(super) struct Cluster {
     pub(super) config: ClientConfig,
@@ -77,7 +69,7 @@ impl Cluster {
         let metadata = ask(&client, timeout.min(FIRST_ANSWER), |timeout| {
             client.fetch_metadata(None, timeout)
         })
-        .map_err(|error| match client.context().log.refusal() {
+        .map_err(|error| match client.context().refusal() {
             Some(refusal) => anyhow!("cannot log in at {servers}: {refusal}"),
             None => error.context(format!(
                 "no broker answers at {servers} (--bootstrap-server)"
@@ -137,7 +129,6 @@ impl Cluster {
 }
 
 fn new_client(config: &ClientConfig, isolation_level: &str) -> Result<Client> {
-    let log = ClientLog::silent();
     config
         .clone()
         // librdkafka wants one in order to assign. Nothing joins it or commits to it.
@@ -153,7 +144,7 @@ fn new_client(config: &ClientConfig, isolation_level: &str) -> Result<Client> {
         .set("queued.min.messages", "2000")
         .set("receive.message.max.bytes", i32::MAX.to_string())
         .set("reconnect.backoff.max.ms", "1000")
-        .create_with_context(Quiet { log })
+        .create_with_context(ClientLog::silent())
         .context(kafka::BAD_CONFIG)
 }
 
@@ -184,7 +175,7 @@ pub(super) fn ask<T>(
 }
 
 pub(super) fn last_error(client: &Client) -> Option<String> {
-    client.context().log.last_error()
+    client.context().last_error()
 }
 
 pub(super) fn no_answer(timeout: Duration, last_error: Option<String>) -> String {

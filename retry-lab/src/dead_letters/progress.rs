@@ -6,8 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use ::cluster::{ClientLog, TopicCreator, admin};
 use anyhow::{Context, Result, bail, ensure};
-use common::kafka::{ClientLog, Topic, TopicCreator};
 use mock_service::api::RecordId;
 use rdkafka::Message;
 use rdkafka::admin::{AdminClient, AdminOptions, ResourceSpecifier};
@@ -114,7 +114,7 @@ impl Progress {
         let id = if cluster.is_embedded {
             0
         } else {
-            audit::topic_id(&cluster.config, dead_letters)
+            admin::topic_id(&cluster.uncommitted, cluster.timeout, dead_letters)
                 .with_context(|| format!("cannot get the id of {dead_letters}"))?
         };
         let mut progress = Self {
@@ -266,12 +266,8 @@ impl Progress {
             TopicCreator::new(&cluster.config, cluster.timeout)?,
             [(policy, "compact")],
         );
-        let topic = Topic {
-            name: name.clone(),
-            partitions: 1,
-        };
         let why = match creator
-            .create_as_durable_as(&topic, sources, &compact)
+            .create_as_durable_as(name, 1, sources, &compact)
             .await
         {
             Ok(warning) => {

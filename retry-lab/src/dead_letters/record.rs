@@ -1,8 +1,8 @@
 //! One dead-letter record, as its headers explain it.
 
-use audit::{DeadLetterHeaders, Origin, ReportedFailure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use dead_letters::{DeadLetterHeaders, Origin, ReportedFailure};
 use mock_service::api::RecordId;
 use rdkafka::Message;
 use rdkafka::message::BorrowedMessage;

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use audit::Header;
+use cluster::Header;
 use common::kafka::{self, ClientLog, lock, set_default};
 use mock_service::api::RecordId;
 use rdkafka::ClientConfig;

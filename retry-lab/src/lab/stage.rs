@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use audit::Interruption;
+use cluster::is_about_connecting;
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 use tokio::process::Command;
@@ -16,7 +17,7 @@ use tokio::process::Command;
 use super::harness::Harness;
 use super::journal::Journal;
 use super::{Plan, Program};
-use crate::broker::{Broker, is_about_connecting};
+use crate::broker::Broker;
 use crate::clock::elapsed_ms;
 use crate::process::{Process, describe_exit, service_command};
 use crate::scenario::{BURST, Target};

@@ -14,7 +14,7 @@ mod own_cluster;
 mod page;
 mod relay;
 mod retry_topics;
-#[path = "../../../audit/tests/broker/rig.rs"]
+#[path = "../../../lab/audit/tests/broker/rig.rs"]
 mod rig;
 mod scenarios;
 mod services;

@@ -13,13 +13,6 @@ use tokio::runtime::Runtime;
 use crate::rig::{Rig, WAIT, test_broker};
 use crate::support::{PrivateKafka, Running, lab, text, wait_until};
 
-macro_rules! lessons {
-    ($($library:ident: $name:literal, $title:literal, $prefix:literal $(, $profile:ident)?;)+) => {
-        &[$($name),+]
-    };
-}
-
-const LESSONS: &[&str] = include!("../../../lessons.rs");
 const STOP_DEADLINE: Duration = Duration::from_secs(8);
 
 /// A rig with one partition, for tests that block.
@@ -64,7 +57,9 @@ impl Stack {
     /// The share lesson needs a real Kafka.
     fn consumers(&self) -> Vec<&'static str> {
         let can_run = |name: &&str| self.embedded.is_none() || *name != "share-consumer";
-        LESSONS.iter().copied().filter(can_run).collect()
+        (lessons::LESSONS.iter().map(|it| it.service))
+            .filter(can_run)
+            .collect()
     }
 
     fn start_consumers(&self, variables: &[(&str, &str)]) -> Vec<Running> {

@@ -77,7 +77,8 @@ fn the_source_still_names_every_event() {
         .find(|folder| folder.join("kafka-retry/src").is_dir())
         .unwrap();
     let mut facts = Facts::new();
-    for entry in checkout.read_dir().unwrap().flatten() {
+    let folders = [checkout.read_dir(), checkout.join("lab").read_dir()];
+    for entry in folders.into_iter().flatten().flatten().flatten() {
         let owner = match entry.file_name() == "kafka-retry" {
             true => "kafka-retry",
             false => "services",

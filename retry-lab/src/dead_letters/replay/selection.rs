@@ -59,7 +59,8 @@ impl<'a> Selection<'a> {
 
     /// Returns whether it was known. The content counts too, since a recreated topic reuses offsets.
     fn remember(&mut self, record: &DeadLetter<'_>) -> bool {
-        let names_one_record = |it: &audit::Origin<'_>| it.partition.and(it.offset).is_some();
+        let names_one_record =
+            |it: &dead_letters::Origin<'_>| it.partition.and(it.offset).is_some();
         let Some(origin) = record.origin.filter(names_one_record) else {
             return false;
         };

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use audit::{Commits, DeadLetterHeaders, Reader};
+use audit::{Commits, Reader};
+use dead_letters::DeadLetterHeaders;
 use mock_service::api::{RecordId, now_ms};
 use rdkafka::consumer::Consumer;
 use rdkafka::message::BorrowedMessage;

@@ -186,7 +186,7 @@ impl Topics {
             assert!(Instant::now() < deadline, "{topic} has no end");
             match client.poll(Duration::from_millis(100)) {
                 Some(Ok(message)) => {
-                    let headers = audit::DeadLetterHeaders::of(&message);
+                    let headers = ::dead_letters::DeadLetterHeaders::of(&message);
                     let headers = headers.all().iter();
                     records.push(Record {
                         partition: message.partition(),

@@ -1,0 +1,58 @@
+//! What the broker and the mock service's ledger say about a group. No consumer's word is trusted,
+//! and no group is ever joined.
+//!
+//! [`Auditor`] is the one call for one group. It is made of [`Reader`], which reads the broker,
+//! [`LedgerCopy`], which follows the ledger, and [`judge`], a pure function of what they saw.
+//! [`Membership`] tells which members were evicted.
+
+mod auditor;
+mod broker;
+mod commit_records;
+mod coordinators;
+mod eviction;
+mod groups;
+mod kept_verdict;
+mod ledger;
+mod reader;
+mod record;
+mod records;
+mod retry_topics;
+mod share;
+mod tail;
+mod verdict;
+pub mod wire;
+mod witness;
+
+pub use auditor::{Audit, Auditor, Target};
+pub use broker::{PartitionLag, Span, Spans, lags};
+pub use cluster::{Commits, GroupDescription, GroupMember, GroupState};
+pub use eviction::{
+    CommitProgress, Departure, Eviction, Explanations, Interruption, Membership, SHORTEST_STAY_MS,
+    STUCK_MS,
+};
+pub use groups::ShareLags;
+pub use kept_verdict::{KeptVerdict, SharedRecords};
+pub use ledger::LedgerCopy;
+pub use reader::{Reader, Sample};
+pub use record::{Excerpt, Preview, Record, Records};
+pub use records::DeadLetters;
+pub use verdict::{Evidence, Fate, Verdict, judge};
+pub use witness::calls_for;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the broker does not answer: {0}")]
+    Broker(String),
+    #[error("the topic {0} does not exist")]
+    NoTopic(String),
+    #[error("the topic {topic} could not be read to its end: {cause}")]
+    Behind { topic: String, cause: String },
+    #[error(transparent)]
+    Mock(#[from] mock_service::api::MockError),
+}
+
+impl From<rdkafka::error::KafkaError> for Error {
+    fn from(error: rdkafka::error::KafkaError) -> Self {
+        Self::Broker(error.to_string())
+    }
+}

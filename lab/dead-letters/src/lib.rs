@@ -1,0 +1,5 @@
+//! Dead-letter records.
+
+mod headers;
+
+pub use headers::{DeadLetterHeaders, Origin, ReportedFailure};
