@@ -4,17 +4,14 @@ use std::io::{BufWriter, ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use mock_service::api::RecordId;
+use cluster::RecordId;
+use dead_letters::text::{age, records};
+use dead_letters::{
+    CONTINUE, Cluster, DeadLetter, Next, Progress, STOP, Snapshot, Source, Summary, Table,
+    parse_record,
+};
 
-use super::Source;
-use super::cluster::Cluster;
-use super::filter::parse_record;
-use super::progress::Progress;
-use super::record::DeadLetter;
-use super::scan::{CONTINUE, Next, STOP, Snapshot};
-use super::summary::Summary;
-use super::text::records;
-use crate::output::note;
+use crate::output::{note, table};
 
 #[derive(clap::Args)]
 pub(super) struct ListArgs {
@@ -63,9 +60,40 @@ fn summarize(source: &Source) -> Result<String> {
     let filtered = source.filter.is_set().then_some(" within the filters");
     let mut text = format!("{topic} has {count}{}.", filtered.unwrap_or_default());
     if summary.records() > 0 {
-        text += &format!("\n\n{}", summary.into_table(knows_replayed));
+        text += &format!("\n\n{}", as_text(summary.into_table(), knows_replayed));
     }
     Ok(text)
+}
+
+fn as_text(summary: Table, knows_replayed: bool) -> String {
+    let cells = Vec::from_iter(summary.rows.into_iter().map(|row| {
+        [
+            Some(row.records.to_string()),
+            knows_replayed.then(|| row.replayed.to_string()),
+            row.oldest_and_newest_ms.map(|(oldest, _)| age(oldest)),
+            row.oldest_and_newest_ms.map(|(_, newest)| age(newest)),
+            Some(row.first.to_string()),
+            row.topic,
+            row.group,
+            row.error,
+        ]
+    }));
+    let header = [
+        "records", "replayed", "oldest", "newest", "first", "from", "group", "error",
+    ];
+    let rows = cells.iter().map(|row| {
+        let texts = row.iter().map(|cell| cell.as_deref().unwrap_or("?"));
+        (texts.collect(), None)
+    });
+    let mut text = table(&header, &[], rows);
+    if summary.other_records > 0 {
+        text += &format!("\nAnd {} of other kinds.", records(summary.other_records));
+    }
+    if summary.has_merged_rows {
+        text += "\nToo many errors differ to count each: a row whose message is * may hold \
+                 records of the other rows too. --error counts one exactly.";
+    }
+    text
 }
 
 pub(super) fn show(mut args: ShowArgs) -> Result<ExitCode> {
@@ -96,7 +124,7 @@ fn read(
     source: &Source,
     mut visit: impl FnMut(&DeadLetter<'_>, Option<bool>) -> Next,
 ) -> Result<()> {
-    let cluster = Cluster::connect(&source.cluster)?;
+    let cluster = Cluster::connect(&source.cluster, note)?;
     let snapshot = Snapshot::take(&cluster, &source.topic.0)?;
     let progress = Progress::read_if_possible(&cluster, source);
     snapshot.read(&source.filter, |record| {

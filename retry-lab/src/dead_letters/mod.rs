@@ -1,20 +1,12 @@
 //! `retry-lab dead-letters`: lists, shows and replays the records of anyone's dead-letter topic.
 
-mod cluster;
-mod filter;
+mod audience;
 mod list;
-mod progress;
-mod record;
 mod replay;
-mod scan;
-mod summary;
-mod text;
-mod writer;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use common::kafka::TopicName;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -40,21 +32,7 @@ enum Command {
     /// Print one record in full
     Show(list::ShowArgs),
     /// Write records back to where they came from; without --yes, only say what that would do
-    Replay(replay::Args),
-}
-
-/// Which records a command is about.
-#[derive(clap::Args)]
-struct Source {
-    /// The dead-letter topic
-    topic: TopicName,
-    /// The compacted topic that remembers what was replayed
-    #[arg(long, value_name = "TOPIC", default_value = "retry-lab-replayed")]
-    progress_topic: TopicName,
-    #[command(flatten)]
-    cluster: cluster::Args,
-    #[command(flatten)]
-    filter: filter::Filter,
+    Replay(dead_letters::replay::Options),
 }
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {

@@ -4,20 +4,18 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use cluster::ClientLog;
 use cluster::is_about_connecting;
-use common::kafka::{self, ClientLog};
-use common::settings::{Env, Millis, clean, nearest};
-use common::time::Short;
 use rdkafka::ClientConfig;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
-
-use crate::output::note;
+use settings::Short;
+use settings::{Env, Millis, clean, nearest};
 
 /// A cluster that has never answered is most likely the wrong address, so it is given less time.
 const FIRST_ANSWER: Duration = Duration::from_secs(10);
 const FETCH_WAIT: Duration = Duration::from_secs(5);
-pub(super) const POLL: Duration = Duration::from_millis(100);
+pub(crate) const POLL: Duration = Duration::from_millis(100);
 /// The shell may hold a consumer's variables, and most of those would do harm here.
 const OBEYED: [&str; 5] = [
     "KAFKA_BOOTSTRAP_SERVER",
@@ -29,7 +27,7 @@ const OBEYED: [&str; 5] = [
 
 #[derive(clap::Args)]
 #[group(id = "cluster")]
-pub(super) struct Args {
+pub struct Address {
     /// The cluster [default: KAFKA_BOOTSTRAP_SERVER, or 127.0.0.1:29092]. Logins are read from KAFKA_SASL_USERNAME and the like
     #[arg(long, value_name = "HOST:PORT")]
     bootstrap_server: Option<String>,
@@ -38,28 +36,30 @@ pub(super) struct Args {
     timeout: Millis<1000>,
 }
 
-pub(super) type Client = BaseConsumer<ClientLog>;
+pub(crate) type Client = BaseConsumer<ClientLog>;
 
-pub(super) struct Cluster {
-    pub(super) config: ClientConfig,
-    pub(super) timeout: Duration,
+pub struct Cluster {
+    pub config: ClientConfig,
+    /// Takes what the user should know, and is no part of a result.
+    pub(crate) note: fn(&str),
+    pub(crate) timeout: Duration,
     /// The embedded broker has neither topic ids to ask for nor CreateTopics.
-    pub(super) is_embedded: bool,
+    pub(crate) is_embedded: bool,
     /// Each topic's count of partitions, at the start.
     topics: BTreeMap<String, i32>,
     /// Its end offsets include open transactions.
-    pub(super) uncommitted: Client,
+    pub(crate) uncommitted: Client,
 }
 
 impl Cluster {
-    pub(super) fn connect(args: &Args) -> Result<Self> {
+    pub fn connect(args: &Address, note: fn(&str)) -> Result<Self> {
         let process = Env::from_process(&[]);
         let mut variables = process.effective();
         variables.retain(|name, _| is_about_connecting(name) || OBEYED.contains(name));
         let given = args.bootstrap_server.as_deref();
         let given = given.filter(|servers| !clean(servers).is_empty());
         variables.extend(given.map(|servers| ("KAFKA_BOOTSTRAP_SERVER", servers)));
-        let config = kafka::client_config(&Env::new(&[kafka::DEFAULTS], variables))?;
+        let config = cluster::client_config(&Env::new(&[cluster::DEFAULTS], variables))?;
         let servers = config.get("bootstrap.servers").unwrap_or_default();
         // It may have come from a variable that the user has forgotten.
         note(&format!("Using the Kafka cluster at {servers}"));
@@ -84,16 +84,17 @@ impl Cluster {
             uncommitted: client,
             timeout,
             config,
+            note,
         })
     }
 
     /// The topic's name as text, and its count of partitions.
-    pub(super) fn find(&self, topic: &[u8]) -> Option<(&str, i32)> {
+    pub(crate) fn find(&self, topic: &[u8]) -> Option<(&str, i32)> {
         let (name, &partitions) = self.topics.get_key_value(str::from_utf8(topic).ok()?)?;
         Some((name, partitions))
     }
 
-    pub(super) fn partitions(&self, topic: &str) -> Result<i32> {
+    pub(crate) fn partitions(&self, topic: &str) -> Result<i32> {
         let Some(&partitions) = self.topics.get(topic) else {
             let nearest = nearest(topic, self.topics.keys().map(String::as_str));
             let hint = nearest.map(|name| format!("; the nearest is {name}"));
@@ -104,7 +105,7 @@ impl Cluster {
     }
 
     /// Whether the broker refuses to say if the topic exists.
-    pub(super) fn hides(&self, topic: &str) -> Result<bool> {
+    pub(crate) fn hides(&self, topic: &str) -> Result<bool> {
         let client = &self.uncommitted;
         let metadata = ask(client, self.timeout, |timeout| {
             client.fetch_metadata(Some(topic), timeout)
@@ -114,14 +115,14 @@ impl Cluster {
     }
 
     /// A client that sees neither aborted records nor those of open transactions.
-    pub(super) fn client(&self, fetch_wait: Duration) -> Result<Client> {
+    pub(crate) fn client(&self, fetch_wait: Duration) -> Result<Client> {
         let mut config = self.config.clone();
         config.set("fetch.wait.max.ms", fetch_wait.as_millis().to_string());
         new_client(&config, "read_committed")
     }
 
     /// Before Kafka 3.8, a broker cancels a read from tiered storage after this wait (KIP-1018).
-    pub(super) fn fetch_wait(&self) -> Duration {
+    pub(crate) fn fetch_wait(&self) -> Duration {
         let given = self.config.get("fetch.wait.max.ms");
         let given = given.and_then(|millis| millis.parse().ok());
         given.map_or(FETCH_WAIT.min(self.timeout / 2), Duration::from_millis)
@@ -145,11 +146,11 @@ fn new_client(config: &ClientConfig, isolation_level: &str) -> Result<Client> {
         .set("receive.message.max.bytes", i32::MAX.to_string())
         .set("reconnect.backoff.max.ms", "1000")
         .create_with_context(ClientLog::silent())
-        .context(kafka::BAD_CONFIG)
+        .context(cluster::BAD_CONFIG)
 }
 
 /// Repeats a request until `timeout`, since a leader may be changing.
-pub(super) fn ask<T>(
+pub(crate) fn ask<T>(
     client: &Client,
     timeout: Duration,
     request: impl Fn(Duration) -> KafkaResult<T>,
@@ -161,24 +162,24 @@ pub(super) fn ask<T>(
             Err(error) => error,
         };
         if error.rdkafka_error_code() == Some(Code::TopicAuthorizationFailed) {
-            bail!(kafka::describe(&error));
+            bail!(cluster::describe(&error));
         }
         // Serves the errors that say why. A timeout says less than a refused connection or login.
         while client.poll(Duration::from_millis(1)).is_some() {}
         if started.elapsed() >= timeout {
             return Err(anyhow!(
-                last_error(client).unwrap_or(kafka::describe(&error))
+                last_error(client).unwrap_or(cluster::describe(&error))
             ));
         }
         std::thread::sleep(POLL);
     }
 }
 
-pub(super) fn last_error(client: &Client) -> Option<String> {
+pub(crate) fn last_error(client: &Client) -> Option<String> {
     client.context().last_error()
 }
 
-pub(super) fn no_answer(timeout: Duration, last_error: Option<String>) -> String {
+pub(crate) fn no_answer(timeout: Duration, last_error: Option<String>) -> String {
     let cause = last_error.map(|it| format!(": {it}")).unwrap_or_default();
     format!("no answer for {} (--timeout){cause}", Short(timeout))
 }

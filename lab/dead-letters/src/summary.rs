@@ -3,11 +3,10 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use mock_service::api::RecordId;
+use cluster::RecordId;
 
-use super::record::DeadLetter;
-use super::text::{age, records, shortened, visible};
-use crate::output::table;
+use crate::record::DeadLetter;
+use crate::text::{shortened, visible};
 
 /// With more rows than this, the smaller half loses its messages.
 const MAX_ROWS: usize = 2000;
@@ -48,7 +47,7 @@ impl Tally {
 }
 
 #[derive(Default)]
-pub(super) struct Summary {
+pub struct Summary {
     by_pattern: HashMap<Kind, Tally>,
     /// What had to leave `by_pattern`.
     by_class: HashMap<Kind, Tally>,
@@ -56,7 +55,7 @@ pub(super) struct Summary {
 }
 
 impl Summary {
-    pub(super) fn add(&mut self, record: &DeadLetter<'_>, is_replayed: bool) {
+    pub fn add(&mut self, record: &DeadLetter<'_>, is_replayed: bool) {
         let kept = |bytes: &[u8]| shortened(&visible(bytes), KEPT_BYTES);
         let class = record.error_class();
         let class = class.and_then(|class| class.rsplit(|&byte| byte == b'.').next());
@@ -97,47 +96,57 @@ impl Summary {
         self.by_pattern.extend(rows);
     }
 
-    pub(super) fn records(&self) -> u64 {
+    pub fn records(&self) -> u64 {
         self.records
     }
 
-    pub(super) fn into_table(self, knows_replayed: bool) -> String {
-        let was_full = !self.by_class.is_empty();
+    pub fn into_table(self) -> Table {
+        let has_merged_rows = !self.by_class.is_empty();
         let mut rows = largest_first(self.by_pattern.into_iter().chain(self.by_class));
         rows.truncate(SHOWN_ROWS);
-        let others = self.records - rows.iter().map(|row| row.1.records).sum::<u64>();
-        let cells = Vec::from_iter(rows.into_iter().map(|(kind, tally)| {
+        let other_records = self.records - rows.iter().map(|row| row.1.records).sum::<u64>();
+        let rows = rows.into_iter().map(|(kind, tally)| {
             let message = tally.message.or(kind.pattern);
             let message = message.map(|it| shortened(&it, SHOWN_MESSAGE_BYTES));
             let error = [kind.class, message].into_iter().flatten();
-            [
-                Some(tally.records.to_string()),
-                knows_replayed.then(|| tally.replayed.to_string()),
-                tally.oldest_and_newest_ms.map(|(oldest, _)| age(oldest)),
-                tally.oldest_and_newest_ms.map(|(_, newest)| age(newest)),
-                Some(tally.first.to_string()),
-                kind.topic,
-                kind.group,
-                error.reduce(|class, message| format!("{class}: {message}")),
-            ]
-        }));
-        let header = [
-            "records", "replayed", "oldest", "newest", "first", "from", "group", "error",
-        ];
-        let rows = cells.iter().map(|row| {
-            let texts = row.iter().map(|cell| cell.as_deref().unwrap_or("?"));
-            (texts.collect(), None)
+            Row {
+                records: tally.records,
+                replayed: tally.replayed,
+                oldest_and_newest_ms: tally.oldest_and_newest_ms,
+                first: tally.first,
+                topic: kind.topic,
+                group: kind.group,
+                error: error.reduce(|class, message| format!("{class}: {message}")),
+            }
         });
-        let mut text = table(&header, &[], rows);
-        if others > 0 {
-            text += &format!("\nAnd {} of other kinds.", records(others));
+        Table {
+            rows: rows.collect(),
+            other_records,
+            has_merged_rows,
         }
-        if was_full {
-            text += "\nToo many errors differ to count each: a row whose message is * may hold \
-                     records of the other rows too. --error counts one exactly.";
-        }
-        text
     }
+}
+
+/// The largest rows of a [`Summary`], the largest first.
+#[derive(Debug)]
+pub struct Table {
+    pub rows: Vec<Row>,
+    /// Those in none of the rows.
+    pub other_records: u64,
+    /// Whether so many errors differ that a row whose message is `*` stands for several.
+    pub has_merged_rows: bool,
+}
+
+/// The records with one origin and one kind of error. What no header tells is `None`.
+#[derive(Debug)]
+pub struct Row {
+    pub records: u64,
+    pub replayed: u64,
+    pub oldest_and_newest_ms: Option<(i64, i64)>,
+    pub first: RecordId,
+    pub topic: Option<String>,
+    pub group: Option<String>,
+    pub error: Option<String>,
 }
 
 fn largest_first(rows: impl Iterator<Item = (Kind, Tally)>) -> Vec<(Kind, Tally)> {
@@ -214,16 +223,15 @@ mod tests {
             count(offset, "Late".into(), "frequent".into());
         }
         assert!(summary.by_pattern.len() <= MAX_ROWS && summary.by_class.len() <= MAX_ROWS);
-        let table = summary.into_table(true);
-        let lines = Vec::from_iter(table.lines().map(str::trim));
-        assert!(lines[1].starts_with("20000 ") && lines[1].ends_with("Late: frequent"));
-        assert!(
-            lines[2].starts_with("19001 ") && lines[2].ends_with("Same: *"),
-            "{table}"
-        );
-        assert!(
-            table.contains("And 20971 records of other kinds"),
-            "{table}"
-        );
+        let table = summary.into_table();
+        let row = |index: usize| {
+            (
+                table.rows[index].records,
+                table.rows[index].error.as_deref(),
+            )
+        };
+        assert_eq!(row(0), (20_000, Some("Late: frequent")));
+        assert_eq!(row(1), (19_001, Some("Same: *")));
+        assert_eq!((table.other_records, table.has_merged_rows), (20_971, true));
     }
 }

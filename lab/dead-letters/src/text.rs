@@ -3,10 +3,10 @@
 use std::fmt::Write;
 use std::time::{Duration, UNIX_EPOCH};
 
-use mock_service::api::now_ms;
+use cluster::now_ms;
 
 /// Escapes what is not UTF-8, control characters, and invisible ones such as bidi controls.
-pub(super) fn visible(bytes: &[u8]) -> String {
+pub fn visible(bytes: &[u8]) -> String {
     let mut shown = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
         for character in chunk.valid().chars() {
@@ -32,7 +32,7 @@ fn is_visible(character: char) -> bool {
 }
 
 /// The same JSON value, with `\u` escapes for what serde leaves in and a terminal would obey.
-pub(super) fn visible_json(json: String) -> String {
+pub(crate) fn visible_json(json: String) -> String {
     if json.chars().all(is_visible) {
         return json;
     }
@@ -50,7 +50,7 @@ pub(super) fn visible_json(json: String) -> String {
 }
 
 /// Cuts out the middle: a wrapped exception has its cause at the end.
-pub(super) fn shortened(text: &str, bytes: usize) -> String {
+pub(crate) fn shortened(text: &str, bytes: usize) -> String {
     if text.len() <= bytes {
         return text.to_owned();
     }
@@ -59,12 +59,12 @@ pub(super) fn shortened(text: &str, bytes: usize) -> String {
     format!("{start}…{end}")
 }
 
-pub(super) fn records(count: u64) -> String {
+pub fn records(count: u64) -> String {
     format!("{count} record{}", if count == 1 { "" } else { "s" })
 }
 
 /// In its largest unit, rounded down.
-pub(super) fn duration(seconds: u64) -> String {
+pub(crate) fn duration(seconds: u64) -> String {
     match seconds {
         ..120 => format!("{seconds}s"),
         120..7200 => format!("{}m", seconds / 60),
@@ -73,12 +73,12 @@ pub(super) fn duration(seconds: u64) -> String {
     }
 }
 
-pub(super) fn age(timestamp_ms: i64) -> String {
+pub fn age(timestamp_ms: i64) -> String {
     let millis = u64::try_from(now_ms().saturating_sub(timestamp_ms));
     millis.map_or("future".to_owned(), |millis| duration(millis / 1000))
 }
 
-pub(super) fn time_and_age(timestamp_ms: i64) -> String {
+pub(crate) fn time_and_age(timestamp_ms: i64) -> String {
     match u64::try_from(timestamp_ms) {
         Ok(millis) if timestamp_ms <= now_ms() => {
             let time = humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_millis(millis));

@@ -3,14 +3,14 @@
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 
-use super::Args;
-use super::plan::{Destination, Router};
-use crate::dead_letters::record::DeadLetter;
+use super::options::Options;
+use super::route::{Destination, Router};
+use crate::record::DeadLetter;
 
 /// A consumer that crashes before its commit dead-letters a record again soon after the first time.
 const REMEMBERED_RECORDS: usize = 100_000;
 
-pub(super) enum Selected<'a> {
+pub(crate) enum Selected<'a> {
     FilteredOut,
     ReplayedBefore,
     /// An earlier dead-letter record stands for the same record, and is or was replayed.
@@ -19,8 +19,8 @@ pub(super) enum Selected<'a> {
     Write(Destination<'a>),
 }
 
-pub(super) struct Selection<'a> {
-    args: &'a Args,
+pub(crate) struct Selection<'a> {
+    options: &'a Options,
     router: &'a Router<'a>,
     hasher: RandomState,
     recent: HashSet<u64>,
@@ -28,9 +28,9 @@ pub(super) struct Selection<'a> {
 }
 
 impl<'a> Selection<'a> {
-    pub(super) fn new(args: &'a Args, router: &'a Router<'a>) -> Self {
+    pub(crate) fn new(options: &'a Options, router: &'a Router<'a>) -> Self {
         Self {
-            args,
+            options,
             router,
             hasher: RandomState::new(),
             recent: HashSet::new(),
@@ -39,12 +39,12 @@ impl<'a> Selection<'a> {
     }
 
     /// To be given every record, in order, whether it passes the filter or not.
-    pub(super) fn select(&mut self, record: &DeadLetter<'_>, is_marked: bool) -> Selected<'a> {
-        let is_done = is_marked && !self.args.again;
+    pub(crate) fn select(&mut self, record: &DeadLetter<'_>, is_marked: bool) -> Selected<'a> {
+        let is_done = is_marked && !self.options.again;
         if is_done {
             self.remember(record);
         }
-        if !self.args.source.filter.passes(record) {
+        if !self.options.source.filter.passes(record) {
             return Selected::FilteredOut;
         }
         if is_done {
@@ -60,7 +60,7 @@ impl<'a> Selection<'a> {
     /// Returns whether it was known. The content counts too, since a recreated topic reuses offsets.
     fn remember(&mut self, record: &DeadLetter<'_>) -> bool {
         let names_one_record =
-            |it: &dead_letters::Origin<'_>| it.partition.and(it.offset).is_some();
+            |it: &crate::headers::Origin<'_>| it.partition.and(it.offset).is_some();
         let Some(origin) = record.origin.filter(names_one_record) else {
             return false;
         };

@@ -6,17 +6,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use ::cluster::{ClientLog, TopicCreator, admin};
 use anyhow::{Context, Result, bail, ensure};
-use mock_service::api::RecordId;
+use cluster::RecordId;
+use cluster::{ClientLog, TopicCreator, admin};
 use rdkafka::Message;
 use rdkafka::admin::{AdminClient, AdminOptions, ResourceSpecifier};
 
-use super::Source;
-use super::cluster::{Cluster, POLL};
-use super::scan::{CONTINUE, PartitionReader};
-use super::writer::{Outgoing, Writer};
-use crate::output::note;
+use crate::connection::{Cluster, POLL};
+use crate::scan::{CONTINUE, PartitionReader};
+use crate::source::Source;
+use crate::writer::{Outgoing, Writer};
 
 const FORMAT: &str = "krp1";
 const BLOCK_OFFSETS: i64 = 4096;
@@ -80,7 +79,7 @@ impl Marks {
             self.running.extend(value.map(|_| name.to_owned()));
             return Ok(());
         }
-        let block = super::filter::parse_record(what).ok();
+        let block = crate::filter::parse_record(what).ok();
         let block = block.context("its key names no block of offsets")?;
         let Some(value) = value else {
             self.blocks.remove(&block);
@@ -93,7 +92,7 @@ impl Marks {
     }
 }
 
-pub(super) struct Progress {
+pub struct Progress {
     topic: String,
     reader: PartitionReader,
     next_offset: i64,
@@ -105,7 +104,7 @@ pub(super) struct Progress {
 
 impl Progress {
     /// Changes nothing. If the progress topic does not exist, nothing was replayed.
-    pub(super) fn read(cluster: &Cluster, source: &Source) -> Result<Self> {
+    pub fn read(cluster: &Cluster, source: &Source) -> Result<Self> {
         let (dead_letters, topic) = (&source.topic.0, &source.progress_topic.0);
         ensure!(
             !cluster.hides(topic)?,
@@ -135,19 +134,20 @@ impl Progress {
     }
 
     /// For a command that only reads, which is of use without it.
-    pub(super) fn read_if_possible(cluster: &Cluster, source: &Source) -> Option<Self> {
-        let tell =
-            |error: &anyhow::Error| note(&format!("What was replayed is unknown: {error:#}"));
+    pub fn read_if_possible(cluster: &Cluster, source: &Source) -> Option<Self> {
+        let tell = |error: &anyhow::Error| {
+            (cluster.note)(&format!("What was replayed is unknown: {error:#}"))
+        };
         Self::read(cluster, source).inspect_err(tell).ok()
     }
 
-    pub(super) fn contains(&self, id: RecordId) -> bool {
+    pub fn contains(&self, id: RecordId) -> bool {
         self.marks.contains(id)
     }
 
     /// Becomes the topic's one replay, once an earlier one has marked its last batch and ended.
     /// A new progress topic is as durable as `sources`.
-    pub(super) async fn take_over(
+    pub(crate) async fn take_over(
         &mut self,
         cluster: &Cluster,
         sources: &[&str],
@@ -160,7 +160,9 @@ impl Progress {
         self.catch_up()?;
         self.has_begun = true;
         if self.marks.running.len() > 1 {
-            note("Waiting for another replay of this topic to stop, or to turn out killed.");
+            (cluster.note)(
+                "Waiting for another replay of this topic to stop, or to turn out killed.",
+            );
         }
         let started = Instant::now();
         while self.marks.running.len() > 1
@@ -176,7 +178,7 @@ impl Progress {
     }
 
     /// Lets the next replay begin at once. If this fails, that one only waits longer.
-    pub(super) fn end(&self, writer: &mut Writer) {
+    pub(crate) fn end(&self, writer: &mut Writer) {
         _ = self.set_running(writer, &self.name, false);
     }
 
@@ -186,11 +188,11 @@ impl Progress {
     }
 
     /// Whether a later replay had begun at the last [`Self::mark`].
-    pub(super) fn has_given_way(&self) -> bool {
+    pub(crate) fn has_given_way(&self) -> bool {
         self.has_begun && self.marks.running.last() != Some(&self.name)
     }
 
-    pub(super) fn check_is_latest(&self) -> Result<()> {
+    pub(crate) fn check_is_latest(&self) -> Result<()> {
         ensure!(
             !self.has_given_way(),
             "another replay of this topic has begun, so this one stops"
@@ -199,7 +201,7 @@ impl Progress {
     }
 
     /// For records that the broker has acknowledged.
-    pub(super) fn mark(&mut self, writer: &mut Writer, replayed: &[RecordId]) -> Result<()> {
+    pub(crate) fn mark(&mut self, writer: &mut Writer, replayed: &[RecordId]) -> Result<()> {
         let changed = BTreeSet::from_iter(replayed.iter().map(|&id| self.marks.insert(id)));
         let copy = |marks: &Marks| {
             let blocks = changed
@@ -271,7 +273,7 @@ impl Progress {
             .await
         {
             Ok(warning) => {
-                warning.inspect(|it| note(it));
+                warning.inspect(|it| (cluster.note)(it));
                 return Ok(());
             }
             Err(code) => code.to_string(),

@@ -1,26 +1,22 @@
 //! The writing. A record is marked as replayed only after the broker has acknowledged it, so a
 //! replay that is killed loses nothing, and the next one repeats at most its last batch.
 
-use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use common::Shutdown;
-use common::kafka::describe;
-use common::time::Timer;
-use indicatif::{ProgressBar, ProgressStyle};
+use cluster::describe;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use tokio_util::sync::CancellationToken;
 
-use super::Args;
-use super::plan::{Destination, LeftBehind, Plan, Router};
+use super::options::Options;
+use super::plan::{LeftBehind, Plan};
+use super::route::{Destination, Router};
 use super::selection::{Selected, Selection};
-use crate::dead_letters::cluster::Cluster;
-use crate::dead_letters::progress::Progress;
-use crate::dead_letters::record::DeadLetter;
-use crate::dead_letters::scan::{CONTINUE, STOP, Snapshot};
-use crate::dead_letters::text::records;
-use crate::dead_letters::writer::{Outgoing, Receipt, Writer, is_too_large, owned_headers};
-use crate::output::{INTERRUPTED, note, say};
+use crate::connection::Cluster;
+use crate::progress::Progress;
+use crate::record::DeadLetter;
+use crate::scan::{CONTINUE, STOP, Snapshot};
+use crate::writer::{Outgoing, Receipt, Writer, is_too_large, owned_headers};
 
 /// A batch is a second's worth of records, within these.
 const MAX_BATCH_RECORDS: u32 = 1000;
@@ -29,56 +25,58 @@ const MAX_BATCH_TIME: Duration = Duration::from_secs(1);
 /// How much lost time may be made up for. Without any, each sleep's overshoot would lower the rate.
 const CATCH_UP: Duration = Duration::from_millis(10);
 
-pub(super) struct Batches<'a> {
-    args: &'a Args,
+pub struct Batches<'a> {
+    options: &'a Options,
     plan: &'a Plan,
     writer: Writer,
     progress: Progress,
     /// Written, and marked as such.
     replayed: u64,
     refused: LeftBehind,
-    bar: ProgressBar,
-    /// For a log, which gets no bar.
-    reminder: Timer,
+    /// Is told that count after each batch.
+    on_batch: &'a mut dyn FnMut(u64),
 }
 
 impl<'a> Batches<'a> {
-    pub(super) fn new(
-        args: &'a Args,
+    pub fn new(
+        options: &'a Options,
         cluster: &Cluster,
         progress: Progress,
         plan: &'a Plan,
+        on_batch: &'a mut dyn FnMut(u64),
     ) -> Result<Self> {
-        let writer = Writer::new(cluster, args.rate.get())?;
-        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}, {eta} left")?;
+        let writer = Writer::new(cluster, options.rate.get())?;
         Ok(Self {
-            args,
+            options,
             plan,
             writer,
             progress,
             replayed: 0,
             refused: LeftBehind::default(),
-            bar: ProgressBar::new(plan.records).with_style(style),
-            reminder: Timer::every(Duration::from_secs(10)),
+            on_batch,
         })
     }
 
-    pub(super) async fn take_over(&mut self, cluster: &Cluster) -> Result<()> {
-        let sources = Vec::from_iter(self.plan.destinations().chain([&*self.args.source.topic.0]));
+    pub async fn take_over(&mut self, cluster: &Cluster) -> Result<()> {
+        let sources = Vec::from_iter(
+            self.plan
+                .destinations()
+                .chain([&*self.options.source.topic.0]),
+        );
         (self.progress.take_over(cluster, &sources, &mut self.writer)).await
     }
 
-    pub(super) fn write_all(
+    pub fn write_all(
         &mut self,
         snapshot: &Snapshot<'_>,
         router: &Router<'_>,
-        shutdown: &Shutdown,
+        shutdown: &CancellationToken,
     ) -> Result<()> {
-        let (args, rate) = (self.args, self.args.rate.get());
+        let (options, rate) = (self.options, self.options.rate.get());
         let (interval, mut due) = (Duration::from_secs(1) / rate, Instant::now());
         let (mut left, mut batch_records, mut batch_bytes) = (self.plan.records, 0, 0);
-        let (mut selection, mut batch_began) = (Selection::new(args, router), Instant::now());
-        let read = snapshot.read_unfiltered(&args.source.filter, |record| {
+        let (mut selection, mut batch_began) = (Selection::new(options, router), Instant::now());
+        let read = snapshot.read_unfiltered(&options.source.filter, |record| {
             let is_marked = self.progress.contains(record.id);
             if let Selected::Write(destination) = selection.select(record, is_marked) {
                 std::thread::sleep(due.saturating_duration_since(Instant::now()));
@@ -127,7 +125,6 @@ impl<'a> Batches<'a> {
             }),
         };
         self.writer.send(outgoing, bytes)?;
-        self.bar.inc(1);
         Ok(bytes)
     }
 
@@ -150,50 +147,30 @@ impl<'a> Batches<'a> {
         if let Some((topic, error)) = failure {
             bail!("cannot write to {topic}: {}", self.writer.explain(&error));
         }
-        if self.bar.is_hidden() && self.reminder.is_due() {
-            note(&format!(
-                "replayed {} of {}",
-                self.replayed, self.plan.records
-            ));
-        }
+        (self.on_batch)(self.replayed);
         marked
     }
 
-    pub(super) fn end(mut self, result: Result<()>, shutdown: &Shutdown) -> Result<ExitCode> {
+    pub fn end(mut self, has_failed: bool) -> Outcome {
         let was_displaced = self.progress.has_given_way();
         // After any other error Kafka may be away, and this would wait for it once more.
-        if result.is_ok() || was_displaced {
+        if !has_failed || was_displaced {
             self.progress.end(&mut self.writer);
         }
-        self.bar.finish_and_clear();
-        let (replayed, refused) = (self.replayed, self.refused.records());
-        say(&format!(
-            "Replayed {replayed} of {}.",
-            records(self.plan.records)
-        ));
-        if refused > 0 {
-            say(&format!("The broker refused {}:", records(refused)));
-            self.refused.lines().for_each(|line| _ = say(&line));
+        Outcome {
+            replayed: self.replayed,
+            refused: self.refused,
+            was_displaced,
         }
-        let is_unfinished = replayed + refused < self.plan.records;
-        let was_interrupted = is_unfinished && shutdown.is_cancelled();
-        if was_interrupted || (is_unfinished && result.is_err() && !was_displaced) {
-            say(if self.args.again {
-                "With --again, the same command starts from the beginning."
-            } else {
-                "The same command goes on from there."
-            });
-        } else if is_unfinished && result.is_ok() {
-            say("The rest have left the topic meanwhile, or another replay has written them.");
-        }
-        result?;
-        let is_incomplete = refused > 0 || self.plan.leaves_some_behind();
-        Ok(ExitCode::from(if was_interrupted {
-            INTERRUPTED
-        } else {
-            is_incomplete.into()
-        }))
     }
+}
+
+pub struct Outcome {
+    /// Written, and marked as such.
+    pub replayed: u64,
+    pub refused: LeftBehind,
+    /// Whether a later replay of the topic has stopped this one.
+    pub was_displaced: bool,
 }
 
 /// Why the broker will not have this record. `None` for trouble that every other would meet too.

@@ -4,16 +4,16 @@ use std::ops::Range;
 use std::time::UNIX_EPOCH;
 
 use clap::builder::NonEmptyStringValueParser as NonEmpty;
-use common::kafka::TopicName;
-use mock_service::api::{RecordId, now_ms};
+use cluster::TopicName;
+use cluster::{RecordId, now_ms};
 
-use super::record::DeadLetter;
-use super::text::visible;
+use crate::record::DeadLetter;
+use crate::text::visible;
 
 // An empty value is refused: it is a shell variable that was not set, and could match everything.
 #[derive(clap::Args, Default, PartialEq)]
 #[command(next_help_heading = "Filters (a record must pass all)")]
-pub(super) struct Filter {
+pub struct Filter {
     /// It failed in this consumer group
     #[arg(long, value_parser = NonEmpty::new())]
     group: Option<String>,
@@ -34,16 +34,16 @@ pub(super) struct Filter {
     until: Option<i64>,
     /// It is this record of the dead-letter topic; may be repeated
     #[arg(long = "record", value_name = "PARTITION@OFFSET", value_parser = parse_record)]
-    pub(super) records: Vec<RecordId>,
+    pub records: Vec<RecordId>,
 }
 
 impl Filter {
-    pub(super) fn is_set(&self) -> bool {
+    pub fn is_set(&self) -> bool {
         *self != Self::default()
     }
 
     /// The offsets that are worth reading.
-    pub(super) fn narrow(&self, partition: i32, offsets: Range<i64>) -> Range<i64> {
+    pub(crate) fn narrow(&self, partition: i32, offsets: Range<i64>) -> Range<i64> {
         if self.records.is_empty() {
             return offsets;
         }
@@ -55,7 +55,7 @@ impl Filter {
         }
     }
 
-    pub(super) fn passes(&self, record: &DeadLetter<'_>) -> bool {
+    pub(crate) fn passes(&self, record: &DeadLetter<'_>) -> bool {
         let is_from = |topic: &TopicName| {
             (record.origin).is_some_and(|origin| origin.topic == topic.0.as_bytes())
         };
@@ -114,7 +114,7 @@ fn parse_time(text: &str) -> Result<i64, &'static str> {
         .ok_or("expected an age such as 90m or 2d, or a time in UTC such as 2026-03-01T14:00:00Z")
 }
 
-pub(super) fn parse_record(text: &str) -> Result<RecordId, &'static str> {
+pub fn parse_record(text: &str) -> Result<RecordId, &'static str> {
     let id = text
         .trim()
         .split_once(['@', ':'])

@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use cluster::Header;
-use common::kafka::{self, ClientLog, lock, set_default};
-use mock_service::api::RecordId;
+use cluster::RecordId;
+use cluster::{ClientLog, lock, set_default};
 use rdkafka::ClientConfig;
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::OwnedHeaders;
 use rdkafka::producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, ProducerContext};
 
-use super::cluster::{Cluster, no_answer};
+use crate::connection::{Cluster, no_answer};
 
 /// A broker refuses a whole request for one record in it, so up to this rate each has its own.
 const SINGLY_UP_TO: u32 = 100;
@@ -21,12 +21,12 @@ const BATCH_BYTES: usize = 16384;
 
 /// Comes back with the broker's answer.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Receipt {
-    pub(super) dead_letter: RecordId,
-    pub(super) topic: String,
+pub(crate) struct Receipt {
+    pub(crate) dead_letter: RecordId,
+    pub(crate) topic: String,
 }
 
-pub(super) type Outgoing<'a> = BaseRecord<'a, [u8], [u8], Box<Receipt>>;
+pub(crate) type Outgoing<'a> = BaseRecord<'a, [u8], [u8], Box<Receipt>>;
 type Answer = (Receipt, KafkaResult<()>);
 
 struct Answers {
@@ -34,7 +34,7 @@ struct Answers {
     answers: Arc<Mutex<Vec<Answer>>>,
 }
 
-common::impl_client_context!(Answers, ClientLog);
+cluster::impl_client_context!(Answers, ClientLog);
 
 impl ProducerContext for Answers {
     type DeliveryOpaque = Box<Receipt>;
@@ -45,7 +45,7 @@ impl ProducerContext for Answers {
     }
 }
 
-pub(super) struct Writer {
+pub(crate) struct Writer {
     producer: BaseProducer<Answers>,
     config: ClientConfig,
     /// Made when the first record is too large without it. Some services refuse all compression.
@@ -54,7 +54,7 @@ pub(super) struct Writer {
     may_compress: bool,
     timeout: Duration,
     sent: usize,
-    pub(super) shares_requests: bool,
+    pub(crate) shares_requests: bool,
     last_had_key: bool,
 }
 
@@ -63,7 +63,7 @@ fn new_producer(
     answers: Arc<Mutex<Vec<Answer>>>,
 ) -> Result<BaseProducer<Answers>> {
     let log = ClientLog::silent();
-    (config.create_with_context(Answers { log, answers })).context(kafka::BAD_CONFIG)
+    (config.create_with_context(Answers { log, answers })).context(cluster::BAD_CONFIG)
 }
 
 fn enqueue(producer: &BaseProducer<Answers>, record: Outgoing<'_>) {
@@ -72,7 +72,7 @@ fn enqueue(producer: &BaseProducer<Answers>, record: Outgoing<'_>) {
     }
 }
 
-pub(super) fn is_too_large(error: &KafkaError) -> bool {
+pub(crate) fn is_too_large(error: &KafkaError) -> bool {
     let code = error.rdkafka_error_code();
     matches!(
         code,
@@ -81,7 +81,7 @@ pub(super) fn is_too_large(error: &KafkaError) -> bool {
 }
 
 impl Writer {
-    pub(super) fn new(cluster: &Cluster, records_per_second: u32) -> Result<Self> {
+    pub(crate) fn new(cluster: &Cluster, records_per_second: u32) -> Result<Self> {
         let shares_requests = records_per_second > SINGLY_UP_TO;
         let timeout_ms = cluster.timeout.as_millis().min(i32::MAX as u128);
         let mut config = cluster.config.clone();
@@ -121,7 +121,7 @@ impl Writer {
     }
 
     /// `bytes` is the size of its key, value and headers.
-    pub(super) fn send(&mut self, record: Outgoing<'_>, bytes: usize) -> Result<()> {
+    pub(crate) fn send(&mut self, record: Outgoing<'_>, bytes: usize) -> Result<()> {
         if self.may_compress && (!self.shares_requests || bytes > BATCH_BYTES) {
             return self.send_alone(record);
         }
@@ -176,7 +176,7 @@ impl Writer {
     }
 
     /// Whether one of the answers so far is such an error.
-    pub(super) fn has_error(&self, counts: impl Fn(&KafkaError) -> bool) -> bool {
+    pub(crate) fn has_error(&self, counts: impl Fn(&KafkaError) -> bool) -> bool {
         let answers = lock(&self.producer.context().answers);
         answers
             .iter()
@@ -184,7 +184,7 @@ impl Writer {
     }
 
     /// Waits for the answer to each record since the last call.
-    pub(super) fn answers(&mut self) -> Result<Vec<Answer>> {
+    pub(crate) fn answers(&mut self) -> Result<Vec<Answer>> {
         self.wait()?;
         self.sent = 0;
         Ok(std::mem::take(&mut lock(&self.producer.context().answers)))
@@ -212,11 +212,11 @@ impl Writer {
         Ok(())
     }
 
-    pub(super) fn explain(&self, error: &KafkaError) -> String {
+    pub(crate) fn explain(&self, error: &KafkaError) -> String {
         match error.rdkafka_error_code() {
             Some(Code::MessageTimedOut) => self.no_answer(),
             _ => (self.producers().find_map(|it| it.client().fatal_error()))
-                .map_or_else(|| kafka::describe(error), |(_, reason)| reason),
+                .map_or_else(|| cluster::describe(error), |(_, reason)| reason),
         }
     }
 
@@ -227,7 +227,7 @@ impl Writer {
 
 /// rdkafka takes only UTF-8 names, and a replay must keep any.
 #[allow(unsafe_code)]
-pub(super) fn owned_headers<'a>(headers: impl Iterator<Item = Header<'a>>) -> OwnedHeaders {
+pub(crate) fn owned_headers<'a>(headers: impl Iterator<Item = Header<'a>>) -> OwnedHeaders {
     headers.fold(OwnedHeaders::new(), |headers, (name, value)| {
         // SAFETY: `insert` hands the name's pointer and length to C, and never reads it as text.
         let key = unsafe { str::from_utf8_unchecked(name) };

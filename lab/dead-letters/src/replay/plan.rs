@@ -1,85 +1,38 @@
-//! Where each record would go, and the sum of that for the user to approve.
+//! The sum of what a replay would do, for the user to approve.
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
-use mock_service::api::RecordId;
+use anyhow::Result;
+use cluster::RecordId;
 
-use super::Args;
-use super::audience::Audience;
+use super::options::Options;
+use super::route::{Destination, Router};
 use super::selection::{Selected, Selection};
-use crate::dead_letters::cluster::Cluster;
-use crate::dead_letters::progress::Progress;
-use crate::dead_letters::record::DeadLetter;
-use crate::dead_letters::scan::{CONTINUE, STOP, Snapshot};
-use crate::dead_letters::text::{duration, records, shortened, visible};
+use crate::progress::Progress;
+use crate::record::DeadLetter;
+use crate::scan::{CONTINUE, STOP, Snapshot};
+use crate::text::{duration, records};
 
 /// Headers can name any number of groups and of missing topics.
 const MAX_NAMES: usize = 20;
 
-pub(super) struct Destination<'a> {
-    pub(super) topic: &'a str,
-    /// `None` leaves it to the key.
-    pub(super) partition: Option<i32>,
-}
-
-pub(super) struct Router<'a> {
-    cluster: &'a Cluster,
-    args: &'a Args,
-}
-
-impl<'a> Router<'a> {
-    pub(super) fn new(cluster: &'a Cluster, args: &'a Args) -> Result<Self> {
-        if let Some(to) = &args.to {
-            ensure!(
-                ![&args.source.topic, &args.source.progress_topic].contains(&to),
-                "--to must be neither the dead-letter topic nor the progress topic"
-            );
-            cluster.partitions(&to.0)?;
-        }
-        Ok(Self { cluster, args })
-    }
-
-    /// Or why the record has nowhere to go.
-    pub(super) fn route(&self, record: &DeadLetter<'_>) -> Result<Destination<'a>, String> {
-        let to = self.args.to.as_ref().map(|to| to.0.as_bytes());
-        let wanted = to.or(record.origin.map(|origin| origin.topic));
-        let wanted = wanted.ok_or("no header names an original topic")?;
-        let Some((topic, partitions)) = self.cluster.find(wanted) else {
-            let topic = shortened(&visible(wanted), 300);
-            return Err(format!("the topic {topic} does not exist for this login"));
-        };
-        if topic == self.args.source.progress_topic.0 {
-            return Err(format!("{topic} is the progress topic"));
-        }
-        let origin = record.origin.filter(|origin| origin.topic == wanted);
-        let partition = match origin.and_then(|origin| origin.partition) {
-            Some(gone) if gone >= partitions && to.is_none() => {
-                return Err(format!("{topic} has no partition {gone}"));
-            }
-            partition => partition.filter(|&partition| partition < partitions),
-        };
-        Ok(Destination { topic, partition })
-    }
-}
-
 /// Records that are not replayed: for each reason, how many and the first.
 #[derive(Default)]
-pub(super) struct LeftBehind(BTreeMap<String, (u64, RecordId)>);
+pub struct LeftBehind(BTreeMap<String, (u64, RecordId)>);
 
 impl LeftBehind {
-    pub(super) fn add(&mut self, mut reason: String, id: RecordId) {
+    pub(crate) fn add(&mut self, mut reason: String, id: RecordId) {
         if self.0.len() >= MAX_NAMES && !self.0.contains_key(&reason) {
             reason = "for other reasons".to_owned();
         }
         self.0.entry(reason).or_insert((0, id)).0 += 1;
     }
 
-    pub(super) fn records(&self) -> u64 {
+    pub fn records(&self) -> u64 {
         self.0.values().map(|(count, _)| count).sum()
     }
 
-    pub(super) fn lines(&self) -> impl Iterator<Item = String> {
+    pub fn lines(&self) -> impl Iterator<Item = String> {
         (self.0.iter())
             .map(|(reason, (count, first))| format!("  {count}, first {first}: {reason}"))
     }
@@ -94,8 +47,8 @@ struct Share {
 }
 
 #[derive(Default)]
-pub(super) struct Plan {
-    pub(super) records: u64,
+pub struct Plan {
+    pub records: u64,
     shares: BTreeMap<String, Share>,
     replayed_before: u64,
     duplicates: u64,
@@ -103,15 +56,15 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub(super) fn make(
-        args: &Args,
+    pub fn make(
+        options: &Options,
         snapshot: &Snapshot<'_>,
         router: &Router<'_>,
         progress: Option<&Progress>,
     ) -> Result<Self> {
         let mut plan = Self::default();
-        let mut selection = Selection::new(args, router);
-        snapshot.read_unfiltered(&args.source.filter, |record| {
+        let mut selection = Selection::new(options, router);
+        snapshot.read_unfiltered(&options.source.filter, |record| {
             let is_marked = progress.is_some_and(|progress| progress.contains(record.id));
             match selection.select(record, is_marked) {
                 Selected::FilteredOut => {}
@@ -123,7 +76,10 @@ impl Plan {
                     plan.add(record, &destination);
                 }
             }
-            if args.limit.is_some_and(|limit| plan.records == limit.get()) {
+            if options
+                .limit
+                .is_some_and(|limit| plan.records == limit.get())
+            {
                 return STOP;
             }
             CONTINUE
@@ -143,21 +99,26 @@ impl Plan {
         }
     }
 
-    pub(super) fn destinations(&self) -> impl Iterator<Item = &str> {
+    pub(crate) fn destinations(&self) -> impl Iterator<Item = &str> {
         self.shares.keys().map(String::as_str)
     }
 
-    pub(super) fn leaves_some_behind(&self) -> bool {
+    pub fn leaves_some_behind(&self) -> bool {
         self.unroutable.records() > 0
     }
 
-    pub(super) fn describe(&self, args: &Args, cluster: &Cluster) -> String {
-        let (topic, rate) = (&args.source.topic.0, u64::from(args.rate.get()));
+    /// `audience` names the groups that read a topic, besides the one given.
+    pub fn describe(
+        &self,
+        options: &Options,
+        audience: impl Fn(&str, Option<&str>) -> String,
+    ) -> String {
+        let (topic, rate) = (&options.source.topic.0, u64::from(options.rate.get()));
         let mut lines = vec![match self.records {
             0 => format!("Nothing of {topic} to replay."),
             count => format!(
                 "{} {} of {topic}, which takes about {} at --rate {rate}:",
-                if args.yes {
+                if options.yes {
                     "Replaying"
                 } else {
                     "Would replay"
@@ -181,9 +142,9 @@ impl Plan {
             // A group in which only some have failed has handled the rest.
             let mut all_failed_in = failed_in.filter(|(_, count)| **count == share.records);
             let own = all_failed_in.next().map(|(group, _)| group.as_str());
-            lines.push(format!("    {}", Audience::of(cluster, topic).besides(own)));
+            lines.push(format!("    {}", audience(topic, own)));
         }
-        if args.to.is_some() && self.records > 0 {
+        if options.to.is_some() && self.records > 0 {
             lines.push("They will count as replayed, also for a replay without --to.".to_owned());
         }
         if self.duplicates > 0 {
@@ -192,7 +153,7 @@ impl Plan {
         }
         if self.replayed_before > 0 {
             let count = records(self.replayed_before);
-            lines.push(if args.again {
+            lines.push(if options.again {
                 format!("Replayed before, and included: {count}.")
             } else {
                 format!("Replayed before, and left out: {count}. --again includes them.")

@@ -4,9 +4,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use audit::{GroupDescription, Reader};
-
-use crate::dead_letters::cluster::Cluster;
-use crate::dead_letters::text::visible;
+use dead_letters::Cluster;
+use dead_letters::text::visible;
 
 pub(super) enum Audience {
     Known {

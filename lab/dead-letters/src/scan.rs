@@ -4,24 +4,23 @@ use std::ops::{ControlFlow, Range};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use common::kafka::{describe, offset_list};
+use cluster::{describe, offset_list};
 use rdkafka::Message;
 use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::BorrowedMessage;
 
-use super::cluster::{Client, Cluster, POLL, ask, last_error, no_answer};
-use super::filter::Filter;
-use super::record::DeadLetter;
-use crate::output::note;
+use crate::connection::{Client, Cluster, POLL, ask, last_error, no_answer};
+use crate::filter::Filter;
+use crate::record::DeadLetter;
 
 /// Whether to read on.
-pub(super) type Next = Result<ControlFlow<()>>;
-pub(super) const CONTINUE: Next = Ok(ControlFlow::Continue(()));
-pub(super) const STOP: Next = Ok(ControlFlow::Break(()));
+pub type Next = Result<ControlFlow<()>>;
+pub const CONTINUE: Next = Ok(ControlFlow::Continue(()));
+pub const STOP: Next = Ok(ControlFlow::Break(()));
 
 /// A dead-letter topic as it was when this was made.
-pub(super) struct Snapshot<'a> {
+pub struct Snapshot<'a> {
     cluster: &'a Cluster,
     topic: &'a str,
     /// By partition.
@@ -29,7 +28,7 @@ pub(super) struct Snapshot<'a> {
 }
 
 impl<'a> Snapshot<'a> {
-    pub(super) fn take(cluster: &'a Cluster, topic: &'a str) -> Result<Self> {
+    pub fn take(cluster: &'a Cluster, topic: &'a str) -> Result<Self> {
         let partitions = cluster.partitions(topic)?;
         let reader = PartitionReader::new(cluster, topic, cluster.fetch_wait())?;
         let mut offsets = Vec::new();
@@ -37,7 +36,7 @@ impl<'a> Snapshot<'a> {
             let written = reader.offsets_by(&cluster.uncommitted, partition)?;
             let stable = reader.offsets(partition)?;
             if stable.end < written.end {
-                note(&format!(
+                (cluster.note)(&format!(
                     "An open transaction hides partition {partition} from offset {} on.",
                     stable.end
                 ));
@@ -52,7 +51,7 @@ impl<'a> Snapshot<'a> {
     }
 
     /// Visits the records that pass the filter, one partition after the other.
-    pub(super) fn read(
+    pub fn read(
         &self,
         filter: &Filter,
         mut visit: impl FnMut(&DeadLetter<'_>) -> Next,
@@ -66,7 +65,7 @@ impl<'a> Snapshot<'a> {
     }
 
     /// Leaves out only the offsets that cannot pass the filter.
-    pub(super) fn read_unfiltered(
+    pub(crate) fn read_unfiltered(
         &self,
         filter: &Filter,
         mut visit: impl FnMut(&DeadLetter<'_>) -> Next,
@@ -87,14 +86,14 @@ impl<'a> Snapshot<'a> {
     }
 }
 
-pub(super) struct PartitionReader {
+pub(crate) struct PartitionReader {
     client: Client,
     topic: String,
     timeout: Duration,
 }
 
 impl PartitionReader {
-    pub(super) fn new(cluster: &Cluster, topic: &str, fetch_wait: Duration) -> Result<Self> {
+    pub(crate) fn new(cluster: &Cluster, topic: &str, fetch_wait: Duration) -> Result<Self> {
         Ok(Self {
             client: cluster.client(fetch_wait)?,
             topic: topic.to_owned(),
@@ -103,7 +102,7 @@ impl PartitionReader {
     }
 
     /// From the log's start to its last stable offset.
-    pub(super) fn offsets(&self, partition: i32) -> Result<Range<i64>> {
+    pub(crate) fn offsets(&self, partition: i32) -> Result<Range<i64>> {
         self.offsets_by(&self.client, partition)
     }
 
@@ -118,7 +117,7 @@ impl PartitionReader {
 
     /// No offset is sure to hold a record: it may be a transaction's marker, aborted, compacted or
     /// past its retention. So a later record ends the reading too, and so does the end of the log.
-    pub(super) fn read(
+    pub(crate) fn read(
         &self,
         partition: i32,
         mut left: Range<i64>,

@@ -1,24 +1,24 @@
 //! One dead-letter record, as its headers explain it.
 
+use crate::headers::{DeadLetterHeaders, Origin, ReportedFailure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use dead_letters::{DeadLetterHeaders, Origin, ReportedFailure};
-use mock_service::api::RecordId;
+use cluster::RecordId;
 use rdkafka::Message;
 use rdkafka::message::BorrowedMessage;
 use serde::Serialize;
 
-use super::text::{time_and_age, visible, visible_json};
+use crate::text::{time_and_age, visible, visible_json};
 
-pub(super) struct DeadLetter<'a> {
-    pub(super) topic: &'a str,
-    pub(super) id: RecordId,
-    pub(super) timestamp_ms: Option<i64>,
-    pub(super) key: Option<&'a [u8]>,
-    pub(super) value: Option<&'a [u8]>,
-    pub(super) headers: DeadLetterHeaders<'a>,
-    pub(super) origin: Option<Origin<'a>>,
-    pub(super) failure: ReportedFailure<'a>,
+pub struct DeadLetter<'a> {
+    pub topic: &'a str,
+    pub id: RecordId,
+    pub timestamp_ms: Option<i64>,
+    pub key: Option<&'a [u8]>,
+    pub value: Option<&'a [u8]>,
+    pub headers: DeadLetterHeaders<'a>,
+    pub origin: Option<Origin<'a>>,
+    pub failure: ReportedFailure<'a>,
 }
 
 #[derive(Serialize)]
@@ -53,7 +53,7 @@ struct JsonHeader {
 }
 
 impl<'a> DeadLetter<'a> {
-    pub(super) fn of(message: &'a BorrowedMessage<'_>) -> Self {
+    pub fn of(message: &'a BorrowedMessage<'_>) -> Self {
         let (headers, topic) = (DeadLetterHeaders::of(message), message.topic());
         // A consumer of the dead-letter topic may have failed too, and have put it back there.
         let mut origins = headers.origins().into_iter();
@@ -70,17 +70,17 @@ impl<'a> DeadLetter<'a> {
     }
 
     /// For Kafka Connect, the group that a sink connector has unless it overrides it.
-    pub(super) fn group(&self) -> Option<String> {
+    pub fn group(&self) -> Option<String> {
         let origin = self.origin?;
         let of_connector = |name| format!("connect-{}", visible(name));
         (origin.group.map(visible)).or_else(|| origin.connector.map(of_connector))
     }
 
-    pub(super) fn error_class(&self) -> Option<&'a [u8]> {
+    pub fn error_class(&self) -> Option<&'a [u8]> {
         self.failure.cause_class.or(self.failure.class)
     }
 
-    pub(super) fn to_json(&self, replayed: Option<bool>) -> serde_json::Result<String> {
+    pub fn to_json(&self, replayed: Option<bool>) -> serde_json::Result<String> {
         let text = |bytes: &[u8]| str::from_utf8(bytes).map_or_else(|_| visible(bytes), Into::into);
         let if_binary = |bytes: &[u8]| {
             let is_binary = str::from_utf8(bytes).is_err();
@@ -116,7 +116,7 @@ impl<'a> DeadLetter<'a> {
         serde_json::to_string(&json).map(visible_json)
     }
 
-    pub(super) fn in_full(&self, replayed: Option<bool>) -> String {
+    pub fn in_full(&self, replayed: Option<bool>) -> String {
         let or_null = |bytes: Option<&[u8]>| match bytes {
             None => "(null)".to_owned(),
             Some([]) => "(empty)".to_owned(),

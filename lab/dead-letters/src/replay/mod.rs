@@ -1,0 +1,12 @@
+//! A replay reads the topic once for its [`Plan`], and again to write its [`Batches`].
+
+mod batches;
+mod options;
+mod plan;
+mod route;
+mod selection;
+
+pub use batches::{Batches, Outcome};
+pub use options::Options;
+pub use plan::{LeftBehind, Plan};
+pub use route::Router;
