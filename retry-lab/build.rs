@@ -6,7 +6,7 @@ use std::{env, fs};
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     for (folder, list) in [
         ("../scenarios", "scenarios.rs"),
-        ("trials", "trials.rs"),
+        ("../lab/check/trials", "trials.rs"),
         ("../comparison/ways", "ways.rs"),
         ("../comparison/faults", "faults.rs"),
     ] {

@@ -2,13 +2,11 @@
 //!
 //! No message here shows a value, nor a path, which may be a secret in the wrong variable.
 
-use std::fs::File;
-use std::io::Read;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use common::kafka::lock;
-use common::settings::{BadSetting, Env, clean};
+use common::settings::{BadSetting, Env, clean, text};
 use common::time::Timer;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use tracing::{info, warn};
@@ -173,14 +171,9 @@ struct HeaderFile {
 
 impl HeaderFile {
     fn read(&self) -> Result<HeaderValue, String> {
-        let mut text = String::new();
-        let bytes = File::open(&self.path)
-            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text))
+        let text = text::read(self.path.as_ref(), MAX_FILE_BYTES)
             .map_err(|error| format!("cannot read the file: {error}"))?;
-        match text.trim_start_matches('\u{feff}').trim() {
-            _ if bytes as u64 > MAX_FILE_BYTES => {
-                Err(format!("the file has over {MAX_FILE_BYTES} bytes"))
-            }
+        match text.trim() {
             "" => Err("the file is empty".to_owned()),
             text => header_value(&self.template.replace(PLACEHOLDER, text)),
         }
@@ -295,7 +288,7 @@ mod tests {
             (file(b"hunter2", "hunter2"), "is set too"),
             (file(b"\n", "Bearer {file}"), "empty"),
             (file(b"hunter2\nhunter2", ""), "one line of ASCII"),
-            (file(b"\xff\xfeh\0u\0", ""), "UTF-8"),
+            (file(b"hunter2\xe9", ""), "UTF-8"),
             (file(&b"hunter2".repeat(10_000), ""), "over 65536 bytes"),
         ] {
             assert!(

@@ -1,18 +1,14 @@
 //! The command: runs the demo stack and its scenarios, and checks any consumer.
 
-mod broker;
+mod broker_args;
+mod catalog;
 mod check;
-mod clock;
 mod compare;
 mod dead_letters;
-mod lab;
 mod output;
 mod overrides;
-mod pasted;
-mod process;
 mod real_calls;
 mod run;
-mod scenario;
 mod services;
 mod up;
 

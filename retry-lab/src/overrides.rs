@@ -4,8 +4,10 @@ use std::str::FromStr;
 
 use anyhow::{Result, bail};
 use common::settings::nearest;
+use player::scenario::Services;
+use player::{Runnable, Variables};
 
-use crate::services::{self, SERVICES, Service, Variables};
+use crate::services::{self, MOCK_SERVICE, PRODUCER_SERVICE, SERVICES, Service};
 
 #[derive(Debug, Clone)]
 pub(crate) struct Override {
@@ -57,26 +59,36 @@ impl FromStr for Override {
 
 impl Override {
     /// With no service named: each that has the variable, and for a librdkafka property each consumer.
-    fn applies_to(&self, service: &Service) -> bool {
+    fn applies_to(&self, service: &dyn Runnable) -> bool {
         match self.service {
-            Some(named) => named.name == service.name,
+            Some(named) => named.name == service.name(),
             None => {
                 service.declares(&self.variable)
-                    || (service.is_consumer() && service.takes(&self.variable))
+                    || (service.is_consumer() && service.check_takes(&self.variable).is_ok())
             }
         }
     }
 }
 
 /// The last one for a variable wins.
-pub(crate) fn apply(overrides: &[Override], service: &Service, variables: &mut Variables) {
+pub(crate) fn apply(overrides: &[Override], service: &dyn Runnable, variables: &mut Variables) {
     let applying = overrides.iter().filter(|set| set.applies_to(service));
     variables.extend(applying.map(|set| (set.variable.clone(), set.value.clone())));
 }
 
+pub(crate) fn apply_to_scenario(overrides: &[Override], services: &mut Services) {
+    apply(
+        overrides,
+        services.consumer,
+        &mut services.consumer_variables,
+    );
+    apply(overrides, &PRODUCER_SERVICE, &mut services.producer);
+    apply(overrides, &MOCK_SERVICE, &mut services.mock);
+}
+
 /// An override that changes nothing is a mistake, and would pass for an experiment.
-pub(crate) fn check_all_apply(overrides: &[Override], running: &[&Service]) -> Result<()> {
-    let is_idle = |set: &&Override| !running.iter().any(|service| set.applies_to(service));
+pub(crate) fn check_all_apply(overrides: &[Override], running: &[&dyn Runnable]) -> Result<()> {
+    let is_idle = |set: &&Override| !running.iter().any(|&service| set.applies_to(service));
     let Some(Override {
         service, variable, ..
     }) = overrides.iter().find(is_idle)

@@ -2,7 +2,9 @@
 //! stack, under Compose and `retry-lab up` alike, they call the mock service, which then treats
 //! them as their simulation does.
 
-use crate::services::{Service, Variables};
+use player::Variables;
+
+use crate::services::Service;
 
 pub(crate) struct RealCalls {
     service: &'static str,

@@ -1,13 +1,12 @@
 //! The stack's services, under their Compose names. This binary can be each of them.
 
-use std::collections::BTreeMap;
 use std::process::ExitCode;
 
+use broker::NO_SHARE_GROUPS;
 use common::settings::{BadSetting, Defaults, Env, clean, nearest};
 use consumer_resilient::is_header_variable;
-
-/// A service's variables by name.
-pub(crate) type Variables = BTreeMap<String, String>;
+use player::{MOCK, PRODUCER, Runnable, Stack, Variables, variables};
+use rdkafka::ClientConfig;
 
 type DefaultGroup = fn(&Env) -> Result<&'static str, BadSetting>;
 
@@ -40,19 +39,20 @@ macro_rules! services {
     };
 }
 
-pub(crate) const PRODUCER: &str = "producer";
-pub(crate) const MOCK: &str = "mock-service";
 pub(crate) const LAG_UI: &str = "lag-ui";
-pub(crate) const SHARE: &str = "share-consumer";
+const SHARE: &str = "share-consumer";
 const RELAY: &str = "resilient-consumer";
 
 pub(crate) const PRODUCER_SERVICE: Service = service!(producer, PRODUCER);
 pub(crate) const MOCK_SERVICE: Service = service!(mock_service, MOCK);
 pub(crate) static SERVICES: &[Service] = lessons::with_lessons!(services);
 
-pub(crate) fn variables<const N: usize>(pairs: [(&str, &str); N]) -> Variables {
-    Variables::from(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())))
-}
+pub(crate) static STACK: Stack = Stack {
+    producer: &PRODUCER_SERVICE,
+    mock: &MOCK_SERVICE,
+    declares: |variable| SERVICES.iter().any(|service| service.declares(variable)),
+    progress_topic: consumer_resilient::default_progress_topic,
+};
 
 pub(crate) fn find(name: &str) -> Result<&'static Service, String> {
     let wanted = clean(name).to_lowercase().replace('_', "-");
@@ -69,14 +69,6 @@ impl Service {
         (declared.map(|(name, _)| *name)).chain(["RUST_LOG", "LOG_FORMAT"])
     }
 
-    pub(crate) fn declares(&self, variable: &str) -> bool {
-        self.variables().any(|name| name == variable)
-    }
-
-    pub(crate) fn is_consumer(&self) -> bool {
-        self.declares("KAFKA_GROUP_ID")
-    }
-
     /// Its own variables, for a Kafka client the librdkafka properties, and for the relay any header.
     pub(crate) fn takes(&self, variable: &str) -> bool {
         self.declares(variable)
@@ -84,8 +76,26 @@ impl Service {
             || (self.declares("SERVICE_HEADER_AUTHORIZATION") && is_header_variable(variable))
     }
 
-    /// An error that names the nearest variable, if this service does not take `variable`.
-    pub(crate) fn check_takes(&self, variable: &str) -> Result<(), String> {
+    /// The group that this consumer joins with these variables.
+    pub(crate) fn group(&self, variables: &Variables) -> Result<String, BadSetting> {
+        let env = self.env(variables);
+        match (env.effective().get("KAFKA_GROUP_ID"), self.profile) {
+            (None, Some(default_group)) => default_group(&env).map(String::from),
+            (group, _) => Ok(clean(group.unwrap_or(&"")).to_owned()),
+        }
+    }
+}
+
+impl Runnable for Service {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn declares(&self, variable: &str) -> bool {
+        self.variables().any(|name| name == variable)
+    }
+
+    fn check_takes(&self, variable: &str) -> Result<(), String> {
         if self.takes(variable) {
             return Ok(());
         }
@@ -97,9 +107,9 @@ impl Service {
         ))
     }
 
-    /// What Compose, `up` and a scenario give it. The relay's own defaults are production's.
-    pub(crate) fn demo_variables(&self) -> Variables {
+    fn demo_variables(&self) -> Variables {
         match self.name {
+            // Its own defaults are production's.
             RELAY => variables([
                 ("KAFKA_COMMIT_INTERVAL_MS", "10000"),
                 ("RETRY_BACKOFF_MAX_MS", "2000"),
@@ -108,21 +118,11 @@ impl Service {
         }
     }
 
-    pub(crate) fn env(&self, variables: &Variables) -> Env {
+    fn env(&self, variables: &Variables) -> Env {
         Env::new(self.defaults, variables.clone())
     }
 
-    /// The group that this consumer joins with these variables.
-    pub(crate) fn group(&self, variables: &Variables) -> Result<String, BadSetting> {
-        let env = self.env(variables);
-        match (env.effective().get("KAFKA_GROUP_ID"), self.profile) {
-            (None, Some(default_group)) => default_group(&env).map(String::from),
-            (group, _) => Ok(clean(group.unwrap_or(&"")).to_owned()),
-        }
-    }
-
-    /// The topics that it moves failed records to, and reads again.
-    pub(crate) fn retry_topics(&self, variables: &Variables) -> Result<Vec<String>, BadSetting> {
+    fn retry_topics(&self, variables: &Variables) -> Result<Vec<String>, BadSetting> {
         if !self.declares("RETRY_DELAYS_MS") {
             return Ok(Vec::new());
         }
@@ -130,9 +130,20 @@ impl Service {
         Ok(tiers.retry_topics().map(String::from).collect())
     }
 
-    /// Its section of docs/lessons.md.
-    pub(crate) fn lesson(&self) -> String {
+    fn lesson(&self) -> String {
         self.library.replace("consumer_", "").replace('_', "-")
+    }
+
+    fn needs_real_kafka(&self) -> Option<&'static str> {
+        (self.name == SHARE).then_some(NO_SHARE_GROUPS)
+    }
+
+    fn remove_group_settings(&self, config: &ClientConfig, group: &str) -> Result<(), String> {
+        if self.name != SHARE {
+            return Ok(());
+        }
+        let defaults = consumer_share::GROUP_SETTINGS.map(|setting| (setting, None));
+        consumer_share::set_group_config(config, group, &defaults).map_err(|(_, why)| why)
     }
 }
 
@@ -196,13 +207,15 @@ mod tests {
 
     #[test]
     fn every_lesson_is_listed_with_its_groups_and_has_a_scenario() {
-        let scenarios = crate::scenario::built_in().unwrap();
+        let scenarios = crate::catalog::scenarios().unwrap();
         for lesson in LESSONS {
             let name = lesson.service;
             let group = find(name).unwrap().group(&Variables::new()).unwrap();
             assert!(lesson.groups().any(|it| it == group), "{group}");
             assert!(
-                scenarios.iter().any(|it| it.services.consumer.name == name),
+                scenarios
+                    .iter()
+                    .any(|it| it.services().unwrap().consumer.name() == name),
                 "{name}"
             );
         }

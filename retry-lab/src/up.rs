@@ -8,21 +8,22 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use broker::Broker;
 use common::Shutdown;
 use common::kafka::{Topic, dead_letter_topic};
 use common::settings::{Address, Env, Millis, clean};
 use mock_service::api::MockClient;
 use nix::sys::signal::Signal;
+use player::{MOCK, PRODUCER, Runnable, Variables, variables};
+use process::{Process, STOP_GRACE, describe_exit, service_command};
+use report::style::{BOLD, RED, YELLOW, paint};
 use serde::Deserialize;
 
-use crate::broker::{self, Broker, NO_SHARE_GROUPS};
-use crate::output::{BOLD, RED, YELLOW, paint, say};
+use crate::broker_args::BrokerArgs;
+use crate::output::say;
 use crate::overrides::{self, Override};
-use crate::process::{Process, STOP_GRACE, describe_exit, service_command};
 use crate::real_calls;
-use crate::services::{
-    self, LAG_UI, MOCK, PRODUCER, SERVICES, SHARE, Service, Variables, variables,
-};
+use crate::services::{self, LAG_UI, SERVICES, Service};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -47,7 +48,7 @@ pub(crate) struct Args {
     #[arg(long = "set", value_name = "[SERVICE.]VARIABLE=VALUE")]
     overrides: Vec<Override>,
     #[command(flatten)]
-    broker: broker::Args,
+    broker: BrokerArgs,
 }
 
 struct Container {
@@ -59,7 +60,8 @@ struct Container {
 
 pub(crate) async fn up(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
     let chosen = choose(&args);
-    overrides::check_all_apply(&args.overrides, &chosen)?;
+    let running = Vec::from_iter(chosen.iter().map(|&it| it as &dyn Runnable));
+    overrides::check_all_apply(&args.overrides, &running)?;
     let width = chosen.iter().map(|it| it.name.len()).max().unwrap_or(0);
     let prefix = |name: &str, style| paint(&format!("{name:width$} |"), style);
     let (inherited, mut stack) = (Env::from_process(&[]), Vec::new());
@@ -84,10 +86,10 @@ pub(crate) async fn up(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     };
     let cluster = cluster?;
-    if cluster.is_none() && stack.iter().any(|it| it.service.name == SHARE) {
-        bail!(
-            "{NO_SHARE_GROUPS} Run {SHARE} with --broker kafka, or with --bootstrap-server HOST:PORT."
-        );
+    for service in running.iter().filter(|_| cluster.is_none()) {
+        if let (Some(reason), name) = (service.needs_real_kafka(), service.name()) {
+            bail!("{reason} Run {name} with --broker kafka, or with --bootstrap-server HOST:PORT.");
+        }
     }
     let has_page = stack.iter().any(|it| it.service.name == LAG_UI);
     let mut broker = Broker::new(cluster.as_ref(), has_page)?;
@@ -265,7 +267,7 @@ impl Container {
     }
 
     fn start(&mut self, shutdown: &Shutdown) -> Result<()> {
-        let mut command = service_command(self.service)?;
+        let mut command = service_command(self.service.name)?;
         command.envs(&self.variables);
         let (prefix, shutdown) = (self.prefix.clone(), shutdown.clone());
         self.process = Some(Process::start(command, move |line| {

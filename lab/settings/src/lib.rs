@@ -3,8 +3,10 @@
 //! A service declares its variables in [`Defaults`], and reads them into a struct whose fields are
 //! the variables' names in lower case, with the forgiving types of this crate.
 
+pub mod pasted;
 mod secrets;
 mod shown;
+pub mod text;
 mod values;
 
 use std::cell::Cell;

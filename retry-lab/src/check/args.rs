@@ -1,22 +1,22 @@
 //! The command line of `check`, and the program that it describes.
 
 use std::ffi::OsString;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use axum::http::{HeaderName, HeaderValue, StatusCode};
+use check::Concern;
+use clap::builder::{PossibleValue, PossibleValuesParser};
 use common::kafka::TopicName;
-use common::settings::{Millis, nearest};
+use common::settings::{Millis, nearest, text};
+use player::subject::{Answers, PLACEHOLDERS, Pattern, Record, Sample, Sink, Subject, fill_in};
 
-use super::findings::Concern;
-use super::trial;
-use crate::broker;
-use crate::lab::{Answers, PLACEHOLDERS, Pattern, Record, Sample, Sink, Subject, fill_in};
+use crate::broker_args::BrokerArgs;
+use crate::catalog;
 
 /// With its key and headers, a record must stay under Kafka's default limit of 1 MB.
-const MOST_FILE_BYTES: u64 = 900_000;
+pub(super) const MOST_FILE_BYTES: u64 = 900_000;
 
 const EXAMPLES: &str = "\
 Placeholders, for --env and your program's arguments:
@@ -51,7 +51,7 @@ pub(crate) struct Args {
         long = "trial",
         value_name = "TRIAL,…",
         value_delimiter = ',',
-        value_parser = trial::names(),
+        value_parser = trial_names(),
         ignore_case = true
     )]
     pub(super) trials: Vec<String>,
@@ -76,7 +76,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "TIME")]
     extra_time: Option<Millis>,
     /// Run so many trials at once
-    #[arg(long, short, value_name = "N", default_value = "4", value_parser = clap::value_parser!(u8).range(1..=trial::FILES.len() as i64))]
+    #[arg(long, short, value_name = "N", default_value = "4", value_parser = clap::value_parser!(u8).range(1..=catalog::TRIALS.len() as i64))]
     pub(super) jobs: u8,
     /// One JSON object a line
     #[arg(long)]
@@ -88,7 +88,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FOLDER")]
     pub(super) logs: Option<PathBuf>,
     #[command(flatten)]
-    pub(super) broker: broker::Args,
+    pub(super) broker: BrokerArgs,
     #[command(flatten, next_help_heading = "Your program")]
     wiring: Box<Wiring>,
 }
@@ -148,6 +148,11 @@ struct Wiring {
     stored: Option<String>,
 }
 
+fn trial_names() -> PossibleValuesParser {
+    let trials = catalog::trial_questions();
+    PossibleValuesParser::new(trials.map(|(name, help)| PossibleValue::new(name).help(help)))
+}
+
 fn pair(text: &str) -> Result<(String, String), &'static str> {
     let parts = (text.split_once('=')).filter(|(name, _)| !name.trim().is_empty());
     let (name, value) = parts.ok_or("expected NAME=VALUE")?;
@@ -198,15 +203,9 @@ fn stub(text: &str) -> Result<(Pattern, StatusCode, String), String> {
 
 /// JSON, or a text by its name, loses what an editor adds around it. Anything else is kept byte
 /// for byte: Avro can look like a text that ends with a line feed.
-pub(super) fn read_file(path: &Path) -> Result<Vec<u8>> {
-    let (name, mut bytes) = (path.display(), Vec::new());
-    std::fs::File::open(path)
-        .and_then(|file| file.take(MOST_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read {name}"))?;
-    ensure!(
-        bytes.len() as u64 <= MOST_FILE_BYTES,
-        "{name} is too big: the limit is {MOST_FILE_BYTES} bytes"
-    );
+fn read_record(path: &Path) -> Result<Vec<u8>> {
+    let bytes = text::read_bytes(path, MOST_FILE_BYTES);
+    let bytes = bytes.with_context(|| format!("cannot read {}", path.display()))?;
     let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
     let is_text = |text: &&str| {
         ["txt", "xml", "csv", "json", "toml"]
@@ -215,11 +214,8 @@ pub(super) fn read_file(path: &Path) -> Result<Vec<u8>> {
             || serde_json::from_str::<serde_json::Value>(text)
                 .is_ok_and(|it| it.is_object() || it.is_array())
     };
-    let text = str::from_utf8(&bytes).ok();
-    let text = text.map(|it| {
-        it.trim_start_matches('\u{feff}')
-            .trim_end_matches(['\r', '\n'])
-    });
+    let text = text::decode(&bytes);
+    let text = text.as_deref().map(|it| it.trim_end_matches(['\r', '\n']));
     Ok(text
         .filter(is_text)
         .map_or(&bytes[..], str::as_bytes)
@@ -227,7 +223,7 @@ pub(super) fn read_file(path: &Path) -> Result<Vec<u8>> {
 }
 
 fn text_or_file(text: &str) -> Result<Vec<u8>> {
-    (text.strip_prefix('@')).map_or_else(|| Ok(text.into()), |path| read_file(path.as_ref()))
+    (text.strip_prefix('@')).map_or_else(|| Ok(text.into()), |path| read_record(path.as_ref()))
 }
 
 impl Args {
@@ -286,7 +282,7 @@ impl Wiring {
         let header = |(name, value): &(String, String)| (name.clone(), value.clone().into());
         let record = Record {
             key: self.key.as_deref().map(text_or_file).transpose()?,
-            value: self.record.as_deref().map(read_file).transpose()?,
+            value: self.record.as_deref().map(read_record).transpose()?,
             headers: self.header.iter().map(header).collect(),
         };
         match (&record.value, self.id.split_first()) {
@@ -340,7 +336,7 @@ mod tests {
         ] {
             let path = folder.path().join(name);
             std::fs::write(&path, saved).unwrap();
-            assert_eq!(read_file(&path).unwrap(), read.as_bytes());
+            assert_eq!(read_record(&path).unwrap(), read.as_bytes());
         }
     }
 }

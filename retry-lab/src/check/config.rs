@@ -7,12 +7,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail};
 use clap::parser::ValueSource;
 use clap::{Arg, Args as _, Command, FromArgMatches};
-use common::settings::nearest;
+use common::settings::{nearest, pasted, text};
 use toml::{Spanned, Value};
 
-use super::args::{Args, read_file};
+use super::args::{Args, MOST_FILE_BYTES};
 use crate::output::usage_error;
-use crate::pasted;
 
 const USUAL_FILE: &str = "retry-lab.toml";
 /// These add to the command line's. Any other key gives way to it.
@@ -32,20 +31,18 @@ pub(super) fn complete(args: Args) -> Result<(Args, PathBuf)> {
     let Some(path) = args.config.clone().or(usual) else {
         return Ok((args, ".".into()));
     };
-    let text = String::from_utf8(read_file(&path)?).ok();
-    let text = (text.filter(|text| !text.contains('\0')))
-        .with_context(|| format!("{} is not UTF-8 text: save it as UTF-8", path.display()))?;
+    let text = text::read(&path, MOST_FILE_BYTES);
+    let text = text.with_context(|| format!("cannot read {}", path.display()))?;
     // After `retry-lab check`.
     merge(&path, &text, std::env::args_os().skip(2).collect())
 }
 
 fn merge(path: &Path, text: &str, typed: Vec<OsString>) -> Result<(Args, PathBuf)> {
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    let place = |at: usize| format!("{}:{}", path.display(), pasted::line_at(&text, at).0);
+    let place = |at: usize| format!("{}:{}", path.display(), pasted::line_at(text, at).0);
     let table: std::collections::BTreeMap<Spanned<String>, Value> =
-        toml::from_str(&text).map_err(|error| {
+        toml::from_str(text).map_err(|error| {
             let span = error.span().unwrap_or_default();
-            let (place, hint) = (place(span.start), pasted::hint(&text, span));
+            let (place, hint) = (place(span.start), pasted::hint(text, span));
             anyhow!("{place}: {}{}", error.message(), hint.unwrap_or_default())
         })?;
     let folder = Path::new(".").join(path.parent().unwrap_or(path));

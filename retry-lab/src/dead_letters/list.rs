@@ -10,8 +10,9 @@ use dead_letters::{
     CONTINUE, Cluster, DeadLetter, Next, Progress, STOP, Snapshot, Source, Summary, Table,
     parse_record,
 };
+use report::style::table;
 
-use crate::output::{note, table};
+use crate::output::note;
 
 #[derive(clap::Args)]
 pub(super) struct ListArgs {

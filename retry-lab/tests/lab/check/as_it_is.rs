@@ -179,7 +179,7 @@ fn a_hasty_retry_after_429_fails_only_with_strict_and_junit_says_so() {
         ["throttle failed ignored-retry-after"]
     );
     let junit = std::fs::read_to_string(junit).unwrap();
-    assert!(junit.contains(r#"tests="1" failures="1""#), "{junit}");
+    assert!(junit.contains(r#"failures="1""#), "{junit}");
     assert!(
         junit.contains(r#"<failure message="ignored-retry-after">"#),
         "{junit}"

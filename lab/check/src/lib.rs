@@ -1,0 +1,16 @@
+//! Puts the user's own program through the trials, and says what each has shown of it.
+
+mod grade;
+mod judge;
+mod last_words;
+mod leftovers;
+mod losses;
+mod series;
+mod surroundings;
+mod suspicion;
+mod wiring;
+
+pub use grade::{Finding, Grade, TrialResult};
+pub use judge::Concern;
+pub use series::{Series, USUAL_POLL_INTERVAL};
+pub use surroundings::check_surroundings;

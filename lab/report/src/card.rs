@@ -1,0 +1,101 @@
+//! The report card of a check: what each trial found, and whether that fails it.
+
+use std::fmt::Write;
+
+use check::{Finding, Grade, TrialResult};
+use player::scenario::{Counts, Measure, Scenario};
+use serde::Serialize;
+use settings::printable;
+
+use crate::style::{BOLD, GREEN, RED, YELLOW, paint, paragraph, some_records, table};
+
+#[derive(Serialize)]
+struct Json<'a> {
+    trial: &'a str,
+    passed: bool,
+    result: TrialResult,
+    #[serde(flatten)]
+    counts: &'a Counts,
+    seconds: f64,
+    findings: &'a [Finding],
+    logs: Option<&'a str>,
+}
+
+pub fn json(grade: &Grade<'_>) -> String {
+    let json = Json {
+        trial: &grade.trial.name,
+        passed: grade.passed(),
+        result: grade.result(),
+        counts: &grade.run.counts,
+        seconds: grade.run.seconds,
+        findings: &grade.findings,
+        logs: (grade.run.member_logs.values().next()).and_then(|log| log.parent()?.to_str()),
+    };
+    serde_json::to_string(&json).unwrap_or_default()
+}
+
+/// A finding's name, and its first records.
+pub(crate) fn headline(found: &Finding) -> String {
+    match found.records.is_empty() {
+        true => found.finding.to_owned(),
+        false => format!(
+            "{}, partition@offset {}",
+            found.finding,
+            some_records(&found.records)
+        ),
+    }
+}
+
+pub fn text(grades: &[Grade<'_>], not_run: &[Scenario]) -> String {
+    let columns = Measure::columns(&[Measure::Unknown, Measure::Calls, Measure::Rewinds]);
+    let (mut rows, mut details, mut is_blind) = (Vec::new(), String::new(), false);
+    for grade in grades {
+        let (trial, counts) = (grade.trial, &grade.run.counts);
+        let result = match grade.result() {
+            TrialResult::Passed => "passed",
+            TrialResult::Warned => "warned",
+            TrialResult::Inconclusive => "inconclusive",
+            TrialResult::Failed => "FAILED",
+        };
+        let audited = (grade.wiring_advice().is_none() && !counts.0.is_empty()).then_some(counts);
+        is_blind |= audited.is_some_and(|counts| counts.get(Measure::Evictions).is_none());
+        rows.push((vec![&*trial.name, result], audited));
+        if !grade.findings.is_empty() {
+            let name = paint(&trial.name, BOLD);
+            _ = writeln!(details, "\n{name}: {}", printable(&trial.question));
+        }
+        for found in &grade.findings {
+            let line = match found.fails {
+                true => paint(&found.finding.to_uppercase(), RED),
+                false => paint(found.finding, YELLOW) + " (fails it with --strict)",
+            };
+            let line = headline(found).replacen(found.finding, &line, 1);
+            let cause = paragraph(&found.cause);
+            _ = writeln!(details, " {line}\n{cause}\n  See {}", found.lesson);
+        }
+    }
+    rows.extend(not_run.iter().map(|it| (vec![&*it.name, "not run"], None)));
+    if is_blind {
+        details += "\nEvictions were not observed: the broker does not describe the group. The results say nothing of them.\n";
+    }
+    let count = |result| grades.iter().filter(|it| it.result() == result).count();
+    let mut total = format!(
+        "{} of {} trials passed",
+        count(TrialResult::Passed),
+        rows.len()
+    );
+    let mut colour = GREEN;
+    for (result, words, its_colour) in [
+        (TrialResult::Warned, "warned", YELLOW),
+        (TrialResult::Inconclusive, "inconclusive", YELLOW),
+        (TrialResult::Failed, "failed", RED),
+    ] {
+        if let count @ 1.. = count(result) {
+            _ = write!(total, ", {count} {words}");
+            colour = its_colour;
+        }
+    }
+    let total = paint(&total, colour);
+    let table = table(&["trial", "result"], &columns, rows);
+    format!("{table}\n{details}\n{total}")
+}
