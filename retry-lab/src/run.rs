@@ -23,7 +23,7 @@ Examples:
   retry-lab run poll-violation
   retry-lab run poll-violation --speed 60 --set KAFKA_MAX_POLL_INTERVAL_MS=5m --set DURATION_SLEEP_SERVICE_FAIL=20s
   retry-lab run --all --jobs 4 --json
-  retry-lab run resilient-rebalance-eager --broker kafka
+  retry-lab run share-outage-drops --broker kafka
   retry-lab run my-scenario.toml --bootstrap-server 127.0.0.1:29092
 
 Exit codes: 0 as expected, 1 not, 2 bad use.";

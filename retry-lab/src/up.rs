@@ -91,8 +91,7 @@ pub(crate) async fn up(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
             bail!("{reason} Run {name} with --broker kafka, or with --bootstrap-server HOST:PORT.");
         }
     }
-    let has_page = stack.iter().any(|it| it.service.name == LAG_UI);
-    let mut broker = Broker::new(cluster.as_ref(), has_page)?;
+    let mut broker = Broker::new(cluster.as_ref())?;
     let scratch = tempfile::tempdir().context("cannot make a scratch folder")?;
     let addresses = wire_up(&mut stack, &mut broker, scratch.path()).await?;
     let kind = cluster.as_ref().map_or("embedded broker", |_| "broker");
@@ -204,7 +203,8 @@ fn make_calls_real(stack: &mut [Container]) -> Result<String> {
     Ok(groups.join(","))
 }
 
-/// The embedded broker cannot create a topic on request, and takes a whole session timeout to rebalance.
+/// The embedded broker cannot create a topic on request. A short session lets a lesson that has
+/// crashed take its partitions back soon.
 async fn prepare_embedded(stack: &mut [Container], broker: &mut Broker<'_>) -> Result<()> {
     #[derive(Deserialize)]
     struct Consumer {

@@ -12,6 +12,11 @@ impl<'a> Fields<'a> {
         Self { rest, is_flexible }
     }
 
+    /// How many bytes are not read yet.
+    pub fn remaining(&self) -> usize {
+        self.rest.len()
+    }
+
     pub fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
         self.rest.split_off(..N)?.try_into().ok()
     }
@@ -78,7 +83,7 @@ impl<'a> Fields<'a> {
 }
 
 /// The length of a flexible version's array, string or bytes.
-pub(crate) fn compact_length(length: usize) -> Vec<u8> {
+pub fn compact_length(length: usize) -> Vec<u8> {
     let (mut rest, mut bytes) = (length + 1, Vec::new());
     while rest >= 0x80 {
         bytes.push(rest as u8 | 0x80);

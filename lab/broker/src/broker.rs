@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use rdkafka::ClientConfig;
 
 use crate::embedded::Embedded;
+use crate::joined::Joined;
 use crate::real::Cluster;
 
 pub const NO_SHARE_GROUPS: &str = "The embedded broker does not tell where a share group stands.";
@@ -29,10 +30,10 @@ pub enum Broker<'a> {
 
 impl<'a> Broker<'a> {
     /// The real broker, or else an embedded broker for this run alone.
-    pub fn new(cluster: Option<&'a Cluster>, watch_members: bool) -> Result<Self> {
+    pub fn new(cluster: Option<&'a Cluster>) -> Result<Self> {
         Ok(match cluster {
             Some(cluster) => Self::Cluster(cluster, Vec::new()),
-            None => Self::Embedded(Embedded::start(watch_members)?),
+            None => Self::Embedded(Embedded::start()?),
         })
     }
 
@@ -56,7 +57,7 @@ impl<'a> Broker<'a> {
     /// for all of them.
     pub async fn stop(&self) -> Result<()> {
         match self {
-            Self::Embedded(embedded) => embedded.set_up(false),
+            Self::Embedded(embedded) => embedded.stop().await,
             Self::Cluster(cluster, _) => cluster.local().await?.stop().await,
         }
     }
@@ -64,12 +65,12 @@ impl<'a> Broker<'a> {
     /// Returns once it answers again.
     pub async fn start(&self) -> Result<()> {
         match self {
-            Self::Embedded(embedded) => embedded.set_up(true),
+            Self::Embedded(embedded) => embedded.start_again().await,
             Self::Cluster(cluster, _) => cluster.local().await?.start().await,
         }
     }
 
-    /// Why a client cannot talk to it, and what to do, if its own log shows that.
+    /// What a client has needed and it does not serve, and what to do.
     pub fn incompatibility(&self) -> Option<String> {
         match self {
             Self::Embedded(embedded) => embedded.incompatibility(),
@@ -102,10 +103,17 @@ impl<'a> Broker<'a> {
 
     /// Removes the run's group and topics, and nothing else. `own_topic` is one that the program
     /// may have made for that group. Returns a sentence for each thing that is left.
-    pub async fn clean_up(&self, group: &str, own_topic: &str) -> Vec<String> {
+    pub async fn clean_up(
+        &self,
+        group: &str,
+        own_topic: &str,
+        joined: Option<&Joined>,
+    ) -> Vec<String> {
         match self {
             Self::Embedded(_) => Vec::new(),
-            Self::Cluster(cluster, created) => cluster.remove(created, group, own_topic).await,
+            Self::Cluster(cluster, created) => {
+                cluster.remove(created, group, own_topic, joined).await
+            }
         }
     }
 }
@@ -127,7 +135,7 @@ mod tests {
     }
 
     async fn restart_keeps_address_and_data(cluster: Option<&Cluster>) {
-        let mut broker = Broker::new(cluster, false).unwrap();
+        let mut broker = Broker::new(cluster).unwrap();
         assert!(can_restart(cluster) && !broker.is_the_users());
         broker.create_topic("kept", 1).await.unwrap();
         assert_eq!(append(&broker, "kept").await, 0);
@@ -140,9 +148,9 @@ mod tests {
     #[tokio::test]
     async fn the_embedded_broker_restarts_and_a_users_cluster_does_not() {
         restart_keeps_address_and_data(None).await;
-        let embedded = Embedded::start(false).unwrap();
+        let embedded = Embedded::start().unwrap();
         let users = Cluster::connect(embedded.config.clone()).await.unwrap();
-        let broker = Broker::new(Some(&users), false).unwrap();
+        let broker = Broker::new(Some(&users)).unwrap();
         assert!(!can_restart(Some(&users)) && broker.stop().await.is_err());
     }
 
@@ -160,7 +168,7 @@ mod tests {
         let launched = Cluster::launch(true, "auto.create.topics.enable=true", &Unseen);
         let cluster = Some(launched.await.unwrap());
         restart_keeps_address_and_data(cluster.as_ref()).await;
-        let broker = Broker::new(cluster.as_ref(), false).unwrap();
+        let broker = Broker::new(cluster.as_ref()).unwrap();
         assert_eq!(append(&broker, "never-created").await, 0);
     }
 }

@@ -3,6 +3,7 @@
 mod broker;
 mod clock;
 mod embedded;
+mod joined;
 mod local;
 mod progress;
 mod real;
@@ -10,6 +11,6 @@ mod real;
 pub use broker::{Broker, NO_SHARE_GROUPS, can_restart, shortest_session};
 pub use clock::elapsed_ms;
 pub use embedded::Embedded;
-pub use embedded::controls::Controls;
+pub use joined::Joined;
 pub use progress::{Progress, Status};
 pub use real::Cluster;

@@ -9,6 +9,7 @@ use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, Top
 use rdkafka::error::RDKafkaErrorCode as Code;
 use tokio::sync::{Mutex, MutexGuard};
 
+use crate::joined::Joined;
 use crate::local::LocalKafka;
 use crate::progress::Progress;
 
@@ -129,6 +130,7 @@ impl Cluster {
         topics: &[String],
         group: &str,
         own_topic: &str,
+        joined: Option<&Joined>,
     ) -> Vec<String> {
         let mut left = Vec::new();
         if self.local().await.is_ok_and(|kafka| !kafka.is_serving) {
@@ -137,12 +139,10 @@ impl Cluster {
         // A killed member keeps its group alive until its session ends. A name that the user has
         // fixed must be free for the next run. Any other goes with a broker of our own.
         let is_fixed = !group.starts_with("retry-lab-");
-        let session = if is_fixed {
-            KAFKAS_DEFAULT_SESSION
-        } else {
-            KAFKAS_MIN_SESSION
-        };
-        let deadline = Instant::now() + self.min_session.max(session) * 2;
+        // The program's session may be its own. If it was joining, that began only after the rebalance.
+        let session = joined.and_then(|it| it.session).unwrap_or_default();
+        let deadline =
+            Instant::now() + self.min_session.max(session).max(KAFKAS_DEFAULT_SESSION) * 2;
         while (is_fixed || !self.is_local())
             && let Err(code) = self.remove_group(group).await
         {

@@ -50,16 +50,10 @@ impl Judge<'_> {
         };
         let real = (suspicions.into_iter())
             .filter(|it| !it.records.as_ref().is_some_and(BTreeSet::is_empty));
-        real.map(|it| self.describe(trial, it, run.was_embedded))
-            .collect()
+        real.map(|it| self.describe(trial, it)).collect()
     }
 
-    pub(crate) fn describe(
-        &self,
-        trial: &Scenario,
-        suspicion: Suspicion,
-        was_embedded: bool,
-    ) -> Finding {
+    pub(crate) fn describe(&self, trial: &Scenario, suspicion: Suspicion) -> Finding {
         let Suspicion {
             cause,
             records,
@@ -69,8 +63,7 @@ impl Judge<'_> {
         let finding = cause.split_once('/').map_or(cause, |(finding, _)| finding);
         let is_asked =
             clap::ValueEnum::from_str(finding, false).is_ok_and(|it| self.fail_on.contains(&it));
-        let on_embedded = known.on_embedded.as_deref().filter(|_| was_embedded);
-        let mut sentences = vec![&*known.cause, on_embedded.unwrap_or_default(), &evidence];
+        let mut sentences = vec![&*known.cause, &evidence];
         sentences.retain(|sentence| !sentence.is_empty());
         Finding {
             finding,
@@ -87,6 +80,9 @@ impl Judge<'_> {
         let crashed = counts[Crashes] > 0;
         if crashed && port_was_taken(run) {
             return vec![Suspicion::new("not-exercised/port").with(last_words(run))];
+        }
+        if let Some(why) = &run.incompatibility {
+            return vec![Suspicion::new("not-exercised/broker").with(why)];
         }
         let mut found = losses::explain(trial, run);
         found.extend((counts[Evictions] > 0).then(|| self.why_evicted(trial, run)));
@@ -125,7 +121,8 @@ impl Judge<'_> {
     }
 
     fn why_evicted(&self, trial: &Scenario, run: &Recording) -> Suspicion {
-        let interval = (run.seen.timeouts).map_or(self.timing.poll_interval, |it| it.poll_interval);
+        let interval =
+            (run.seen.joined.as_ref()).map_or(self.timing.poll_interval, |it| it.rebalance_timeout);
         let Some(after) = run.evicted_after else {
             return Suspicion::new("evicted");
         };
@@ -162,7 +159,7 @@ impl Judge<'_> {
             doubts.push(Suspicion::new("not-exercised/unobserved"));
         }
         let ours = self.timing.poll_interval;
-        match run.seen.timeouts.map(|it| it.poll_interval) {
+        match run.seen.joined.as_ref().map(|it| it.rebalance_timeout) {
             _ if !trial.tests_poll_interval => {}
             Some(own) if own > ours => {
                 let (own, ours) = (Short(own), Short(ours));

@@ -74,7 +74,7 @@ impl<'a> Series<'a> {
         let grade = async |index: usize, extra_time: Duration| -> Result<Option<Grade<'a>>> {
             let trial = &trials[index];
             let (run, findings) = if let Some(cause) = obstacle(trial, &subject, cluster) {
-                let finding = judge.describe(trial, Suspicion::new(cause), false);
+                let finding = judge.describe(trial, Suspicion::new(cause));
                 (Recording::default(), vec![finding])
             } else {
                 let mut plan = Plan::for_subject(trial, self.stack, &subject, timing);

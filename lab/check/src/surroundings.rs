@@ -25,7 +25,7 @@ pub async fn check_surroundings(subject: &Subject, cluster: Option<&Cluster>) ->
             .with_context(|| format!("nothing answers at --proxy {address}"))?;
     }
     if let (Some(group), Some(_)) = (&subject.group, cluster) {
-        let mut reader = audit::Reader::new(Broker::new(cluster, false)?.config(), "", None, 1);
+        let mut reader = audit::Reader::new(Broker::new(cluster)?.config(), "", None, 1);
         let groups = tokio::task::spawn_blocking(move || reader.list_groups()).await??;
         ensure!(
             groups.is_some_and(|all| !all.contains(group)),

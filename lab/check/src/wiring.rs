@@ -26,7 +26,7 @@ pub(crate) fn diagnose(subject: &Subject, trial: &Scenario, run: &Recording) -> 
     let (seen, requests) = (&run.seen, &run.seen.requests);
     let has_commits = (run.audit.partitions.iter()).any(|it| it.committed > Some(0));
     let is_stored = matches!(subject.sink, Sink::Http) || !run.audit.verdict.delivered.is_empty();
-    let in_another_group = !seen.other_groups.is_empty() && seen.timeouts.is_none();
+    let in_another_group = !seen.other_groups.is_empty() && seen.joined.is_none();
     // A fault may come before the first record is stored, and a crash is a finding of its own.
     let never_arrives = !is_stored && run.audit.partitions.iter().all(|it| it.lag == 0);
     if run.counts[Calls] > 0 && !in_another_group && !never_arrives {
@@ -45,7 +45,7 @@ pub(crate) fn diagnose(subject: &Subject, trial: &Scenario, run: &Recording) -> 
     let routes =
         (requests.without_record.iter()).map(|(route, count)| format!("{route} (×{count})"));
     let routes = Vec::from_iter(routes).join(", ");
-    let has_read = has_commits || !routes.is_empty() && seen.timeouts.is_some();
+    let has_read = has_commits || !routes.is_empty() && seen.joined.is_some();
     let mut facts = Vec::new();
     let cause = if let Some(why) = run.incompatibility.as_ref().filter(|_| !has_commits) {
         return Some(Suspicion::new("not-wired/broker").with(why));
@@ -92,7 +92,7 @@ pub(crate) fn diagnose(subject: &Subject, trial: &Scenario, run: &Recording) -> 
         "not-wired/no-call"
     } else if !seen.new_topics.is_empty() {
         "not-wired/other-topic"
-    } else if seen.timeouts.is_some() {
+    } else if seen.joined.is_some() {
         "not-wired/joined"
     } else {
         "not-wired/silent"

@@ -18,7 +18,7 @@ mod steps;
 pub mod subject;
 mod waiting;
 
-pub use harness::{Account, Requests, Sightings, Timeouts};
+pub use harness::{Account, Requests, Sightings};
 pub use journal::Entry;
 pub use plan::Plan;
 pub use play::play;

@@ -102,11 +102,8 @@ impl<'a> Observer<'a> {
         let started = Instant::now();
         match self.broker {
             Broker::Embedded(embedded) => {
-                self.membership = Some(embedded.membership());
-                self.is_rebalancing = stage
-                    .harness
-                    .as_ref()
-                    .is_some_and(|it| it.access.is_rebalancing());
+                let (membership, is_rebalancing) = embedded.membership(&self.plan.group);
+                (self.membership, self.is_rebalancing) = (Some(membership), is_rebalancing);
             }
             Broker::Cluster(..) => {
                 if let Ok(Some(group)) = self.auditor.describe(&self.plan.group).await {
@@ -220,17 +217,6 @@ impl<'a> Observer<'a> {
             if !page.more {
                 return Ok(calls);
             }
-        }
-    }
-
-    /// A name that the next trial needs again cannot be removed while a killed member holds it.
-    pub(crate) async fn wait_for_empty_group(&self, timeout: Duration) {
-        let deadline = Instant::now() + timeout;
-        while let Ok(Some(group)) = self.auditor.describe(&self.plan.group).await
-            && !group.members.is_empty()
-            && Instant::now() < deadline
-        {
-            tokio::time::sleep(SAMPLE_INTERVAL).await;
         }
     }
 

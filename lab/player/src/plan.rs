@@ -15,7 +15,7 @@ use crate::speed::{DAY, divide, speed_up_step, speed_up_variables};
 use crate::stack::{PRODUCER, Runnable, Stack, Variables, variables};
 use crate::subject::{Sink, Subject, fill_in};
 
-/// Short, because the embedded broker takes a session timeout for each rebalance.
+/// Short, because a group waits that long for a member that was killed or frozen.
 const SESSION: Duration = Duration::from_secs(3);
 pub(crate) const TOPIC_PREFIX: &str = "retry-lab-";
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use broker::{Broker, Cluster, Progress, Status};
+use broker::{Broker, Cluster, Joined, Progress, Status};
 use common::kafka::Topic;
 use nix::sys::signal::Signal;
 use rdkafka::error::RDKafkaErrorCode;
@@ -33,7 +33,7 @@ pub async fn play(
         return Ok(None);
     }
     let status = &progress.start(&plan.name);
-    let mut broker = Broker::new(cluster, true).inspect_err(|_| shutdown.cancel())?;
+    let mut broker = Broker::new(cluster).inspect_err(|_| shutdown.cancel())?;
     let result = async {
         let partitions = Topic::read(&plan.stack.producer.env(&plan.producer))?.partitions;
         let created = create_topics(plan, &mut broker, partitions).await?;
@@ -45,16 +45,20 @@ pub async fn play(
     }
     .await;
     status("cleaning up");
-    for leftover in clean_up(plan, &broker).await {
+    let joined = result
+        .iter()
+        .flatten()
+        .find_map(|it| it.seen.joined.as_ref());
+    for leftover in clean_up(plan, &broker, joined).await {
         progress.note(&leftover);
     }
     result.inspect_err(|_| shutdown.cancel())
 }
 
 /// Returns a sentence for each thing that is left on the broker.
-async fn clean_up(plan: &Plan, broker: &Broker<'_>) -> Vec<String> {
+async fn clean_up(plan: &Plan, broker: &Broker<'_>, joined: Option<&Joined>) -> Vec<String> {
     let progress_topic = (plan.stack.progress_topic)(&plan.group);
-    let mut left = broker.clean_up(&plan.group, &progress_topic).await;
+    let mut left = broker.clean_up(&plan.group, &progress_topic, joined).await;
     if let Program::Service(service) = plan.program
         && broker.is_the_users()
     {
@@ -151,10 +155,6 @@ async fn record(
             player.observer.calls().await?,
             harness.sightings(&audit).await,
         );
-        if harness.subject.group.is_some() {
-            let timeout = player.stage.session() + Duration::from_secs(60);
-            player.observer.wait_for_empty_group(timeout).await;
-        }
     }
     player.stage.kill_all().await;
     let began_ms = player
@@ -175,7 +175,6 @@ async fn record(
         stalled,
         ignored_sigterm: player.ignored_sigterm,
         member_logs: player.stage.member_logs,
-        was_embedded: broker.is_embedded(),
         seconds: (started.elapsed().as_secs_f64() * 10.0).round() / 10.0,
     })
 }

@@ -23,7 +23,6 @@ pub struct Recording {
     /// Whether a member had to be killed, because it outlived SIGTERM.
     pub ignored_sigterm: bool,
     pub member_logs: BTreeMap<Target, PathBuf>,
-    pub was_embedded: bool,
     pub seconds: f64,
     /// Whether a step that the fault needs did not come about.
     pub missed_fault: bool,
@@ -31,7 +30,7 @@ pub struct Recording {
     pub evicted_after: Option<Duration>,
     /// When the first process or the broker was signalled, or a second member started, by the ledger's clock.
     pub disturbed_at_ms: Option<i64>,
-    /// Why a client could not talk to the broker.
+    /// What the program needed, and the broker does not serve.
     pub incompatibility: Option<String>,
     /// Only of the user's program, as the next.
     pub calls: BTreeMap<RecordId, RecordCalls>,

@@ -277,7 +277,7 @@ impl<'a> Stage<'a> {
 
     /// The members' session timeout. The user's program may have its own.
     pub(crate) fn session(&self) -> Duration {
-        let own = (self.harness.as_ref()).and_then(|harness| harness.timeouts()?.session);
+        let own = (self.harness.as_ref()).and_then(|harness| harness.joined()?.session);
         own.unwrap_or(self.plan.session)
     }
 

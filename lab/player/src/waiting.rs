@@ -78,10 +78,10 @@ impl Player<'_> {
         if condition.0.contains(&Test::Done) {
             timeout += self.idle_since(started) - started;
         }
-        // With a session of its own, the group waits that long for the dead, and the embedded
-        // broker as long again for each round of a rebalance.
+        // With a session of its own, the group waits that long for the dead, and as long again
+        // for one that was joining.
         if self.disturbed_at_ms.is_some() || self.observer.first_eviction_ms.is_some() {
-            timeout += 3 * self.stage.session().saturating_sub(self.plan.session);
+            timeout += 2 * self.stage.session().saturating_sub(self.plan.session);
         }
         timeout
     }
@@ -93,13 +93,12 @@ impl Player<'_> {
         };
         let limit = condition.time_limit();
         let hopeless = |player: &Player<'_>| {
-            let is_shut_out = player.observer.first_call_ms.is_none()
-                && started.elapsed() >= SECOND_THOUGHTS
-                && player.broker.incompatibility().is_some();
+            let is_shut_out =
+                started.elapsed() >= SECOND_THOUGHTS && player.broker.incompatibility().is_some();
             match limit {
                 // With every member crashed, only time can still pass.
                 None if player.stage.all_members_crashed => Some("every member has exited"),
-                None if is_shut_out => Some("the client cannot talk to the broker"),
+                None if is_shut_out => Some("the broker does not serve the client"),
                 _ => None,
             }
         };

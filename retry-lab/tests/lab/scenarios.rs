@@ -115,8 +115,7 @@ fn bad_use_exits_with_2_and_names_the_cause() {
             "--bootstrap-server",
         ),
         ("run poll-violation --speed 0", "from 0.01 to 10000"),
-        ("run resilient-rebalance-eager", "--bootstrap-server"),
-        ("run share-outage-drops", "--broker kafka"),
+        ("run share-outage-drops", "--bootstrap-server"),
         ("up share-consumer", "--broker kafka"),
         ("compare outgae", "the nearest is outage"),
     ] {

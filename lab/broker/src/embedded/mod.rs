@@ -1,132 +1,145 @@
 //! librdkafka's mock cluster, served from this process on a loopback port.
 //!
-//! It answers no question about a group, but its debug log names each member that comes and goes.
+//! The `mock` keeps the records and the commits. Clients reach it through the `front`, which mends
+//! the answers that only librdkafka can read, keeps a classic `rebalance` to Kafka's rules, and so
+//! knows the members of all `groups`.
 
-pub(crate) mod controls;
-mod refusals;
-mod roster;
+mod front;
+mod groups;
+mod mock;
+mod rebalance;
+mod requests;
+mod responses;
+#[cfg(test)]
+mod tests;
+mod versions;
 
+use std::collections::BTreeSet;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use audit::Membership;
 use cluster::lock;
-use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::producer::{DeliveryResult, Producer, ProducerContext, ThreadedProducer};
-use rdkafka::{ClientConfig, ClientContext};
+use rdkafka::ClientConfig;
+use tokio::net::TcpSocket;
+use tokio::sync::Mutex;
+use tokio::task::JoinSet;
 
-use self::refusals::Refusals;
-use self::roster::Roster;
-use crate::clock::elapsed_ms;
+use self::front::Front;
+use self::mock::Mock;
+use crate::joined::Joined;
 
+/// A clone is the same broker, which ends with the last of them.
+#[derive(Clone)]
 pub struct Embedded {
     pub(crate) config: ClientConfig,
-    /// A producer with `test.mock.num.brokers` owns a cluster. It never produces.
-    owner: ThreadedProducer<BrokerLog>,
+    address: SocketAddr,
+    front: Arc<Front>,
+    port: Arc<Mutex<Port>>,
+}
+
+enum Port {
+    Serving(JoinSet<()>),
+    /// It refuses connections, and nobody else can take it.
+    Closed(TcpSocket),
+}
+
+fn bind(address: SocketAddr) -> Result<TcpSocket> {
+    let socket = TcpSocket::new_v4()?;
+    socket.set_reuseaddr(true)?;
+    let bound = socket.bind(address);
+    bound.with_context(|| format!("the embedded broker cannot listen on {address}"))?;
+    Ok(socket)
+}
+
+fn serve(front: &Arc<Front>, socket: TcpSocket) -> Result<Port> {
+    let mut tasks = JoinSet::new();
+    tasks.spawn(Arc::clone(front).serve(socket.listen(1024)?));
+    Ok(Port::Serving(tasks))
 }
 
 impl Embedded {
-    pub(crate) fn start(watch_members: bool) -> Result<Self> {
+    pub(crate) fn start() -> Result<Self> {
+        let socket = bind((Ipv4Addr::LOCALHOST, 0).into())?;
+        let address = socket.local_addr()?;
+        let mock = Mock::start(address.port()).context("cannot start the embedded broker")?;
+        let front = Arc::new(Front::new(mock));
         let mut config = ClientConfig::new();
-        config
-            .set("test.mock.num.brokers", "1")
-            .set_log_level(RDKafkaLogLevel::Debug);
-        if watch_members {
-            config.set("debug", "mock");
-        }
-        let owner: ThreadedProducer<BrokerLog> = config
-            .create_with_context(BrokerLog::default())
-            .context("cannot start the embedded broker")?;
-        quicken_groups(&owner);
-        let cluster = owner.client().mock_cluster();
-        let address = cluster
-            .context("the embedded broker did not start")?
-            .bootstrap_servers();
-        let mut config = ClientConfig::new();
-        config.set("bootstrap.servers", address);
-        Ok(Self { config, owner })
+        config.set("bootstrap.servers", address.to_string());
+        Ok(Self {
+            config,
+            address,
+            port: Arc::new(Mutex::new(serve(&front, socket)?)),
+            front,
+        })
     }
 
     pub(crate) fn create_topic(&self, name: &str, partitions: i32) -> Result<()> {
-        let cluster = self.owner.client().mock_cluster();
-        Ok((cluster.context("the embedded broker has gone")?).create_topic(name, partitions, 1)?)
+        self.front.mock.create_topic(name, partitions)
+    }
+
+    pub(crate) async fn stop(&self) -> Result<()> {
+        let mut port = self.port.lock().await;
+        if let Port::Serving(tasks) = &mut *port {
+            tasks.shutdown().await;
+            *port = Port::Closed(bind(self.address)?);
+        }
+        Ok(())
+    }
+
+    /// As on Kafka, every member's session begins anew.
+    pub(crate) async fn start_again(&self) -> Result<()> {
+        let mut port = self.port.lock().await;
+        lock(&self.front.groups).renew_sessions(Instant::now());
+        *port = match std::mem::replace(&mut *port, Port::Serving(JoinSet::new())) {
+            Port::Closed(socket) => serve(&self.front, socket)?,
+            serving => serving,
+        };
+        Ok(())
     }
 
     /// From now on, keeps each group's members in this file.
     pub fn write_members_to(&self, file: PathBuf) -> Result<()> {
-        let written = lock(&self.owner.context().roster).write_to(file);
+        let written = lock(&self.front.groups).write_to(file);
         written.context("cannot write to the scratch folder")
     }
 
-    /// The members of all its groups.
-    pub fn membership(&self) -> Membership {
-        lock(&self.owner.context().members).clone()
+    /// Who has come and gone, and whether the group is in a rebalance.
+    pub fn membership(&self, group: &str) -> (Membership, bool) {
+        lock(&self.front.groups).membership(group)
+    }
+
+    /// What the group's latest member has joined with.
+    pub fn joined(&self, group: &str) -> Option<Joined> {
+        lock(&self.front.groups).joined(group)
+    }
+
+    /// Those that a member has asked to join.
+    pub fn groups(&self) -> Vec<String> {
+        lock(&self.front.groups).names()
+    }
+
+    /// Also those that do not exist. A consumer of only such topics never joins its group.
+    pub fn asked_topics(&self) -> BTreeSet<String> {
+        lock(&self.front.asked_topics).clone()
+    }
+
+    /// With the error that a topic's `max.message.bytes` gives on Kafka.
+    pub fn refuse_writes(&self, topic: &str, refuses: bool) {
+        let mut refusing = lock(&self.front.refusing);
+        match refuses {
+            true => refusing.insert(topic.to_owned()),
+            false => refusing.remove(topic),
+        };
     }
 
     pub(crate) fn incompatibility(&self) -> Option<String> {
-        lock(&self.owner.context().refusals).explain(Instant::now())
+        let what = lock(&self.front.unserved).clone()?;
+        Some(format!(
+            "The embedded broker does not serve {what}. Use a real one: --broker kafka"
+        ))
     }
-
-    /// While it is down it refuses connections, but its groups' sessions run on.
-    pub(crate) fn set_up(&self, is_up: bool) -> Result<()> {
-        let cluster = self.owner.client().mock_cluster();
-        let cluster = cluster.context("the embedded broker has gone")?;
-        Ok(match is_up {
-            true => cluster.broker_up(1),
-            false => cluster.broker_down(1),
-        }?)
-    }
-}
-
-/// Gives it the group timings of the Compose broker. The crate does not wrap these calls.
-#[allow(unsafe_code)]
-fn quicken_groups(owner: &ThreadedProducer<BrokerLog>) {
-    use rdkafka::bindings as raw;
-    // SAFETY: the client is live and owns the cluster, whose handle is checked for null.
-    unsafe {
-        let cluster = raw::rd_kafka_handle_mock_cluster(owner.client().native_ptr());
-        if !cluster.is_null() {
-            // With no controller, every admin request would time out and be logged as a fault.
-            raw::rd_kafka_mock_set_controller_id(cluster, 1);
-            raw::rd_kafka_mock_group_initial_rebalance_delay_ms(cluster, 0);
-            raw::rd_kafka_mock_set_group_consumer_session_timeout_ms(cluster, 6000);
-            raw::rd_kafka_mock_set_group_consumer_heartbeat_interval_ms(cluster, 500);
-        }
-    }
-}
-
-#[derive(Default)]
-struct BrokerLog {
-    members: Mutex<Membership>,
-    refusals: Mutex<Refusals>,
-    roster: Mutex<Roster>,
-}
-
-impl ClientContext for BrokerLog {
-    fn log(&self, _: RDKafkaLogLevel, _: &str, line: &str) {
-        let message = line.split_once("]: ").map_or(line, |(_, message)| message);
-        lock(&self.refusals).read(message, Instant::now());
-        lock(&self.roster).read(message);
-        let departures = ["is leaving", "is fenced", "session timed out"];
-        if let Some(rest) = message.strip_prefix("Marking mock consumer group member ")
-            && let Some(member) = rest.strip_suffix(" as active")
-        {
-            lock(&self.members).joined(member);
-            lock(&self.roster).joined(member);
-        } else if let Some(rest) = message.strip_prefix("Member ")
-            && let Some((member, what)) = rest.split_once(' ')
-            && departures.iter().any(|start| what.starts_with(start))
-        {
-            lock(&self.members).left(member, elapsed_ms());
-            lock(&self.roster).left(member);
-        }
-    }
-}
-
-impl ProducerContext for BrokerLog {
-    type DeliveryOpaque = ();
-
-    fn delivery(&self, _: &DeliveryResult<'_>, (): ()) {}
 }

@@ -121,7 +121,7 @@ impl Copies {
     }
 
     /// The topics that have appeared since the trial began.
-    pub(super) fn new_topics(&self, asked_for: Vec<String>) -> Result<BTreeSet<String>> {
+    pub(super) fn new_topics(&self, asked_for: BTreeSet<String>) -> Result<BTreeSet<String>> {
         let mut topics = self.all_topics()?;
         topics.extend(asked_for);
         Ok(&topics - &self.topics_at_start)

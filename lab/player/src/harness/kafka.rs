@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use broker::Joined;
 use cluster::ClientLog;
 use rdkafka::admin::{AdminClient, AdminOptions, AlterConfig, ResourceSpecifier};
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, KafkaResult};
 use rdkafka::{ClientConfig, ClientContext, Message, Offset, TopicPartitionList};
-
-use super::wire::{self, Timeouts};
 
 pub(super) const PARTITIONS: i32 = 4;
 pub(super) const TIMEOUT: Duration = Duration::from_secs(5);
@@ -148,7 +147,7 @@ fn options() -> AdminOptions {
 pub(super) struct GroupLog {
     client: Client,
     group: String,
-    latest: Option<Timeouts>,
+    latest: Option<Joined>,
 }
 
 impl GroupLog {
@@ -172,11 +171,11 @@ impl GroupLog {
     }
 
     /// Does not block.
-    pub(super) fn timeouts(&mut self) -> Option<Timeouts> {
+    pub(super) fn joined(&mut self) -> Option<Joined> {
         let records = std::iter::from_fn(|| self.client.poll(Duration::ZERO));
         let members = (records.take(10_000).flatten())
-            .filter_map(|it| wire::stored_member(&self.group, it.key()?, it.payload()?));
-        self.latest = members.last().or(self.latest);
-        self.latest
+            .filter_map(|it| Joined::stored(&self.group, it.key()?, it.payload()?));
+        self.latest = members.last().or(self.latest.take());
+        self.latest.clone()
     }
 }

@@ -12,20 +12,19 @@ mod kafka;
 mod proxy;
 mod requests;
 mod stored;
-mod tap;
-mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use access::{Access, listen};
+use access::Access;
 pub use account::Account;
 use account::{Deliveries, Evidence};
 use anyhow::Result;
 use audit::{Audit, Auditor, Commits};
-use broker::Broker;
+use broker::{Broker, Joined};
 use cluster::lock;
 use copies::{Copies, Role};
 use feed::Feed;
@@ -33,9 +32,9 @@ use gateway::{Gateway, Referee};
 use mock_service::api::MockClient;
 use proxy::Proxy;
 pub use requests::Requests;
+use tokio::net::TcpListener;
 use tokio::process::Command;
 use tokio::task::{JoinSet, spawn_blocking};
-pub use wire::Timeouts;
 
 use crate::plan::Plan;
 use crate::scenario::Outlet;
@@ -50,7 +49,7 @@ pub struct Sightings {
     pub account: Account,
     pub requests: Requests,
     pub proxy_connections: u64,
-    pub timeouts: Option<Timeouts>,
+    pub joined: Option<Joined>,
     /// Other groups that it joined, or that have commits for the trial's topic.
     pub other_groups: BTreeSet<String>,
     /// The topics that it asked the embedded broker for, and that are not the trial's.
@@ -59,7 +58,7 @@ pub struct Sightings {
 
 pub(crate) struct Harness {
     pub(crate) feed: Feed,
-    pub(crate) subject: Arc<Subject>,
+    subject: Arc<Subject>,
     topic: String,
     group: String,
     is_new_group: bool,
@@ -68,10 +67,17 @@ pub(crate) struct Harness {
     outlets: Vec<(Outlet, String)>,
     gateway: Arc<Gateway>,
     proxy: Option<Arc<Proxy>>,
-    pub(crate) access: Access,
+    access: Access,
     copies: Arc<Mutex<Copies>>,
     account: Mutex<Account>,
     _servers: JoinSet<()>,
+}
+
+/// On a free port of the loopback.
+async fn listen() -> Result<(TcpListener, u16)> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+    let port = listener.local_addr()?.port();
+    Ok((listener, port))
 }
 
 impl Harness {
@@ -90,7 +96,7 @@ impl Harness {
         ];
         topics.extend((plan.retry_topics.iter()).map(|name| (name.clone(), Role::Retries)));
         topics.extend((plan.output_topic.clone()).map(|name| (name, Role::Output)));
-        let access = Access::open(plan, broker, &topics, &mut servers).await?;
+        let access = Access::open(plan, broker, &topics).await?;
         let feed = Feed::new(broker.config(), &plan.topic, subject)?;
         let (config, is_embedded) = (broker.config().clone(), broker.is_embedded());
         let (owner, catalog) = (Arc::clone(subject), Arc::clone(feed.catalog()));
@@ -196,9 +202,9 @@ impl Harness {
         }
     }
 
-    /// Those that the program has joined with.
-    pub(crate) fn timeouts(&self) -> Option<Timeouts> {
-        self.access.timeouts(&self.group)
+    /// What the program has joined with.
+    pub(crate) fn joined(&self) -> Option<Joined> {
+        self.access.joined(&self.group)
     }
 
     async fn with_copies<T: Send + 'static>(
@@ -310,8 +316,7 @@ impl Harness {
             let commits = self.with_copies(move |copies| copies.commits(&topic, &group, &joined));
             other_groups.extend(commits.await.unwrap_or_default().into_keys());
             other_groups.remove(&self.group);
-            if self.access.is_embedded() {
-                let asked_for = self.access.asked_topics();
+            if let Some(asked_for) = self.access.asked_topics() {
                 new_topics =
                     (self.with_copies(|it| it.new_topics(asked_for)).await).unwrap_or_default();
             }
@@ -320,7 +325,7 @@ impl Harness {
             account: lock(&self.account).clone(),
             requests: self.requests(),
             proxy_connections: (self.proxy.as_ref()).map_or(0, |it| it.connections.load(Relaxed)),
-            timeouts: self.timeouts(),
+            joined: self.joined(),
             other_groups,
             new_topics,
         }

@@ -80,7 +80,6 @@ pub struct Cause {
     pub warns: bool,
     pub cause: String,
     pub lesson: String,
-    pub on_embedded: Option<String>,
 }
 
 /// Only the reader knows which services there are.
