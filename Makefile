@@ -66,6 +66,8 @@ lint-go:
 lint-js:
 	cd examples/clients/kafkajs && npm ci --silent --no-audit --ignore-scripts && npm run --silent lint
 
+# Most tests wait, so more of them fit than there are cores.
+test: export RUST_TEST_THREADS ?= 8
 test: ## Test on the embedded broker; needs only Rust and a C toolchain
 	cargo test $(WORKSPACE)
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use common::settings::nearest;
 use player::scenario::{Reader, Scenario, Timing};
 
@@ -37,12 +37,24 @@ pub(crate) fn scenarios() -> Result<Vec<Scenario>> {
     Ok(scenarios)
 }
 
+fn built_in(name: &str) -> Option<&'static (&'static str, &'static str)> {
+    SCENARIOS.iter().find(|(built_in, _)| *built_in == name)
+}
+
+fn plain(name: &Path) -> String {
+    name.to_string_lossy().trim().to_lowercase()
+}
+
+fn looks_like_a_file(name: &Path) -> bool {
+    name.exists() || plain(name).contains(['/', '.'])
+}
+
 /// The built-in scenario of that name, or else the file at that path.
 pub(crate) fn scenario(name: &Path) -> Result<Scenario> {
-    let wanted = name.to_string_lossy().trim().to_lowercase();
-    match SCENARIOS.iter().find(|(built_in, _)| *built_in == wanted) {
+    let wanted = plain(name);
+    match built_in(&wanted) {
         Some((name, text)) => READER.parse(name, name, text),
-        None if name.exists() || wanted.contains(['/', '.']) => READER.read(name),
+        None if looks_like_a_file(name) => READER.read(name),
         None => {
             let nearest =
                 nearest(&wanted, SCENARIOS.iter().map(|(name, _)| *name)).unwrap_or_default();
@@ -53,16 +65,50 @@ pub(crate) fn scenario(name: &Path) -> Result<Scenario> {
     }
 }
 
-/// Those of `names`, or the usual ones if there is none, or `all`.
+fn built_in_trials() -> impl Iterator<Item = (&'static str, &'static str)> + Clone {
+    named(TRIALS).chain(SCENARIOS.iter().copied())
+}
+
+/// Whether it is the name of a built-in trial or scenario, and so no path.
+pub(crate) fn is_built_in(name: &str) -> bool {
+    built_in_trials().any(|(it, _)| it == plain(name.as_ref()))
+}
+
+/// For `--trial`.
+pub(crate) fn trial_name(name: &str) -> Result<String, String> {
+    if is_built_in(name) || looks_like_a_file(name.as_ref()) {
+        return Ok(name.to_owned());
+    }
+    let nearest = nearest(name, built_in_trials().map(|(name, _)| name)).unwrap_or_default();
+    Err(format!(
+        "there is no such trial, scenario or file; the nearest is {nearest}"
+    ))
+}
+
+/// Those of `names`, or the usual ones if there is none, and with `all` every built-in trial.
+/// Scenarios and files come last.
 pub(crate) fn trials(names: &[String], all: bool, timing: Timing) -> Result<Vec<Scenario>> {
-    let timing = Some(timing);
-    let parsed =
-        named(TRIALS).map(|(name, text)| Reader { timing, ..READER }.parse(name, name, text));
-    let mut trials = parsed.collect::<Result<Vec<_>>>()?;
-    trials.retain(|trial| {
-        let is_named = names.iter().any(|it| it.eq_ignore_ascii_case(&trial.name));
-        all || is_named || (names.is_empty() && !trial.on_request)
-    });
+    let reader = Reader {
+        timing: Some(timing),
+        ..READER
+    };
+    let mut trials = Vec::new();
+    for (place, (name, text)) in built_in_trials().enumerate() {
+        let trial = reader.parse(name, name, text)?;
+        let is_usual = place < TRIALS.len() && (all || names.is_empty() && !trial.on_request);
+        if is_usual || names.iter().any(|it| plain(it.as_ref()) == name) {
+            trials.push(trial.into_trial(timing)?);
+        }
+    }
+    for file in names.iter().filter(|it| !is_built_in(it)) {
+        let trial = reader.read(file.as_ref())?.into_trial(timing)?;
+        let name = &trial.name;
+        ensure!(
+            name != ::check::EXPLORE && trials.iter().all(|it| it.name != *name),
+            "two trials would be called {name}: rename {file}"
+        );
+        trials.push(trial);
+    }
     Ok(trials)
 }
 

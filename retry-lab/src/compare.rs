@@ -9,7 +9,6 @@ use broker::NO_SHARE_GROUPS;
 use common::Shutdown;
 use common::logging::printable;
 use common::settings::nearest;
-use futures_util::{StreamExt, stream};
 use player::Plan;
 use player::scenario::Scenario;
 use report::comparison::{Cell, draw};
@@ -93,8 +92,7 @@ pub(crate) async fn compare(args: Args, shutdown: &Shutdown) -> Result<ExitCode>
         Ok(((row, column), cell))
     };
     let places = (0..ways.len()).flat_map(|row| (0..faults.len()).map(move |column| (row, column)));
-    let runs = stream::iter(places).map(&run_one);
-    let results: Vec<_> = runs.buffer_unordered(args.jobs.into()).collect().await;
+    let results = player::side_by_side(places, args.jobs.into(), run_one);
     let cells = results.into_iter().collect::<Result<BTreeMap<_, _>>>()?;
     if shutdown.is_cancelled() {
         return Ok(INTERRUPTED.into());

@@ -1,14 +1,12 @@
 //! `retry-lab list` and `retry-lab run`.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, bail};
 use common::Shutdown;
-use futures_util::{StreamExt, stream};
 use player::scenario::check_not_managed;
-use player::{Plan, Runnable};
+use player::{Plan, Runnable, side_by_side};
 use report::scenario::{Report, summary};
 use report::style::table;
 
@@ -131,7 +129,7 @@ pub(crate) async fn run(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
 
     let mut logs = output::log_folder(args.logs.as_deref())?;
     let (terminal, abort) = (Terminal::default(), shutdown.child_token());
-    let run_one = async |index: usize| -> Result<Option<(usize, Report<'_>)>> {
+    let run_one = async |index: usize| -> Result<Option<Report<'_>>> {
         let (scenario, plan) = (&scenarios[index], &plans[index]);
         let mut folder = scenario.name.clone();
         if scenarios[..index].iter().any(|it| it.name == folder) {
@@ -155,17 +153,10 @@ pub(crate) async fn run(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
         if !terminal.say(&text) {
             abort.cancel();
         }
-        Ok(Some((index, report)))
+        Ok(Some(report))
     };
-    let runs = stream::iter(0..plans.len()).map(&run_one);
-    let results: Vec<_> = runs.buffer_unordered(args.jobs.into()).collect().await;
-    let reports: BTreeMap<_, _> = results
-        .iter()
-        .flatten()
-        .flatten()
-        .map(|(index, it)| (index, it))
-        .collect();
-    let reports = Vec::from_iter(reports.into_values());
+    let results = side_by_side(0..plans.len(), args.jobs.into(), run_one);
+    let reports = Vec::from_iter(results.iter().flatten().flatten());
     let surprised = reports.iter().any(|it| it.as_expected() == Some(false));
     let none_ran = reports.iter().all(|it| it.as_expected().is_none());
     let summary = (reports.len() > 1 && !args.json).then(|| summary(&reports));

@@ -10,6 +10,7 @@ const CONSUMER_GROUP_MEMBER: i16 = 5;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Joined {
+    pub group: String,
     /// Under `group.protocol=consumer` it is the broker's.
     pub session: Option<Duration>,
     /// Some clients send their `max.poll.interval.ms` for it.
@@ -18,6 +19,8 @@ pub struct Joined {
     /// What the client's library calls itself. Kafka does not store that, and not all tell it.
     pub library: String,
     pub assignor: String,
+    /// Of the classic protocol's subscription.
+    pub subscription_version: Option<i16>,
 }
 
 /// `None` for -1 too.
@@ -30,7 +33,7 @@ impl Joined {
     pub fn stored(group: &str, key: &[u8], value: &[u8]) -> Option<Self> {
         let (mut key, mut it) = (Fields::new(key, false), Fields::new(value, false));
         let (kind, version, mut joined) = (key.short()?, it.short()?, Self::default());
-        key.string().filter(|name| name == group)?;
+        joined.group = key.string().filter(|name| name == group)?;
         match kind {
             GROUP_METADATA if version >= 3 => {
                 it.is_flexible = version >= 4;
@@ -43,6 +46,7 @@ impl Joined {
                 let _host = it.string()?;
                 joined.rebalance_timeout = millis(&mut it)?;
                 joined.session = Some(millis(&mut it)?);
+                joined.subscription_version = Fields::new(it.bytes()?, false).short();
             }
             CONSUMER_GROUP_MEMBER => {
                 it.is_flexible = true;

@@ -16,10 +16,13 @@ pub struct Finding {
     pub records: BTreeSet<RecordId>,
     pub cause: String,
     pub lesson: String,
+    /// What it leaves untested, if that is not simply the trial's fault.
+    #[serde(skip)]
+    pub untested: Option<String>,
 }
 
-pub struct Grade<'a> {
-    pub trial: &'a Scenario,
+pub struct Grade {
+    pub trial: Scenario,
     pub run: Recording,
     pub findings: Vec<Finding>,
 }
@@ -35,17 +38,23 @@ pub enum TrialResult {
     Failed,
 }
 
-impl Grade<'_> {
+impl Finding {
+    /// Whether it says that the trial proves less than it should.
+    pub fn is_doubt(&self) -> bool {
+        [NOT_EXERCISED, "waiting"].contains(&self.finding)
+    }
+}
+
+impl Grade {
     pub fn passed(&self) -> bool {
         !self.findings.iter().any(|finding| finding.fails)
     }
 
     pub fn result(&self) -> TrialResult {
-        let is_doubt = |found: &Finding| [NOT_EXERCISED, "waiting"].contains(&found.finding);
         match &self.findings[..] {
             [] => TrialResult::Passed,
             _ if !self.passed() => TrialResult::Failed,
-            all if all.iter().any(is_doubt) => TrialResult::Inconclusive,
+            all if all.iter().any(Finding::is_doubt) => TrialResult::Inconclusive,
             _ => TrialResult::Warned,
         }
     }

@@ -9,9 +9,11 @@ use player::scenario::{Cause, Odd, Scenario, Step, Timing};
 use player::subject::{Sink, Subject};
 use settings::Short;
 
+use crate::clients::{Client, Clients};
 use crate::grade::Finding;
 use crate::last_words::{last_words, port_was_taken};
 use crate::leftovers::{oddities, topics, what_is_left};
+use crate::poll_interval::{Interval, Told};
 use crate::suspicion::Suspicion;
 use crate::{losses, wiring};
 
@@ -27,17 +29,26 @@ pub enum Concern {
     DeadLettered,
 }
 
-/// The words for each cause, where a trial has none of its own.
-pub(crate) fn usual_causes() -> anyhow::Result<BTreeMap<String, Cause>> {
+#[derive(serde::Deserialize)]
+pub(crate) struct UsualCause {
+    /// For a trial that has none of its own.
+    #[serde(flatten)]
+    words: Cause,
+    /// Which of a client's cures it takes.
+    cure: Option<String>,
+    untested: Option<String>,
+}
+
+pub(crate) fn usual_causes() -> anyhow::Result<BTreeMap<String, UsualCause>> {
     Ok(toml::from_str(include_str!("causes.toml"))?)
 }
 
 pub(crate) struct Judge<'a> {
-    pub(crate) causes: BTreeMap<String, Cause>,
+    pub(crate) causes: BTreeMap<String, UsualCause>,
     pub(crate) subject: &'a Subject,
     pub(crate) timing: Timing,
-    /// Whether the user has said, or arranged, that the program runs with our poll interval.
-    pub(crate) trusts_poll_interval: bool,
+    pub(crate) clients: Clients,
+    pub(crate) told: Told,
     pub(crate) fail_on: &'a [Concern],
     pub(crate) strict: bool,
 }
@@ -50,20 +61,41 @@ impl Judge<'_> {
         };
         let real = (suspicions.into_iter())
             .filter(|it| !it.records.as_ref().is_some_and(BTreeSet::is_empty));
-        real.map(|it| self.describe(trial, it)).collect()
+        real.map(|it| self.describe(trial, it, self.client(run)))
+            .collect()
     }
 
-    pub(crate) fn describe(&self, trial: &Scenario, suspicion: Suspicion) -> Finding {
+    fn client(&self, run: &Recording) -> Option<&Client> {
+        self.clients.recognise(run.seen.joined.as_ref()?)
+    }
+
+    fn poll_interval(&self, run: &Recording) -> Interval {
+        let joined = run.seen.joined.as_ref();
+        Interval::of(joined, self.client(run), self.told, self.timing)
+    }
+
+    pub(crate) fn describe(
+        &self,
+        trial: &Scenario,
+        suspicion: Suspicion,
+        client: Option<&Client>,
+    ) -> Finding {
         let Suspicion {
             cause,
             records,
             evidence,
         } = suspicion;
-        let known = trial.causes.get(cause).unwrap_or(&self.causes[cause]);
+        let usual = &self.causes[cause];
+        let known = trial.causes.get(cause).unwrap_or(&usual.words);
+        let cure = (client.zip(usual.cure.as_ref())).and_then(|(client, kind)| client.cure(kind));
         let finding = cause.split_once('/').map_or(cause, |(finding, _)| finding);
         let is_asked =
             clap::ValueEnum::from_str(finding, false).is_ok_and(|it| self.fail_on.contains(&it));
-        let mut sentences = vec![&*known.cause, &evidence];
+        let mut sentences = vec![
+            &*known.cause,
+            cure.as_deref().unwrap_or_default(),
+            &evidence,
+        ];
         sentences.retain(|sentence| !sentence.is_empty());
         Finding {
             finding,
@@ -71,6 +103,7 @@ impl Judge<'_> {
             records: records.unwrap_or_default(),
             cause: sentences.join(" "),
             lesson: known.lesson.clone(),
+            untested: usual.untested.clone(),
         }
     }
 
@@ -84,10 +117,10 @@ impl Judge<'_> {
         if let Some(why) = &run.incompatibility {
             return vec![Suspicion::new("not-exercised/broker").with(why)];
         }
-        let mut found = losses::explain(trial, run);
+        let mut found = losses::explain(run);
         found.extend((counts[Evictions] > 0).then(|| self.why_evicted(trial, run)));
         found.extend(crashed.then(|| Suspicion::new("crashed").with(last_words(run))));
-        found.extend(what_is_left(trial, run));
+        found.extend(what_is_left(run));
         let odd = BTreeSet::from_iter(account.odd.keys().copied());
         let elsewhere = BTreeSet::from_iter(account.elsewhere.keys().copied());
         let mut skipped = account.skipped.clone();
@@ -96,7 +129,7 @@ impl Judge<'_> {
         found.extend([
             some(
                 "dead-lettered",
-                &(&verdict.dead_lettered - &trial.poison()) - &odd,
+                &(&verdict.dead_lettered - &run.poison) - &odd,
             ),
             some("unknown", &verdict.unknown - &elsewhere).with(String::from_iter(
                 unreadable.map(|why| format!("It sent {why}, which cannot be searched for ids.")),
@@ -121,10 +154,12 @@ impl Judge<'_> {
     }
 
     fn why_evicted(&self, trial: &Scenario, run: &Recording) -> Suspicion {
-        let interval =
-            (run.seen.joined.as_ref()).map_or(self.timing.poll_interval, |it| it.rebalance_timeout);
         let Some(after) = run.evicted_after else {
             return Suspicion::new("evicted");
+        };
+        let left = format!("It left {}s after the fault began", after.as_secs());
+        let Interval::Known(interval) = self.poll_interval(run) else {
+            return Suspicion::new("evicted").with(left + ".");
         };
         let is_overdue = trial.tests_poll_interval && after >= interval.mul_f64(0.9);
         Suspicion::new(if is_overdue {
@@ -133,8 +168,7 @@ impl Judge<'_> {
             "evicted"
         })
         .with(format!(
-            "It left {}s after the fault began, and its poll interval is {}.",
-            after.as_secs(),
+            "{left}, and its poll interval is {}.",
             Short(interval)
         ))
     }
@@ -158,19 +192,8 @@ impl Judge<'_> {
         {
             doubts.push(Suspicion::new("not-exercised/unobserved"));
         }
-        let ours = self.timing.poll_interval;
-        match run.seen.joined.as_ref().map(|it| it.rebalance_timeout) {
-            _ if !trial.tests_poll_interval => {}
-            Some(own) if own > ours => {
-                let (own, ours) = (Short(own), Short(ours));
-                doubts.push(Suspicion::new("not-exercised/poll-interval").with(format!(
-                    "It joined with {own}, and the trial is made for {ours}. Give it {{poll_interval_ms}}, or add --poll-interval {own}."
-                )));
-            }
-            None if !self.trusts_poll_interval => {
-                doubts.push(Suspicion::new("not-exercised/unseen-poll-interval"))
-            }
-            _ => {}
+        if trial.tests_poll_interval {
+            doubts.extend(self.poll_interval(run).doubt(self.timing.poll_interval));
         }
         let requests = &run.seen.requests;
         let is_unsaid = self.subject.sample.is_the_users && self.subject.answers.delivery.is_none();

@@ -4,12 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use mock_service::api::{CallOutcome, RecordId};
 use player::Recording;
-use player::scenario::Scenario;
 
 use crate::suspicion::Suspicion;
 
-pub(crate) fn explain(trial: &Scenario, run: &Recording) -> Vec<Suspicion> {
-    let (account, poison) = (&run.seen.account, trial.poison());
+pub(crate) fn explain(run: &Recording) -> Vec<Suspicion> {
+    let (account, poison) = (&run.seen.account, &run.poison);
     let mut groups = BTreeMap::<&str, (BTreeSet<RecordId>, String)>::new();
     for &record in &run.audit.verdict.lost {
         let calls = run.calls.get(&record);

@@ -41,13 +41,21 @@ pub(crate) fn obstacle(
     subject: &Subject,
     cluster: Option<&Cluster>,
 ) -> Option<&'static str> {
-    let calls_http = subject.uses("service");
-    match (trial.needs, &subject.sink) {
-        (Some(_), Sink::Topic(_)) if !calls_http && !subject.uses("service_port") => {
-            Some("not-exercised/no-calls")
-        }
-        (Some(Need::HttpStatus), Sink::Tcp { .. }) => Some("not-exercised/no-status"),
-        _ if trial.restarts_broker() && !can_restart(cluster) => Some("not-exercised/own-cluster"),
+    if trial.restarts_broker() && !can_restart(cluster) {
+        Some("not-exercised/own-cluster")
+    } else if trial.needs_real_kafka.is_some() && cluster.is_none() {
+        Some("not-exercised/embedded")
+    } else {
+        lacks(subject, trial.needs?)
+    }
+}
+
+/// The cause, if the way in which the program is wired does not give that.
+pub(crate) fn lacks(subject: &Subject, need: Need) -> Option<&'static str> {
+    let calls = subject.uses("service") || subject.uses("service_port");
+    match (need, &subject.sink) {
+        (_, Sink::Topic(_)) if !calls => Some("not-exercised/no-calls"),
+        (Need::HttpStatus, Sink::Tcp { .. }) => Some("not-exercised/no-status"),
         _ => None,
     }
 }

@@ -144,7 +144,10 @@ impl Plan {
             ("SERVICE_TIMEOUT_MS", &millis(timing.call_timeout)),
         ]));
         plan.set_session(timing.session);
-        plan.mock = variables([("PERCENT_OF_ERROR", "0")]);
+        plan.mock = match &scenario.services {
+            Some(services) => services.mock.clone(),
+            None => variables([("PERCENT_OF_ERROR", "0")]),
+        };
         plan.step_timeout = scenario.step_timeout.map_or(plan.step_timeout, |it| it.0);
         plan
     }

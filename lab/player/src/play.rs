@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use broker::{Broker, Cluster, Joined, Progress, Status};
 use common::kafka::Topic;
+use mock_service::api::now_ms;
 use nix::sys::signal::Signal;
 use rdkafka::error::RDKafkaErrorCode;
 use tokio_util::sync::CancellationToken;
@@ -135,7 +136,7 @@ async fn record(
             break;
         }
     }
-    let timeline = player.stage.journal.entries();
+    let (timeline, ended_at_ms) = (player.stage.journal.entries(), now_ms());
     let harness = player.stage.harness.clone();
     if let Some(harness) = &harness {
         harness.feed.stop().await;
@@ -156,6 +157,7 @@ async fn record(
             harness.sightings(&audit).await,
         );
     }
+    let poison = player.observer.mock.faults().await?.all.poison;
     player.stage.kill_all().await;
     let began_ms = player
         .first_fault_ms
@@ -170,6 +172,8 @@ async fn record(
         missed_fault: player.missed_fault,
         evicted_after: evicted_after.map(Duration::from_millis),
         disturbed_at_ms: player.disturbed_at_ms,
+        ended_at_ms,
+        poison: poison.into_iter().flatten().collect(),
         incompatibility: broker.incompatibility(),
         timeline,
         stalled,

@@ -1,6 +1,6 @@
 //! What a run has shown.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
@@ -30,6 +30,10 @@ pub struct Recording {
     pub evicted_after: Option<Duration>,
     /// When the first process or the broker was signalled, or a second member started, by the ledger's clock.
     pub disturbed_at_ms: Option<i64>,
+    /// When the timeline ended or was given up, by the same clock.
+    pub ended_at_ms: i64,
+    /// The records that could never succeed.
+    pub poison: BTreeSet<RecordId>,
     /// What the program needed, and the broker does not serve.
     pub incompatibility: Option<String>,
     /// Only of the user's program, as the next.

@@ -21,8 +21,18 @@ impl Player<'_> {
                 _ = self.first_fault_ms.get_or_insert(elapsed_ms())
             }
             Step::Start(_) if self.stage.starts == 0 => {}
-            Step::Start(it) | Step::Stop(it) | Step::Kill(it) if !it.is_member() => {}
-            Step::Start(_) | Step::Stop(_) | Step::Kill(_) | Step::RestartBroker(_) => {
+            Step::Start(it)
+            | Step::Stop(it)
+            | Step::Kill(it)
+            | Step::Restart(it)
+            | Step::Freeze(it)
+                if !it.is_member() => {}
+            Step::Start(_)
+            | Step::Stop(_)
+            | Step::Kill(_)
+            | Step::Restart(_)
+            | Step::Freeze(_)
+            | Step::RestartBroker(_) => {
                 self.disturbed_at_ms.get_or_insert(now_ms());
             }
             _ => {}

@@ -1,5 +1,6 @@
 //! The report card of a check: what each trial found, and whether that fails it.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use check::{Finding, Grade, TrialResult};
@@ -21,7 +22,7 @@ struct Json<'a> {
     logs: Option<&'a str>,
 }
 
-pub fn json(grade: &Grade<'_>) -> String {
+pub fn json(grade: &Grade) -> String {
     let json = Json {
         trial: &grade.trial.name,
         passed: grade.passed(),
@@ -46,17 +47,55 @@ pub(crate) fn headline(found: &Finding) -> String {
     }
 }
 
-pub fn text(grades: &[Grade<'_>], not_run: &[Scenario]) -> String {
+fn word(result: TrialResult) -> &'static str {
+    match result {
+        TrialResult::Passed => "passed",
+        TrialResult::Warned => "warned",
+        TrialResult::Inconclusive => "inconclusive",
+        TrialResult::Failed => "FAILED",
+    }
+}
+
+/// One trial's result, for the moment at which it ends.
+pub fn line(grade: &Grade) -> String {
+    let (name, result, seconds) = (&grade.trial.name, word(grade.result()), grade.run.seconds);
+    let mut findings = Vec::from_iter(grade.findings.iter().map(|it| it.finding));
+    findings.dedup();
+    let colon = if findings.is_empty() { "" } else { ": " };
+    format!(
+        "{name} {result} after {seconds:.0}s{colon}{}",
+        findings.join(", ")
+    )
+}
+
+/// What the results say nothing of, each with its trials. Empty if there is nothing.
+fn untested(grades: &[Grade], not_run: &[&Scenario]) -> String {
+    let mut all = BTreeMap::<&str, Vec<&str>>::new();
+    for grade in grades {
+        for doubt in grade.findings.iter().filter(|it| it.is_doubt()) {
+            let what = doubt.untested.as_deref().unwrap_or("the fault");
+            all.entry(what).or_default().push(&grade.trial.name);
+        }
+    }
+    for trial in not_run {
+        all.entry("the fault").or_default().push(&trial.name);
+    }
+    let parts = all.into_iter().map(|(what, mut trials)| {
+        trials.dedup();
+        format!("{what} in {}", trials.join(", "))
+    });
+    match Vec::from_iter(parts).join("; ") {
+        parts if parts.is_empty() => parts,
+        parts => format!(". Not tested: {parts}."),
+    }
+}
+
+pub fn text(grades: &[Grade], not_run: &[&Scenario]) -> String {
     let columns = Measure::columns(&[Measure::Unknown, Measure::Calls, Measure::Rewinds]);
     let (mut rows, mut details, mut is_blind) = (Vec::new(), String::new(), false);
     for grade in grades {
-        let (trial, counts) = (grade.trial, &grade.run.counts);
-        let result = match grade.result() {
-            TrialResult::Passed => "passed",
-            TrialResult::Warned => "warned",
-            TrialResult::Inconclusive => "inconclusive",
-            TrialResult::Failed => "FAILED",
-        };
+        let (trial, counts) = (&grade.trial, &grade.run.counts);
+        let result = word(grade.result());
         let audited = (grade.wiring_advice().is_none() && !counts.0.is_empty()).then_some(counts);
         is_blind |= audited.is_some_and(|counts| counts.get(Measure::Evictions).is_none());
         rows.push((vec![&*trial.name, result], audited));
@@ -84,7 +123,7 @@ pub fn text(grades: &[Grade<'_>], not_run: &[Scenario]) -> String {
         count(TrialResult::Passed),
         rows.len()
     );
-    let mut colour = GREEN;
+    let mut colour = if not_run.is_empty() { GREEN } else { YELLOW };
     for (result, words, its_colour) in [
         (TrialResult::Warned, "warned", YELLOW),
         (TrialResult::Inconclusive, "inconclusive", YELLOW),
@@ -95,7 +134,7 @@ pub fn text(grades: &[Grade<'_>], not_run: &[Scenario]) -> String {
             colour = its_colour;
         }
     }
-    let total = paint(&total, colour);
+    let total = paint(&total, colour) + &untested(grades, not_run);
     let table = table(&["trial", "result"], &columns, rows);
     format!("{table}\n{details}\n{total}")
 }

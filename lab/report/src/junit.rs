@@ -12,7 +12,7 @@ use crate::card::headline;
 
 const SUITE: &str = "retry-lab check";
 
-pub fn xml(grades: &[Grade<'_>], not_run: &[Scenario]) -> Result<String> {
+pub fn xml(grades: &[Grade], not_run: &[&Scenario]) -> Result<String> {
     let mut suite = TestSuite::new(SUITE);
     suite.add_test_cases(grades.iter().map(graded));
     suite.add_test_cases(not_run.iter().map(|trial| {
@@ -33,14 +33,14 @@ fn case(trial: &Scenario, status: TestCaseStatus, seconds: f64) -> TestCase {
     case
 }
 
-fn graded(grade: &Grade<'_>) -> TestCase {
+fn graded(grade: &Grade) -> TestCase {
     let lines = grade.findings.iter().map(|it| {
         let line = format!("{}: {} See {}", headline(it), it.cause, it.lesson);
         // XML has no way to write these, and the crate lets them through.
         printable(&line).replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}")
     });
     let details = Vec::from_iter(lines).join("\n");
-    let mut case = case(grade.trial, TestCaseStatus::success(), grade.run.seconds);
+    let mut case = case(&grade.trial, TestCaseStatus::success(), grade.run.seconds);
     match grade.result() {
         TrialResult::Passed => {}
         TrialResult::Warned => _ = case.set_system_out(details),
@@ -77,7 +77,7 @@ mod tests {
         let trial = reader.parse("t", "t", "question = '?'\ntimeline = [{ start = 'a' }]");
         let trial = trial.unwrap();
         let grade = |finding, fails| Grade {
-            trial: &trial,
+            trial: trial.clone(),
             run: Recording::default(),
             findings: vec![Finding {
                 finding,
@@ -85,6 +85,7 @@ mod tests {
                 records: [].into(),
                 cause: "</a>&\u{ffff}".to_owned(),
                 lesson: "it".to_owned(),
+                untested: None,
             }],
         };
         let grades = [
@@ -92,7 +93,7 @@ mod tests {
             grade("waiting", false),
             grade("reordered", false),
         ];
-        let xml = xml(&grades, std::slice::from_ref(&trial)).unwrap();
+        let xml = xml(&grades, &[&trial]).unwrap();
         for part in [
             "<failure message=\"lost\">lost: &lt;/a&gt;&amp;\u{fffd} See it</failure>",
             r#"<skipped message="inconclusive">waiting: "#,

@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use axum::http::{HeaderName, HeaderValue, StatusCode};
 use check::Concern;
-use clap::builder::{PossibleValue, PossibleValuesParser};
 use common::kafka::TopicName;
 use common::settings::{Millis, nearest, text};
+use player::scenario::Time;
 use player::subject::{Answers, PLACEHOLDERS, Pattern, Record, Sample, Sink, Subject, fill_in};
 
 use crate::broker_args::BrokerArgs;
@@ -17,6 +17,9 @@ use crate::catalog;
 
 /// With its key and headers, a record must stay under Kafka's default limit of 1 MB.
 pub(super) const MOST_FILE_BYTES: u64 = 900_000;
+
+const TRIALS_HELP: &str =
+    "Run only these: trials, trial files, or the scenarios of `retry-lab list`";
 
 const EXAMPLES: &str = "\
 Placeholders, for --env and your program's arguments:
@@ -33,6 +36,7 @@ Examples:
     --env BROKERS={broker} --env ORDERS_TOPIC={topic} --env GROUP={group} --env API={service} -- ./billing
   retry-lab check --trial outage,poison --fail-on duplicated -- python consumer.py
   retry-lab check --broker kafka -- java -jar consumer.jar
+  retry-lab check --explore 10m -- ./billing
   retry-lab check --all --junit report.xml    with the rest in retry-lab.toml
 
 Exit codes: 0 no trial failed, 1 one did, 2 bad use.";
@@ -46,18 +50,24 @@ pub(crate) struct Args {
     /// Take options from this file [default: retry-lab.toml, if there is one]
     #[arg(long, value_name = "FILE")]
     pub(super) config: Option<PathBuf>,
-    /// Run only these trials
     #[arg(
         long = "trial",
-        value_name = "TRIAL,…",
+        value_name = "NAME|FILE,…",
         value_delimiter = ',',
-        value_parser = trial_names(),
-        ignore_case = true
+        value_parser = catalog::trial_name,
+        help = TRIALS_HELP,
+        long_help = trials_help()
     )]
     pub(super) trials: Vec<String>,
-    /// Run every trial, not only the first nine
+    /// Run every trial, not only the first eleven
     #[arg(long)]
     pub(super) all: bool,
+    /// Play random timelines of several faults for so long, after `steady` or the trials that are named
+    #[arg(long, value_name = "TIME")]
+    pub(super) explore: Option<Time>,
+    /// With --explore: the seed of the first timeline [default: a random one]
+    #[arg(long, value_name = "N")]
+    pub(super) seed: Option<u32>,
     /// Fail for these too. Otherwise they are only reported
     #[arg(
         long,
@@ -148,9 +158,9 @@ struct Wiring {
     stored: Option<String>,
 }
 
-fn trial_names() -> PossibleValuesParser {
-    let trials = catalog::trial_questions();
-    PossibleValuesParser::new(trials.map(|(name, help)| PossibleValue::new(name).help(help)))
+fn trials_help() -> String {
+    let trials = catalog::trial_questions().map(|(name, it)| format!("\n  {name}: {it}"));
+    format!("{TRIALS_HELP}{}", String::from_iter(trials))
 }
 
 fn pair(text: &str) -> Result<(String, String), &'static str> {

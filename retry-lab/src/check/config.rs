@@ -110,7 +110,9 @@ fn arguments(option: &Arg, name: &str, value: &Value, folder: &Path) -> Result<V
             Some(file) if TEXTS_OR_FILES.contains(&name) => {
                 format!("@{}", folder.join(file).display())
             }
-            _ if PATHS.contains(&name) => folder.join(text).display().to_string(),
+            _ if PATHS.contains(&name) || name == "trial" && text.contains('.') => {
+                folder.join(text).display().to_string()
+            }
             _ => text,
         })
     };

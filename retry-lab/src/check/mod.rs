@@ -3,12 +3,12 @@
 mod args;
 mod config;
 
-use std::cell::Cell;
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result, ensure};
 pub(crate) use args::Args;
-use check::{Grade, Series, USUAL_POLL_INTERVAL, check_surroundings};
+use check::{Exploration, Grade, Series, USUAL_POLL_INTERVAL, check_surroundings};
 use common::Shutdown;
 use common::time::Short;
 use player::scenario::Timing;
@@ -26,6 +26,24 @@ pub(crate) async fn check(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
         poll_interval.as_secs() <= 15 * 60 * 60,
         "--poll-interval must be at most 15h, since the outage trial outlasts it"
     );
+    ensure!(
+        args.explore.is_some() || args.seed.is_none(),
+        "--seed needs --explore"
+    );
+    ensure!(
+        args.explore.is_none_or(|time| !time.0.is_zero()),
+        "--explore needs some time, such as 10m"
+    );
+    let exploration = args.explore.map(|time| Exploration {
+        time: time.0,
+        seed: args
+            .seed
+            .unwrap_or_else(|| rand::random_range(0..1_000_000))
+            .into(),
+    });
+    let mut names = args.trials.clone();
+    // It shows whether the program is wired up.
+    names.extend((exploration.is_some() && names.is_empty()).then(|| "steady".to_owned()));
     let write_junit = |report: &str| {
         let Some(path) = &args.junit else {
             return Ok(());
@@ -51,7 +69,10 @@ pub(crate) async fn check(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
         "--poll-interval must be {} or more: the broker takes no shorter session timeout",
         Short(timing.session)
     );
-    let trials = catalog::trials(&args.trials, args.all, timing)?;
+    let trials = catalog::trials(&names, args.all, timing)?;
+    if let Some(Exploration { seed, .. }) = exploration {
+        note(&format!("Exploring with --seed {seed}"));
+    }
 
     let (mut logs, terminal) = (
         output::log_folder(args.logs.as_deref())?,
@@ -60,6 +81,7 @@ pub(crate) async fn check(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
     let folder = logs.path().to_owned();
     let series = Series {
         trials: &trials,
+        exploration,
         stack: &STACK,
         cluster,
         timing,
@@ -70,20 +92,20 @@ pub(crate) async fn check(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
         logs: &folder,
         progress: &terminal,
     };
-    let has_a_grade = Cell::new(false);
-    let on_grade = |grade: &Grade<'_>| {
-        has_a_grade.set(true);
-        if args.json {
-            terminal.say(&card::json(grade));
-        }
+    let has_a_grade = AtomicBool::new(false);
+    let on_grade = |grade: &Grade| {
+        has_a_grade.store(true, Relaxed);
+        terminal.say(&if args.json {
+            card::json(grade)
+        } else {
+            card::line(grade)
+        });
     };
     let grades = series.run(subject, shutdown, on_grade).await;
-    logs.disable_cleanup(grades.is_ok() || has_a_grade.get());
+    logs.disable_cleanup(grades.is_ok() || has_a_grade.into_inner());
     let grades = grades?;
-    if shutdown.is_cancelled() {
-        return Ok(INTERRUPTED.into());
-    }
-    let not_run = &trials[grades.len()..];
+    let has_run = |name: &str| grades.iter().any(|it| it.trial.name == name);
+    let not_run = &Vec::from_iter(trials.iter().filter(|it| !has_run(&it.name)));
     if !args.json {
         say(&card::text(&grades, not_run));
     } else if let Some(advice) = grades.iter().find_map(Grade::wiring_advice) {
@@ -91,5 +113,8 @@ pub(crate) async fn check(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
     }
     note(&format!("Your program's logs are in {}", folder.display()));
     write_junit(&junit::xml(&grades, not_run)?)?;
+    if shutdown.is_cancelled() {
+        return Ok(INTERRUPTED.into());
+    }
     Ok(ExitCode::from(u8::from(!grades.iter().all(Grade::passed))))
 }

@@ -2,6 +2,7 @@
 
 mod as_it_is;
 mod billing;
+mod meeting_faults;
 mod postgres;
 
 use std::collections::BTreeSet;
@@ -199,7 +200,13 @@ fn long_check_tells_the_lessons_apart() {
     let all_trials = |service, code| check("", &[RETRY_LAB, "service", service], code);
     assert_eq!(
         all_trials("no-retry-consumer", 1).0,
-        set(["flaky:lost", "outage:lost", "poison:lost"])
+        set([
+            "flaky:lost",
+            "outage:lost",
+            "poison:lost",
+            "scale-in-outage:lost",
+            "sigkill-in-retry:lost"
+        ])
     );
     assert_eq!(
         all_trials("max-poll-internal-raising-consumer", 1).0,
@@ -212,7 +219,7 @@ fn long_check_tells_the_lessons_apart() {
                 .iter()
                 .filter(|report| report["passed"] == true && report["evictions"] == 0)
                 .count(),
-            9
+            11
         );
     }
     let (_, reports) = check("", &["sleep", "300"], 1);

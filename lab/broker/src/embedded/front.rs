@@ -5,6 +5,7 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use audit::wire::Fields;
 use cluster::lock;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
@@ -192,7 +193,8 @@ impl Connection<'_> {
             Request::ConsumerHeartbeat(group, sender, rebalance_timeout) => {
                 let response = self.mock.ask(&frame).await?;
                 if let Some(timeout) = rebalance_timeout {
-                    self.note_join(header, &group, None, timeout, "");
+                    let joined = self.joined(header, &group, timeout);
+                    self.with(&group, |it| it.joined = Some(joined));
                 }
                 if let Some(standing) = responses::read_standing(&response) {
                     let client_id = &header.client_id;
@@ -210,28 +212,26 @@ impl Connection<'_> {
         lock(&self.front.groups).change(group, change)
     }
 
-    fn note_join(
-        &self,
-        header: &Header,
-        group: &str,
-        session: Option<Duration>,
-        rebalance_timeout: Duration,
-        assignor: &str,
-    ) {
-        let joined = Joined {
-            session,
+    /// What a member tells under either protocol.
+    fn joined(&self, header: &Header, group: &str, rebalance_timeout: Duration) -> Joined {
+        Joined {
+            group: group.to_owned(),
             rebalance_timeout,
             client_id: header.client_id.clone(),
             library: self.library.clone(),
-            assignor: assignor.to_owned(),
-        };
-        self.with(group, |it| it.joined = Some(joined));
+            ..Joined::default()
+        }
     }
 
     async fn join(&self, header: &Header, group: &str, mut join: Join) -> Vec<u8> {
-        let assignor = join.protocols.first().map_or("", |(name, _)| name);
-        let (session, timeout) = (Some(join.session), join.rebalance_timeout);
-        self.note_join(header, group, session, timeout, assignor);
+        let (assignor, subscription) = join.protocols.first().cloned().unwrap_or_default();
+        let joined = Joined {
+            session: Some(join.session),
+            assignor,
+            subscription_version: Fields::new(&subscription, false).short(),
+            ..self.joined(header, group, join.rebalance_timeout)
+        };
+        self.with(group, |it| it.joined = Some(joined));
         if join.member.is_empty() {
             join.member = self.with(group, |it| it.classic.issue_id(&header.client_id));
             // It learns its id first, so that it can leave even if this join is never answered.

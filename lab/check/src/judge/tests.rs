@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use broker::Joined;
 use mock_service::api::Call;
 use player::scenario::Measure::{Calls, Lag};
 use player::scenario::Reader;
@@ -44,6 +45,16 @@ fn timing() -> Timing {
     Timing::new(Duration::from_secs(10), None)
 }
 
+fn joined(client_id: &str, rebalance_timeout: u64) -> Option<Joined> {
+    Some(Joined {
+        session: Some(Duration::from_secs(10)),
+        rebalance_timeout: Duration::from_secs(rebalance_timeout),
+        client_id: client_id.to_owned(),
+        subscription_version: Some(0),
+        ..Joined::default()
+    })
+}
+
 fn findings_of(
     trial: &str,
     strict: bool,
@@ -53,12 +64,14 @@ fn findings_of(
     let mut run = Recording::default();
     run.audit.calls = 1;
     run.counts.0.extend([(Calls, 1), (Members, 1)]);
+    run.seen.joined = joined("rdkafka", 10);
     change(trial, &mut run);
     let judge = Judge {
         causes: usual_causes().unwrap(),
         subject: &subject(),
         timing: timing(),
-        trusts_poll_interval: true,
+        clients: Clients::known().unwrap(),
+        told: Told::No,
         fail_on: &[Concern::DeadLettered],
         strict,
     };
@@ -68,6 +81,8 @@ fn findings_of(
 fn call(run: &mut Recording, record: RecordId, at_ms: i64, outcome: CallOutcome) {
     let entry = run.calls.entry(record).or_default();
     (entry.record, entry.attempts) = (record, entry.attempts + 1);
+    entry.changed_at_ms = at_ms;
+    entry.accepted += u32::from(outcome.is_accepted());
     entry.calls.push(Call {
         attempt: entry.attempts,
         at_ms,
@@ -83,6 +98,7 @@ fn the_code_names_every_cause_and_no_other() {
         include_str!("../judge.rs"),
         include_str!("../leftovers.rs"),
         include_str!("../losses.rs"),
+        include_str!("../poll_interval.rs"),
         include_str!("../wiring.rs"),
         include_str!("../surroundings.rs"),
         include_str!("../suspicion.rs"),
@@ -110,9 +126,10 @@ fn the_code_names_every_cause_and_no_other() {
 #[test]
 fn some_findings_fail_a_trial_only_on_request_and_all_with_strict() {
     let names = |strict, fails| {
-        let all = findings_of("poison", strict, |trial, run| {
+        let all = findings_of("poison", strict, |_, run| {
+            run.poison = [RecordId::new(0, 5)].into();
             let verdict = &mut run.audit.verdict;
-            verdict.pending = trial.poison();
+            verdict.pending = run.poison.clone();
             [
                 verdict.lost,
                 verdict.dead_lettered,
@@ -223,4 +240,109 @@ fn sigkill_with_no_call_to_interrupt_is_no_pass() {
         (1, "not-exercised", true)
     );
     assert!(found[0].cause.contains("no call to kill it in"));
+}
+
+#[test]
+fn only_a_known_poll_interval_is_outlasted() {
+    let clients = Clients::known().unwrap();
+    for (client_id, sent, told, is_outlasted) in [
+        ("rdkafka", 10, Told::No, true),
+        ("rdkafka", 300, Told::Certainly, false),
+        ("faststream-0.7.8", 10, Told::No, false),
+        ("faststream-0.7.8", 10, Told::ByVariable, false),
+        ("aiokafka-0.14.0", 45, Told::Certainly, true),
+        ("sarama", 60, Told::No, true),
+        ("billing", 10, Told::No, false),
+        ("billing", 10, Told::ByVariable, false),
+        ("billing", 10, Told::Certainly, true),
+        ("billing", 300, Told::Certainly, false),
+    ] {
+        let joined = joined(client_id, sent).unwrap();
+        let interval = Interval::of(Some(&joined), clients.recognise(&joined), told, timing());
+        let doubt = interval.doubt(timing().poll_interval);
+        assert_eq!(doubt.is_none(), is_outlasted, "{client_id} {sent}");
+    }
+    for trial in ["slow", "outage", "quiet-outage"] {
+        let found = findings_of(trial, true, |_, run| {
+            run.seen.joined = joined("aiokafka-1", 10)
+        });
+        assert!(found[0].fails && found[0].is_doubt(), "{trial}");
+    }
+}
+
+#[test]
+fn a_cure_is_in_the_words_of_the_client_at_hand() {
+    let cause = |client_id| {
+        let mut found = findings_of("sigkill", false, |_, run| {
+            (run.audit.verdict.lost, run.seen.joined) = ([RECORD].into(), joined(client_id, 10));
+            call(run, RECORD, 0, CallOutcome::Abandoned);
+        });
+        found.remove(0).cause
+    };
+    let cures = [
+        ("rdkafka", "enable.auto.offset.store"),
+        ("aiokafka-0.14.0", "enable_auto_commit"),
+        ("a@b (github.com/segmentio/kafka-go)", "FetchMessage"),
+    ];
+    for client_id in cures.map(|it| it.0).into_iter().chain(["billing"]) {
+        for (owner, cure) in cures {
+            assert_eq!(
+                cause(client_id).contains(cure),
+                owner == client_id,
+                "{client_id}"
+            );
+        }
+    }
+}
+
+#[test]
+fn unfinished_work_gets_the_cause_that_the_calls_show_and_more_time_only_with_progress() {
+    use CallOutcome::{Accepted, Failed};
+    let done = RecordId::new(1, 0);
+    for (calls, words) in [
+        (
+            &[
+                (done, 1, Accepted),
+                (done, 2, Accepted),
+                (done, 59, Accepted),
+            ][..],
+            "starts its batch again",
+        ),
+        (&[(done, 59, Accepted)], "--extra-time"),
+        (
+            &[(done, 1, Accepted), (RECORD, 59, Failed(503))],
+            "still calling",
+        ),
+        (
+            &[(done, 1, Accepted), (RECORD, 2, Failed(503))],
+            "58s before the end",
+        ),
+        (&[(done, 1, Accepted)], "no call ever carried"),
+    ] {
+        let found = findings_of("flaky", false, |_, run| {
+            (run.audit.verdict.pending, run.ended_at_ms) = ([RECORD].into(), 60_000);
+            for &(record, seconds, outcome) in calls {
+                call(run, record, seconds * 1000, outcome);
+            }
+        });
+        let cause = &found[0].cause;
+        assert!(cause.contains(words), "{cause}");
+        assert_eq!(cause.contains("--extra-time"), words == "--extra-time");
+    }
+}
+
+#[test]
+fn a_poison_record_is_named_from_the_middle_of_a_bulk_request() {
+    let batch = [0, 1, 2].map(|offset| RecordId::new(0, offset));
+    let found = findings_of("poison", false, |_, run| {
+        (run.audit.verdict.pending, run.poison) = (batch.into(), [batch[1]].into());
+        batch
+            .into_iter()
+            .for_each(|it| call(run, it, 0, CallOutcome::Failed(422)));
+    });
+    assert_eq!(
+        (found[0].finding, &found[0].records),
+        ("blocked", &[batch[1]].into())
+    );
+    assert!(found[0].cause.contains("2 of them share its request"));
 }

@@ -14,7 +14,7 @@ use crate::plan::Plan;
 
 pub(super) enum Access {
     Embedded(Embedded),
-    Cluster(Admin, Option<Mutex<GroupLog>>),
+    Cluster(Admin, Option<Box<Mutex<GroupLog>>>),
 }
 
 impl Access {
@@ -38,7 +38,12 @@ impl Access {
                 Some(embedded) => Self::Embedded(embedded),
                 None => {
                     let admin = Admin::new(&config, &client, &names[0])?;
-                    Self::Cluster(admin, GroupLog::follow(client, &group).ok().map(Mutex::new))
+                    Self::Cluster(
+                        admin,
+                        GroupLog::follow(client, &group)
+                            .ok()
+                            .map(|it| Box::new(Mutex::new(it))),
+                    )
                 }
             })
         });

@@ -44,6 +44,15 @@ impl Catalog {
         lock(&self.records).contains_key(&id)
     }
 
+    pub(super) fn key_at(&self, place: RecordId) -> Option<Vec<u8>> {
+        let records = lock(&self.records);
+        records
+            .values()
+            .find(|it| it.place == Some(place))?
+            .key
+            .clone()
+    }
+
     /// The places of those ids that are this trial's. A program can be quicker than the acknowledgement.
     pub(super) async fn places(&self, ids: &[u64]) -> Vec<RecordId> {
         let deadline = Instant::now() + Duration::from_secs(60);

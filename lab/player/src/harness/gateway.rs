@@ -33,14 +33,16 @@ pub(super) struct Referee {
     http: reqwest::Client,
     url: String,
     topic: String,
+    catalog: Arc<Catalog>,
 }
 
 impl Referee {
-    pub(super) fn new(mock_url: &str, topic: &str) -> Result<Self> {
+    pub(super) fn new(mock_url: &str, topic: &str, catalog: &Arc<Catalog>) -> Result<Self> {
         Ok(Self {
             http: reqwest::Client::builder().no_proxy().build()?,
             url: format!("{mock_url}/service"),
             topic: topic.to_owned(),
+            catalog: Arc::clone(catalog),
         })
     }
 
@@ -48,7 +50,14 @@ impl Referee {
     pub(super) async fn call(&self, records: &BTreeSet<RecordId>) -> Option<reqwest::Response> {
         let key = |it: &RecordId| format!("{}-{}-{}", self.topic, it.partition, it.offset);
         let keys = Vec::from_iter(records.iter().map(key)).join(",");
-        let request = self.http.post(&self.url).header("idempotency-key", keys);
+        let mut request = self.http.post(&self.url).header("idempotency-key", keys);
+        // For the fault `failing_keys`, which knows one key of a call.
+        let key = records.first().and_then(|&it| self.catalog.key_at(it));
+        if let Some(key) =
+            key.filter(|key| key.len() <= 200 && key.iter().all(u8::is_ascii_graphic))
+        {
+            request = request.header("x-record-key", key);
+        }
         request.send().await.ok()
     }
 

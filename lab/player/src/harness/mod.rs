@@ -106,7 +106,7 @@ impl Harness {
         let gateway = Arc::new(Gateway {
             subject: Arc::clone(subject),
             catalog: Arc::clone(feed.catalog()),
-            referee: Referee::new(mock_url, &plan.topic)?,
+            referee: Referee::new(mock_url, &plan.topic, feed.catalog())?,
             requests: Mutex::default(),
         });
         let (listener, http_port) = listen().await?;

@@ -1,9 +1,8 @@
 //! The keys of a file, and what they must keep to.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::Context;
-use mock_service::api::RecordId;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
 use settings::Flag;
@@ -165,15 +164,6 @@ impl Scenario {
 
     pub fn restarts_broker(&self) -> bool {
         (self.timeline.iter()).any(|step| matches!(step, Step::RestartBroker(_)))
-    }
-
-    /// The records that can never succeed.
-    pub fn poison(&self) -> BTreeSet<RecordId> {
-        let lists = self.timeline.iter().filter_map(|step| match step {
-            Step::Faults(faults) => faults.poison.clone(),
-            _ => None,
-        });
-        lists.flatten().collect()
     }
 
     /// What must hold at the end. Harm that the file does not expect must be 0.

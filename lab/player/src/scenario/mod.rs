@@ -1,6 +1,7 @@
 //! The one format of scenarios and trials: a timeline, and what to judge its end by.
 //! `docs/scenarios.md` is the reference.
 
+mod as_trial;
 mod condition;
 mod counts;
 mod format;

@@ -8,10 +8,10 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::billing;
-use crate::support::{Running, json_lines, lab, lab_on_broker, text};
+use crate::support::{RETRY_LAB, Running, json_lines, lab, lab_on_broker, text};
 
 const ID: &str = "7f3c2a10-5b1e-4c8d-9a77-0e2d6c41b9f3";
-const WIRING: &str = "--record order.json --logs . --json \
+const WIRING: &str = "--record order.json --json \
     --env BROKERS={broker} --env ORDERS_TOPIC={topic} --env GROUP={group} \
     --env SESSION={session_timeout_ms} --env POLL={poll_interval_ms}";
 const HTTP: &str = "--env API={service} --poll-interval 3s";
@@ -25,28 +25,40 @@ fn folder_with_order() -> TempDir {
 
 /// Checks `billing`. `options` are split at blanks, and `more` are not.
 pub(super) fn reports(
-    mut check: Command,
+    check: Command,
     habits: &str,
     options: &str,
     more: &[&str],
     code: i32,
 ) -> Vec<Value> {
     let folder = folder_with_order();
-    check.current_dir(&folder).args(["check", "--id", ID]);
+    json_lines(&mut command(check, &folder, habits, options, more), code)
+}
+
+fn command(
+    mut check: Command,
+    folder: &TempDir,
+    habits: &str,
+    options: &str,
+    more: &[&str],
+) -> Command {
+    check.env("TMPDIR", folder.path());
+    check.current_dir(folder).args(["check", "--id", ID]);
     check.args(WIRING.split_whitespace().chain(options.split_whitespace()));
     check
         .args(more)
         .args(["--env", &format!("HABITS={habits}"), "--"]);
     check.arg(std::env::current_exe().unwrap());
-    json_lines(check.args(billing::ARGUMENTS.split(' ')), code)
+    check.args(billing::ARGUMENTS.split(' '));
+    check
 }
 
-fn over_http(habits: &str, options: &str, code: i32) -> Vec<Value> {
+pub(super) fn over_http(habits: &str, options: &str, code: i32) -> Vec<Value> {
     reports(lab([]), habits, &format!("{HTTP} {options}"), &[], code)
 }
 
 /// A real broker may take no session under 6 s, and so no shorter poll interval.
-fn on_either(habits: &str, options: &str, code: i32) -> Vec<Value> {
+pub(super) fn on_either(habits: &str, options: &str, code: i32) -> Vec<Value> {
     reports(
         lab_on_broker([]),
         habits,
@@ -241,6 +253,10 @@ fn bad_use_is_refused_with_its_cause() {
         ("--proxy 127.0.0.1:5432", "--proxy and --stored go together"),
         ("--topic a --output-topic a", "named for two purposes"),
         ("--delivery charges", "expected a method"),
+        ("--trial stedy", "the nearest is steady"),
+        ("--trial absent.toml", "cannot read absent.toml"),
+        ("--seed 1", "--seed needs --explore"),
+        ("--explore 10", "unclear"),
         ("--config absent.toml", "cannot read absent.toml"),
     ] {
         let mut check = lab(["check"].into_iter().chain(options.split(' ')));
@@ -310,6 +326,42 @@ fn real_kafka_serves_fixed_names_in_turn_and_keeps_what_is_not_the_checks() {
     }
     first.signal(Signal::SIGINT);
     assert_eq!(first.exit_code_within(Duration::from_secs(60)), Some(130));
+}
+
+#[test]
+#[ignore = "needs Kafka: make test-kafka"]
+fn real_kafka_loses_the_group_of_a_program_that_never_leaves_it() {
+    let (folder, options) = (
+        folder_with_order(),
+        "--env API={service} --trial steady --env SESSION=20000 --env POLL=20000",
+    );
+    let output = command(lab_on_broker([]), &folder, "dies-on-sigterm", options, &[]).output();
+    let output = output.unwrap();
+    assert!(
+        output.status.success() && !text(&output).contains("could not remove"),
+        "{}",
+        text(&output)
+    );
+}
+
+#[test]
+fn a_poison_record_in_a_bulk_request_is_named() {
+    let reports = over_http("batches,never-splits", "--trial poison", 0);
+    assert_finds(&reports, &["poison warned blocked"], "share its request");
+    assert_eq!(reports[0]["findings"][0]["records"][0]["offset"], 5);
+}
+
+#[test]
+fn each_result_is_printed_at_once_and_ctrl_c_prints_the_card() {
+    let logs = tempfile::tempdir().unwrap();
+    let mut check = lab(["check", "--trial", "steady,outage", "--poll-interval", "1h"]);
+    check.arg("--logs").arg(logs.path());
+    let mut check = Running::start(check.args(["--", RETRY_LAB, "service", "resilient-consumer"]));
+    check.wait_for(&["steady passed after"]);
+    check.signal(Signal::SIGINT);
+    assert_eq!(check.exit_code_within(Duration::from_secs(60)), Some(130));
+    check.wait_for(&["outage", "not run"]);
+    check.wait_for(&["1 of 2 trials passed", "Not tested"]);
 }
 
 #[test]

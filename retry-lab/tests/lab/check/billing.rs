@@ -3,12 +3,13 @@
 
 use std::io::Write;
 use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
-use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
 use rdkafka::message::OwnedMessage;
 use rdkafka::producer::{FutureProducer, FutureRecord};
-use rdkafka::{ClientConfig, Message, Offset};
+use rdkafka::{ClientConfig, ClientContext, Message, Offset};
 use serde_json::{Value, json};
 
 /// The arguments that make this test binary the program.
@@ -39,8 +40,20 @@ enum Outcome {
     Failed,
 }
 
+#[derive(Default)]
+struct Revokes(AtomicU32);
+
+impl ClientContext for Revokes {}
+
+impl ConsumerContext for Revokes {
+    fn pre_rebalance(&self, _: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
+        let is_revoke = matches!(rebalance, Rebalance::Revoke(_));
+        self.0.fetch_add(is_revoke.into(), SeqCst);
+    }
+}
+
 struct Billing {
-    consumer: BaseConsumer,
+    consumer: BaseConsumer<Revokes>,
     producer: FutureProducer,
     http: reqwest::Client,
     runtime: tokio::runtime::Runtime,
@@ -69,7 +82,7 @@ impl Billing {
         }
         let mut runtime = tokio::runtime::Builder::new_current_thread();
         Self {
-            consumer: config.create().unwrap(),
+            consumer: config.create_with_context(Revokes::default()).unwrap(),
             producer,
             http: reqwest::Client::builder().no_proxy().build().unwrap(),
             runtime: runtime.enable_all().build().unwrap(),
@@ -93,12 +106,25 @@ impl Billing {
                 .block_on(async { token.send().await?.json::<Value>().await });
             assert_eq!(token.unwrap()["access_token"], "t");
         }
+        let (mut is_retrying, mut revokes_before) = (false, 0);
         while !shutdown.is_cancelled() {
             self.runtime.block_on(tokio::task::yield_now());
             let polled = std::iter::from_fn(|| self.consumer.poll(Duration::from_millis(50))?.ok());
             let polled = polled.take(if has("batches") { 20 } else { 1 });
             let batch = Vec::from_iter(polled.map(|record| record.detach()));
-            if batch.is_empty() || self.finishes(&batch) {
+            let revokes = self.consumer.context().0.load(SeqCst);
+            if !is_retrying {
+                revokes_before = revokes;
+            }
+            // It takes the first record after a revoke for the one that it was retrying.
+            let forgets = has("forgets-at-a-revoke") && revokes > revokes_before;
+            if has("stores-retries-early") {
+                for it in batch.iter().filter(|it| it.topic() == retries) {
+                    _ = (self.consumer).store_offset(it.topic(), it.partition(), it.offset());
+                }
+            }
+            if batch.is_empty() || forgets || self.finishes(&batch) {
+                is_retrying &= batch.is_empty();
                 for record in batch.iter().filter(|_| !has("stores-early")) {
                     _ = (self.consumer).store_offset(
                         record.topic(),
@@ -108,6 +134,7 @@ impl Billing {
                 }
                 continue;
             }
+            is_retrying = true;
             for record in batch.iter().rev() {
                 let (offset, timeout) = (Offset::Offset(record.offset()), Duration::from_secs(5));
                 _ = self
@@ -133,6 +160,7 @@ impl Billing {
         };
         match outcome {
             Outcome::Done => true,
+            Outcome::Rejected if has("never-splits") => false,
             Outcome::Rejected if batch.len() > 1 => batch.chunks(1).all(|one| self.finishes(one)),
             Outcome::Rejected => write("DEAD_LETTERS") || has("ignores-write-errors"),
             Outcome::Failed if batch[0].topic() == variable("RETRY_TOPIC") => has("drops"),
