@@ -172,16 +172,17 @@ impl<'a> Stage<'a> {
         let mut log = log.with_context(|| format!("cannot write {}", path.display()))?;
         let is_own = self.is_own(target);
         let (journal, name) = (self.journal.clone(), target.clone());
-        let mut process = Process::start(command, move |line| {
+        let on_line = move |line: &str| {
             // A full disk costs the log, not the run.
             _ = log.write_all(format!("{line}\n").as_bytes());
             if is_own {
                 journal.read(&name, line);
             }
-        })?;
-        if !is_own {
-            process.guard()?;
-        }
+        };
+        let process = match is_own {
+            true => Process::start(command, on_line)?,
+            false => Process::start_guarded(command, on_line)?,
+        };
         let actor = Actor {
             process,
             stopped_at: None,

@@ -1,7 +1,7 @@
 //! Child processes that can be signalled with all their children, and are never left behind.
 
 use std::ffi::OsStr;
-use std::io::Read;
+use std::io::{PipeWriter, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
@@ -26,7 +26,8 @@ const LONGEST_LINE: u64 = 64 * 1024;
 pub struct Process {
     child: Child,
     family: Family,
-    guard: Option<Child>,
+    /// With its lifeline.
+    guard: Option<(Child, PipeWriter)>,
     output: Option<JoinHandle<()>>,
     /// Never written to. It closes when this process dies, however it dies.
     _lifeline: Option<ChildStdin>,
@@ -55,14 +56,22 @@ pub fn exit_with_parent() {
     });
 }
 
+fn new_mark() -> String {
+    format!("{:016x}", rand::random::<u64>())
+}
+
 impl Process {
     /// Starts `command` in a process group of its own. `on_line` gets its output and its errors.
-    pub fn start(
+    pub fn start(command: Command, on_line: impl FnMut(&str) + Send + 'static) -> Result<Self> {
+        Self::start_marked(command, new_mark(), on_line)
+    }
+
+    fn start_marked(
         mut command: Command,
+        mark: String,
         mut on_line: impl FnMut(&str) + Send + 'static,
     ) -> Result<Self> {
         let (reader, writer) = std::io::pipe()?;
-        let mark = format!("{:016x}", rand::random::<u64>());
         command.env(FAMILY_VARIABLE, &mark).process_group(0);
         command
             .stdin(Stdio::piped())
@@ -88,24 +97,36 @@ impl Process {
         Ok(Self {
             _lifeline: child.stdin.take(),
             child,
-            family: Family { group, mark },
+            family: Family {
+                group: Some(group),
+                mark,
+            },
             guard: None,
             output: Some(output),
         })
     }
 
-    /// The user's program does not watch the lifeline, so a guard process does that for it.
-    pub fn guard(&mut self) -> Result<()> {
+    /// For the user's program, which does not watch the lifeline: a guard process does that for it.
+    /// The guard starts first, so that the program is never without one.
+    pub fn start_guarded(
+        command: Command,
+        on_line: impl FnMut(&str) + Send + 'static,
+    ) -> Result<Self> {
+        let (mark, (input, mut lifeline)) = (new_mark(), std::io::pipe()?);
         let mut guard = this_program()?;
-        guard.args(["guard", &self.family.group.to_string(), &self.family.mark]);
         guard
+            .args(["guard", &mark])
             .process_group(0)
             .kill_on_drop(true)
-            .stdin(Stdio::piped())
+            .stdin(input)
             .stdout(Stdio::null())
             .stderr(Stdio::null());
-        self.guard = Some(guard.spawn().context("cannot start a guard process")?);
-        Ok(())
+        let guard = guard.spawn().context("cannot start a guard process")?;
+        let mut process = Self::start_marked(command, mark, on_line)?;
+        let group = process.family.group.unwrap_or_default().to_string();
+        lifeline.write_all(group.as_bytes())?;
+        process.guard = Some((guard, lifeline));
+        Ok(process)
     }
 
     /// Signals the process and all its descendants.
@@ -138,8 +159,9 @@ impl Process {
 /// A process and all its descendants.
 #[derive(Clone, clap::Args)]
 pub struct Family {
-    #[arg(value_parser = clap::value_parser!(i32).range(2..))]
-    group: i32,
+    /// A guard reads it from its input, once the process has started.
+    #[arg(skip)]
+    group: Option<i32>,
     /// The value of `RETRY_LAB_PROCESS`.
     mark: String,
 }
@@ -147,7 +169,7 @@ pub struct Family {
 impl Family {
     fn signal(&self, signal: Signal) {
         // Fails only when they have all gone.
-        _ = killpg(Pid::from_raw(self.group), signal);
+        _ = self.group.map(|group| killpg(Pid::from_raw(group), signal));
         for stray in self.strays() {
             _ = kill(stray, signal);
         }
@@ -160,13 +182,15 @@ impl Family {
             true => marked_in_proc(&mark),
             false => marked_in_ps(&mark),
         };
-        let has_left = |id: &Pid| getpgid(Some(*id)).is_ok_and(|it| it.as_raw() != self.group);
+        let has_left =
+            |id: &Pid| getpgid(Some(*id)).is_ok_and(|it| Some(it.as_raw()) != self.group);
         marked.into_iter().filter(has_left)
     }
 
-    /// The whole life of a guard: see [`Process::guard`].
-    pub fn kill_when_parent_dies(&self) {
-        _ = std::io::stdin().read(&mut [0]);
+    /// The whole life of a guard: see [`Process::start_guarded`].
+    pub fn kill_when_parent_dies(mut self) {
+        let group = std::io::read_to_string(std::io::stdin()).unwrap_or_default();
+        self.group = group.parse().ok().filter(|&group| group > 1);
         self.signal(Signal::SIGKILL);
     }
 }
@@ -217,13 +241,11 @@ pub fn describe_exit(status: ExitStatus) -> String {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
-
     use super::*;
 
     #[test]
     fn ps_finds_a_process_by_its_mark() {
-        let mark = format!("{:016x}", rand::random::<u64>());
+        let mark = new_mark();
         let mut cat = std::process::Command::new("cat");
         cat.env(FAMILY_VARIABLE, &mark);
         let cat = cat.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
