@@ -422,8 +422,9 @@ fn a_running_lesson_names_an_acl_that_goes_missing_and_outlasts_that() {
     let (lesson, _producer) = (start(LESSON), start(PRODUCER));
     lesson.wait_for(&["delivered"]);
     let denied = RDKafkaRespErr::RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED;
-    cluster.request_errors(RDKafkaApiKey::Fetch, &[denied]);
+    cluster.request_errors(RDKafkaApiKey::Fetch, &[denied; 1000]);
     lesson.wait_for(&["WARN", "lacks an ACL on the topic"]);
+    cluster.clear_request_errors(RDKafkaApiKey::Fetch);
     let next = format!("offset={} ", lesson.lines_with("delivered").len());
     lesson.wait_for(&["delivered", &next]);
 }
