@@ -101,7 +101,11 @@ fn faults_of_the_group(random: &mut StdRng, means: Means) -> Vec<(Fault, u8)> {
         _ => fault("a freeze", &[r#"freeze = "a""#], &[r#"thaw = "a""#]),
     };
     let has_joined = r#"wait = "members >= 2 or 20s""#;
-    let joins = [r#"start = "b""#, has_joined];
+    let mut joins = vec![r#"start = "b""#, has_joined];
+    // Mostly the other faults outlast the rebalance, however long the members take to hear of it.
+    if random.random_bool(0.75) {
+        joins.push(r#"wait = "stable or ${session}ms""#);
+    }
     let second = match random.random_range(0..4) {
         0 => fault("a second instance that stops", &joins, &[r#"stop = "b""#]),
         1 => fault(
@@ -150,14 +154,14 @@ pub(super) fn generate(seed: u64, means: Means) -> Vec<Fault> {
             }
         }
     }
-    // The others begin during the first, or within a second of it.
-    let mut starts = 10..11;
+    // In tenths of a second. The first lasts longer, and the others begin in it or just before.
+    let (mut starts, mut lengths) = (10..11, 80..140);
     for (index, fault) in faults.iter_mut().enumerate() {
         let from: u32 = random.random_range(starts.clone());
-        let until = from + random.random_range(30..=100);
+        let until = from + random.random_range(lengths.clone());
         (fault.from_ms, fault.until_ms) = (100 * from, 100 * until);
         if index == 0 {
-            starts = 0..until + 10;
+            (starts, lengths) = (0..until - 20, 30..100);
         }
     }
     faults.sort_by_key(|it| it.from_ms);
