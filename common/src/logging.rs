@@ -3,7 +3,7 @@
 use std::fmt::{self, Write as _};
 use std::io::IsTerminal;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::Deserialize;
 pub use settings::printable;
@@ -33,8 +33,13 @@ const EMPTY_OFFSET_FILE: &str = "non-readable offset file";
 static IS_JSON: AtomicBool = AtomicBool::new(false);
 
 /// Whether the log keeps a start short, for people. A program that reads JSON gets every event.
-pub(crate) fn is_brief() -> bool {
+fn is_brief() -> bool {
     !IS_JSON.load(Relaxed) && LevelFilter::current() < Level::DEBUG
+}
+
+/// A brief log leaves out the short wait of a common start.
+pub(crate) fn unsaid_wait() -> Duration {
+    Duration::from_secs(if is_brief() { 5 } else { 0 })
 }
 
 #[derive(Deserialize)]
@@ -152,7 +157,7 @@ mod tests {
 
     #[test]
     fn the_json_log_tells_of_a_wait_at_once() {
-        let is_told_at_once = || crate::time::Timer::for_waiting().is_due();
+        let is_told_at_once = || unsaid_wait().is_zero();
         assert!(!is_told_at_once());
         init(&Env::new(
             &[],

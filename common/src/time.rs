@@ -1,5 +1,6 @@
 //! Intervals, and durations as the log shows them.
 
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 pub use settings::Short;
@@ -30,10 +31,9 @@ impl Timer {
         Self::new(Duration::ZERO, interval)
     }
 
-    /// For saying what a service waits for. A brief log leaves out the short wait of a common start.
+    /// For saying what a service waits for.
     pub fn for_waiting() -> Self {
-        let unsaid = if logging::is_brief() { 5 } else { 0 };
-        Self::new(Duration::from_secs(unsaid), Duration::from_secs(30))
+        Self::new(logging::unsaid_wait(), Duration::from_secs(30))
     }
 
     /// If so, the next interval starts now.
@@ -52,4 +52,14 @@ pub fn sleep(duration: Duration, shutdown: &Shutdown) {
     if !duration.is_zero() {
         Handle::current().block_on(shutdown.run_until_cancelled(tokio::time::sleep(duration)));
     }
+}
+
+/// Runs `work` on a thread of its own, and waits for it no longer than `timeout`.
+pub fn finishes_within(timeout: Duration, work: impl FnOnce() + Send + 'static) -> bool {
+    let (finished, wait) = mpsc::channel();
+    std::thread::spawn(move || {
+        work();
+        _ = finished.send(());
+    });
+    wait.recv_timeout(timeout) != Err(RecvTimeoutError::Timeout)
 }

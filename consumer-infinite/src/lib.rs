@@ -8,6 +8,8 @@
 //! - **What to watch:** `call failed, pausing`; a lag that rises in an outage and falls after it.
 //! - **What to change:** `PAUSE_SCOPE=partition` lets the other partitions go on meanwhile;
 //!   `RETRY_BACKOFF_MS` is the length of the pause.
+//!
+//! The idea is in `consume`. All that follows it is what the idea needs in order to hold up.
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
@@ -20,11 +22,204 @@ use common::Shutdown;
 use common::kafka::{self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, lock, offset_list};
 use common::service::{self, Service};
 use common::settings::{Choice, Defaults, Env};
-use common::time::Timer;
+use common::time::{Timer, finishes_within};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
-use rdkafka::{Message, Offset};
+use rdkafka::error::KafkaResult;
+use rdkafka::message::BorrowedMessage;
+use rdkafka::{Message, Offset, TopicPartitionList};
 use serde::Deserialize;
 use tracing::warn;
+
+const SEEK_TIMEOUT: Duration = Duration::from_secs(5);
+
+fn consume(consumer: &BaseConsumer<Context>, lesson: &mut Lesson<'_>) -> Result<()> {
+    let (backoffs, topic) = (&consumer.context().backoffs, &lesson.settings.topic.name);
+    while !lesson.shutdown.is_cancelled() {
+        // While paused this returns nothing, and still tells the group that the loop is alive.
+        if let Some(record) = poll(consumer)? {
+            let (partition, offset) = (record.partition(), record.offset());
+            if lesson.is_finished_by_one_call(consumer, &record) {
+                // The next record to read. Unlike `store_offset`, `store_offsets` does not add the 1.
+                consumer.store_offsets(&offset_list(topic, [(partition, offset + 1)])?)?;
+            } else {
+                consumer.pause(&lesson.scope_of(consumer, partition)?)?;
+                // Back to the failed record itself. There may be no earlier success to go back to.
+                consumer.seek(topic, partition, Offset::Offset(offset), SEEK_TIMEOUT)?;
+                hold_the_commit_at(consumer, &record)?;
+                backoffs.start(partition, lesson.settings.retry_backoff);
+            }
+        }
+        for partition in backoffs.take_ended() {
+            consumer.resume(&lesson.scope_of(consumer, partition)?)?;
+            wake_the_fetcher(consumer, topic, partition);
+        }
+        lesson.committer.commit_if_due();
+    }
+    commit(consumer);
+    Ok(())
+}
+
+struct Lesson<'a> {
+    settings: &'a ConsumerSettings,
+    service: &'a Service,
+    shutdown: &'a Shutdown,
+    scope: Scope,
+    committer: BackgroundCommitter,
+    /// By partition: the offset whose call failed last, and which attempt that was.
+    failing: BTreeMap<i32, (i64, u64)>,
+}
+
+impl Lesson<'_> {
+    fn is_finished_by_one_call(
+        &mut self,
+        consumer: &BaseConsumer<Context>,
+        record: &BorrowedMessage<'_>,
+    ) -> bool {
+        let (log, partition, offset) =
+            (&consumer.context().log, record.partition(), record.offset());
+        let attempt = match self.failing.remove(&partition) {
+            Some((failed, attempt)) if failed == offset => attempt + 1,
+            _ => 1,
+        };
+        let may_retry = self.settings.retries.are_left_after(attempt);
+        match self.service.call(record) {
+            Ok(()) => log.delivered(record, attempt),
+            Err(error) if may_retry || self.shutdown.is_cancelled() => {
+                log.failed(record, attempt, &error, "pausing", None);
+                self.failing.insert(partition, (offset, attempt));
+                return false;
+            }
+            // Only with a KAFKA_NUMBER_RETRY other than -1.
+            Err(error) => log.skipped(record, attempt, &error, consumer.assignment_lost()),
+        }
+        true
+    }
+
+    /// What is paused for a failure in `partition`.
+    fn scope_of(
+        &self,
+        consumer: &BaseConsumer<Context>,
+        partition: i32,
+    ) -> KafkaResult<TopicPartitionList> {
+        match self.scope {
+            Scope::All => consumer.assignment(),
+            Scope::Partition => offset_list(&self.settings.topic.name, [(partition, 0)]),
+        }
+    }
+}
+
+/// Waits for a record, but not past the end of a backoff.
+fn poll(consumer: &BaseConsumer<Context>) -> Result<Option<BorrowedMessage<'_>>> {
+    let Context { log, backoffs } = &**consumer.context();
+    let polled = consumer.poll(backoffs.time_left().min(POLL_TIMEOUT));
+    log.polled();
+    // The client gets over most errors by itself, such as a broker's restart.
+    if let Some(Err(error)) = &polled {
+        kafka::fail_if_fatal(consumer, error)?;
+    }
+    Ok(polled.and_then(Result::ok))
+}
+
+/// With no commit at all, the partition's next owner would go by the reset strategy, and might
+/// skip the failed record.
+fn hold_the_commit_at(consumer: &BaseConsumer<Context>, record: &impl Message) -> KafkaResult<()> {
+    consumer.store_offsets(&offset_list(
+        record.topic(),
+        [(record.partition(), record.offset())],
+    )?)
+}
+
+/// A resume alone leaves librdkafka's fetcher asleep for up to a second. Any request wakes it.
+fn wake_the_fetcher(consumer: &BaseConsumer<Context>, topic: &str, partition: i32) {
+    _ = consumer.fetch_watermarks(topic, partition, POLL_TIMEOUT);
+}
+
+/// When the backoff of each failing partition ends. It has a lock, since a rebalance clears it.
+#[derive(Default)]
+struct Backoffs(Mutex<BTreeMap<i32, Instant>>);
+
+impl Backoffs {
+    fn start(&self, partition: i32, backoff: Duration) {
+        lock(&self.0).insert(partition, Instant::now() + backoff);
+    }
+
+    fn time_left(&self) -> Duration {
+        let first_end = lock(&self.0).values().min().copied();
+        first_end.map_or(Duration::MAX, |end| end - Instant::now())
+    }
+
+    fn take_ended(&self) -> Vec<i32> {
+        let mut ends = lock(&self.0);
+        let ended = ends.extract_if(.., |_, end| *end <= Instant::now());
+        ended.map(|(partition, _)| partition).collect()
+    }
+
+    fn clear(&self) {
+        lock(&self.0).clear();
+    }
+}
+
+/// While the broker is away a commit blocks for a minute or more, and the loop must poll on.
+struct BackgroundCommitter {
+    requests: mpsc::SyncSender<()>,
+    timer: Timer,
+}
+
+impl BackgroundCommitter {
+    /// Its thread ends when it is dropped.
+    fn start<'a>(
+        threads: &'a thread::Scope<'a, '_>,
+        consumer: &'a BaseConsumer<Context>,
+        interval: Duration,
+    ) -> Self {
+        let (requests, received) = mpsc::sync_channel(1);
+        threads.spawn(move || received.iter().for_each(|()| commit(consumer)));
+        let timer = Timer::every(interval);
+        Self { requests, timer }
+    }
+
+    fn commit_if_due(&mut self) {
+        if self.timer.is_due() {
+            _ = self.requests.try_send(());
+        }
+    }
+}
+
+/// Sends the stored offsets to the broker. If it refuses, they stay stored for the next commit.
+fn commit(consumer: &BaseConsumer<Context>) {
+    let result = consumer.commit_consumer_state(CommitMode::Sync);
+    consumer.context().log.commit(consumer, result);
+}
+
+struct Context {
+    log: ConsumerLog,
+    backoffs: Backoffs,
+}
+
+// Only sends librdkafka's lines to the log. An empty `impl ClientContext` would do.
+common::impl_client_context!(Context, ConsumerLog);
+
+impl ConsumerContext for Context {
+    /// Runs inside `poll`, while the old assignment still holds.
+    fn pre_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
+        // A pause outlives a rebalance: a partition that left and came back would stay silent.
+        // So every backoff ends here. The rewind is done, and the failed record comes again.
+        self.backoffs.clear();
+        if let Err(error) = consumer.assignment().and_then(|all| consumer.resume(&all)) {
+            let error = error.to_string();
+            warn!(
+                event = "resume_failed",
+                error, "cannot resume before the rebalance"
+            );
+        }
+        // Without this commit the next owner repeats the work since the last one. But a lost
+        // partition may have its next owner already, whose work a commit could undo.
+        if matches!(rebalance, Rebalance::Revoke(_)) && !consumer.assignment_lost() {
+            commit(consumer);
+        }
+        self.log.rebalance(consumer, rebalance);
+    }
+}
 
 pub const DEFAULTS: Defaults = &[
     kafka::DEFAULTS,
@@ -38,10 +233,8 @@ pub const DEFAULTS: Defaults = &[
     ],
 ];
 
-const SEEK_TIMEOUT: Duration = Duration::from_secs(5);
-
 #[derive(Deserialize)]
-struct Lesson {
+struct Variables {
     pause_scope: Choice<Scope>,
 }
 
@@ -58,17 +251,14 @@ pub fn main() -> ExitCode {
 
 fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     let mut settings = ConsumerSettings::read(env)?;
-    // A resumed partition has to wait for the fetch that is under way for the others.
-    kafka::set_default(&mut settings.config, "fetch.wait.max.ms", 50);
-    let scope = env.read::<Lesson>()?.pause_scope.0;
+    set_properties(&mut settings);
+    let scope = env.read::<Variables>()?.pause_scope.0;
     let service = Service::new(env, shutdown)?;
     settings.block_until_stack_is_up(&service, shutdown)?;
 
-    let backoffs = Mutex::default();
-    let log = ConsumerLog::new(&settings);
-    let consumer: BaseConsumer<Context> = settings
-        // From the variables: bootstrap.servers, group.id, auto.offset.reset, max.poll.interval.ms.
-        .client_config()
+    let (log, backoffs) = (ConsumerLog::new(&settings), Backoffs::default());
+    // From the variables: bootstrap.servers, group.id, auto.offset.reset, max.poll.interval.ms.
+    let consumer: BaseConsumer<Context> = (settings.config.clone())
         // Both are on by default: `poll` would store each offset before its record is worked on,
         // and a timer would commit it. This loop does both itself.
         .set("enable.auto.offset.store", "false")
@@ -76,124 +266,45 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
         .create_with_context(Context { log, backoffs })
         .context(kafka::BAD_CONFIG)?;
     consumer.subscribe(&[&settings.topic.name])?;
-    // Closing is rdkafka's drop: it revokes the partitions and leaves the group.
-    kafka::run_then_close(consumer, |consumer| {
+    let result = kafka::watch(&consumer, || {
         thread::scope(|threads| {
-            // While the broker is away a commit blocks for a minute or more, and the loop must poll on.
-            let (committer, requests) = mpsc::sync_channel(1);
-            threads.spawn(move || requests.iter().for_each(|()| commit(consumer)));
-            consume(consumer, committer, scope, &settings, &service, shutdown)
+            let mut lesson = Lesson {
+                settings: &settings,
+                service: &service,
+                shutdown,
+                scope,
+                committer: BackgroundCommitter::start(threads, &consumer, settings.commit_interval),
+                failing: BTreeMap::new(),
+            };
+            consume(&consumer, &mut lesson)
         })
-    })
+    });
+    close(consumer);
+    result
 }
 
-fn consume(
-    consumer: &BaseConsumer<Context>,
-    committer: mpsc::SyncSender<()>,
-    scope: Scope,
-    settings: &ConsumerSettings,
-    service: &Service,
-    shutdown: &Shutdown,
-) -> Result<()> {
-    let (Context { log, backoffs }, topic) = (&**consumer.context(), &settings.topic.name);
-    let to_pause = |partition: i32| match scope {
-        Scope::All => consumer.assignment(),
-        Scope::Partition => offset_list(topic, [(partition, 0)]),
-    };
-    // By partition: the offset whose call failed last, and which attempt that was.
-    let mut failing: BTreeMap<i32, (i64, u64)> = BTreeMap::new();
-    let mut commit_timer = Timer::every(settings.commit_interval);
-    while !shutdown.is_cancelled() {
-        let now = Instant::now();
-        let timeout = lock(backoffs)
-            .values()
-            .fold(POLL_TIMEOUT, |shortest, &end| shortest.min(end - now));
-        // While paused this returns nothing, and still tells the group that the loop is alive.
-        let polled = consumer.poll(timeout);
-        log.polled();
-        match polled {
-            Some(Ok(record)) => {
-                let (partition, offset) = (record.partition(), record.offset());
-                let attempt = match failing.remove(&partition) {
-                    Some((failed, attempt)) if failed == offset => attempt + 1,
-                    _ => 1,
-                };
-                let next_offset = match service.call(&record) {
-                    Ok(()) => {
-                        log.delivered(&record, attempt);
-                        offset + 1
-                    }
-                    Err(error)
-                        if settings.retries.are_left_after(attempt) || shutdown.is_cancelled() =>
-                    {
-                        log.failed(&record, attempt, &error, "pausing", None);
-                        consumer.pause(&to_pause(partition)?)?;
-                        // Back to the failed record itself. There may be no earlier success to go back to.
-                        consumer.seek(topic, partition, Offset::Offset(offset), SEEK_TIMEOUT)?;
-                        lock(backoffs).insert(partition, Instant::now() + settings.retry_backoff);
-                        failing.insert(partition, (offset, attempt));
-                        // Stored too: with no commit at all, the next owner would go by the reset strategy.
-                        offset
-                    }
-                    // Only with a KAFKA_NUMBER_RETRY other than -1.
-                    Err(error) => {
-                        log.skipped(&record, attempt, &error, consumer.assignment_lost());
-                        offset + 1
-                    }
-                };
-                // The next record to read, as it is: `store_offset` adds 1, and `store_offsets` does not.
-                consumer.store_offsets(&offset_list(topic, [(partition, next_offset)])?)?;
-            }
-            // The client gets over most errors by itself, such as a broker's restart.
-            Some(Err(error)) => kafka::fail_if_fatal(consumer, &error)?,
-            None => {}
-        }
-        for (partition, _) in lock(backoffs).extract_if(.., |_, end| *end <= Instant::now()) {
-            consumer.resume(&to_pause(partition)?)?;
-            // Any request wakes the fetcher, which a resume alone leaves asleep for up to a second.
-            _ = consumer.fetch_watermarks(topic, partition, POLL_TIMEOUT);
-        }
-        if commit_timer.is_due() {
-            _ = committer.try_send(());
-        }
-    }
-    commit(consumer);
-    Ok(())
+/// The client's properties, where no `KAFKA_` variable says otherwise.
+fn set_properties(settings: &mut ConsumerSettings) {
+    // librdkafka refuses a session that is longer than the poll interval.
+    let session_ms = (settings.session_timeout.min(settings.max_poll_interval)).as_millis();
+    settings.set_defaults([
+        ("session.timeout.ms", session_ms),
+        ("heartbeat.interval.ms", (session_ms / 3).clamp(1, 3000)),
+        // Small fetches, or a loop that is held up would prefetch 64 MB.
+        ("queued.min.messages", 1000),
+        ("max.partition.fetch.bytes", 65_536),
+        ("fetch.queue.backoff.ms", 50),
+        // A resumed partition has to wait for the fetch that is under way for the others.
+        ("fetch.wait.max.ms", 50),
+        // So that a broker that is back soon shows in the log.
+        ("reconnect.backoff.max.ms", 2000),
+    ]);
 }
 
-/// Sends the stored offsets to the broker. If it refuses, they stay stored for the next commit.
-fn commit(consumer: &BaseConsumer<Context>) {
-    let result = consumer.commit_consumer_state(CommitMode::Sync);
-    consumer.context().log.commit(consumer, result);
-}
-
-struct Context {
-    log: ConsumerLog,
-    /// When the backoff of each failing partition ends.
-    backoffs: Mutex<BTreeMap<i32, Instant>>,
-}
-
-// Only sends librdkafka's lines to the log. An empty `impl ClientContext` would do.
-common::impl_client_context!(Context, ConsumerLog);
-
-impl ConsumerContext for Context {
-    /// Runs inside `poll`, while the old assignment still holds.
-    fn pre_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
-        // A pause outlives a rebalance: a partition that left and came back would stay silent.
-        // So every backoff ends here. The rewind is done, and the failed record comes again.
-        lock(&self.backoffs).clear();
-        if let Err(error) = consumer.assignment().and_then(|all| consumer.resume(&all)) {
-            let error = error.to_string();
-            warn!(
-                event = "resume_failed",
-                error, "cannot resume before the rebalance"
-            );
-        }
-        // Without this commit the next owner repeats the work since the last one. But a lost
-        // partition may have its next owner already, whose work a commit could undo.
-        if matches!(rebalance, Rebalance::Revoke(_)) && !consumer.assignment_lost() {
-            commit(consumer);
-        }
-        self.log.rebalance(consumer, rebalance);
+/// Dropping a consumer revokes its partitions and leaves the group. That blocks while the broker
+/// is away, and for good after a fatal error.
+fn close(consumer: BaseConsumer<Context>) {
+    if !finishes_within(Duration::from_secs(3), || drop(consumer)) {
+        kafka::log_close_timed_out();
     }
 }

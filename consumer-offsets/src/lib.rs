@@ -25,7 +25,7 @@ use common::Shutdown;
 use common::kafka::{self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, offset_list, set_default};
 use common::service::{self, Service};
 use common::settings::{BadSetting, Choice, Count, Defaults, Env, Name};
-use common::time::sleep;
+use common::time::{finishes_within, sleep};
 use files::OffsetFiles;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
 use rdkafka::error::KafkaResult;
@@ -101,6 +101,7 @@ impl Lesson {
         let mode = variables.offset_mode.0;
         let (_, auto_store, auto_commit) = mode.preset();
         let mut settings = ConsumerSettings::read_with_any_offset_handling(env)?;
+        set_properties(&mut settings);
         let config = &mut settings.config;
         set_default(config, "enable.auto.offset.store", auto_store);
         set_default(config, "enable.auto.commit", auto_commit);
@@ -142,7 +143,7 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     }
 
     // bootstrap.servers, group.id and so on from the variables, and the properties of the mode.
-    let mut config = settings.client_config();
+    let mut config = settings.config.clone();
     let uses_files = lesson.variables.offset_mode.0 == Mode::File;
     if uses_files {
         // The prefix picks the legacy consumer's properties over the group consumer's of the same name.
@@ -160,16 +161,18 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     let consumer: BaseConsumer<Context> = config
         .create_with_context(Context { log })
         .context(kafka::BAD_CONFIG)?;
-    kafka::run_then_close(consumer, |consumer| {
+    let result = kafka::watch(&consumer, || {
         // With files it joins no group, and reads every partition.
         let files = uses_files
-            .then(|| OffsetFiles::start(consumer, settings, path.as_ref()))
+            .then(|| OffsetFiles::start(&consumer, settings, path.as_ref()))
             .transpose()?;
         if !uses_files {
             consumer.subscribe(&[&settings.topic.name])?;
         }
-        consume(consumer, &lesson, files.as_ref(), &service, shutdown)
-    })
+        consume(&consumer, &lesson, files.as_ref(), &service, shutdown)
+    });
+    close(consumer);
+    result
 }
 
 fn consume(
@@ -266,6 +269,31 @@ fn consume(
 fn commit(consumer: &BaseConsumer<Context>) {
     let result = consumer.commit_consumer_state(CommitMode::Sync);
     consumer.context().log.commit(consumer, result);
+}
+
+/// The client's properties, where no `KAFKA_` variable says otherwise.
+fn set_properties(settings: &mut ConsumerSettings) {
+    // librdkafka refuses a session that is longer than the poll interval.
+    let session_ms = (settings.session_timeout.min(settings.max_poll_interval)).as_millis();
+    settings.set_defaults([
+        ("session.timeout.ms", session_ms),
+        ("heartbeat.interval.ms", (session_ms / 3).clamp(1, 3000)),
+        // Small fetches, or a loop that is held up would prefetch 64 MB.
+        ("queued.min.messages", 1000),
+        ("max.partition.fetch.bytes", 65_536),
+        ("fetch.queue.backoff.ms", 50),
+        // So that a new record, and a broker that is back, soon show in the log.
+        ("fetch.wait.max.ms", 100),
+        ("reconnect.backoff.max.ms", 2000),
+    ]);
+}
+
+/// Dropping a consumer revokes its partitions and leaves the group. That blocks while the broker
+/// is away, and for good after a fatal error.
+fn close(consumer: BaseConsumer<Context>) {
+    if !finishes_within(Duration::from_secs(3), || drop(consumer)) {
+        kafka::log_close_timed_out();
+    }
 }
 
 struct Context {

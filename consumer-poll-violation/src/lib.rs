@@ -21,7 +21,7 @@ use common::kafka::{
 };
 use common::service::{self, Service};
 use common::settings::{Defaults, Env};
-use common::time::{Timer, sleep};
+use common::time::{Timer, finishes_within, sleep};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
 use rdkafka::message::{Message, OwnedMessage};
 use round_log::RoundLog;
@@ -47,7 +47,8 @@ pub fn main() -> ExitCode {
 }
 
 fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
-    let settings = ConsumerSettings::read(env)?;
+    let mut settings = ConsumerSettings::read(env)?;
+    set_properties(&mut settings);
     let service = Service::new(env, shutdown)?;
     log_poll_budget(&settings, &service);
     settings.block_until_stack_is_up(&service, shutdown)?;
@@ -56,10 +57,9 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     while !shutdown.is_cancelled() {
         // All that a new consumer knows is the group's commit, and that has not moved.
         let log = ConsumerLog::new(&settings);
-        let consumer: BaseConsumer<Context> = settings
-            // From the variables: bootstrap.servers, group.id, auto.offset.reset, and the limit that
-            // this lesson breaks, max.poll.interval.ms. session.timeout.ms must not be longer than that.
-            .client_config()
+        // From the variables: bootstrap.servers, group.id, auto.offset.reset, and the limit that
+        // this lesson breaks, max.poll.interval.ms. session.timeout.ms must not be longer than that.
+        let consumer: BaseConsumer<Context> = (settings.config.clone())
             // Both are on by default: `poll` would store each offset before its record is worked on,
             // and a timer would commit it. This loop does both itself.
             .set("enable.auto.offset.store", "false")
@@ -67,10 +67,11 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
             .create_with_context(Context { log })
             .context(kafka::BAD_CONFIG)?;
         consumer.subscribe(&[&settings.topic.name])?;
-        // Closing is rdkafka's drop: it revokes the partitions and leaves the group.
-        kafka::run_then_close(consumer, |consumer| {
-            consume_until_evicted(consumer, &settings, &service, shutdown, &mut rounds)
-        })?;
+        let result = kafka::watch(&consumer, || {
+            consume_until_evicted(&consumer, &settings, &service, shutdown, &mut rounds)
+        });
+        close(consumer);
+        result?;
         rounds.consumer_closed();
     }
     Ok(())
@@ -158,6 +159,34 @@ fn poll_up_to(consumer: &BaseConsumer<Context>, most: usize) -> Result<Vec<Owned
 fn commit(consumer: &BaseConsumer<Context>) {
     let result = consumer.commit_consumer_state(CommitMode::Sync);
     consumer.context().log.commit(consumer, result);
+}
+
+/// The client's properties, where no `KAFKA_` variable says otherwise.
+fn set_properties(settings: &mut ConsumerSettings) {
+    // librdkafka refuses a session that is longer than the poll interval.
+    let session_ms = (settings.session_timeout.min(settings.max_poll_interval)).as_millis();
+    settings.set_defaults([
+        ("session.timeout.ms", session_ms),
+        ("heartbeat.interval.ms", (session_ms / 3).clamp(1, 3000)),
+        // Small fetches, or a loop that is held up would prefetch 64 MB.
+        (
+            "queued.min.messages",
+            settings.max_poll_records.max(1000) as u128,
+        ),
+        ("max.partition.fetch.bytes", 65_536),
+        ("fetch.queue.backoff.ms", 50),
+        // So that a new record, and a broker that is back, soon show in the log.
+        ("fetch.wait.max.ms", 100),
+        ("reconnect.backoff.max.ms", 2000),
+    ]);
+}
+
+/// Dropping a consumer revokes its partitions and leaves the group. That blocks while the broker
+/// is away, and for good after a fatal error.
+fn close(consumer: BaseConsumer<Context>) {
+    if !finishes_within(Duration::from_secs(3), || drop(consumer)) {
+        kafka::log_close_timed_out();
+    }
 }
 
 struct Context {

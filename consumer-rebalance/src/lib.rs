@@ -27,7 +27,7 @@ use common::kafka::{
 };
 use common::service::{self, Service};
 use common::settings::{BadSetting, Choice, Defaults, Env};
-use common::time::Timer;
+use common::time::{Timer, finishes_within};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
 use rdkafka::{Message, Offset, TopicPartitionList};
 use serde::Deserialize;
@@ -92,7 +92,8 @@ pub fn main() -> ExitCode {
 fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     let guard = env.read::<Lesson>()?.rebalance_guard.0;
     let env = &env.or("KAFKA_GROUP_ID", default_group(env)?);
-    let settings = ConsumerSettings::read(env)?;
+    let mut settings = ConsumerSettings::read(env)?;
+    set_properties(&mut settings);
     let service = Service::new(env, shutdown)?;
     let batches = Batches::new(env)?;
     settings.block_until_stack_is_up(&service, shutdown)?;
@@ -102,9 +103,8 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
         epochs: Mutex::default(),
         assignments: AtomicU64::new(0),
     };
-    let consumer: BaseConsumer<Context> = settings
-        // From the variables: bootstrap.servers, group.id, auto.offset.reset, max.poll.interval.ms.
-        .client_config()
+    // From the variables: bootstrap.servers, group.id, auto.offset.reset, max.poll.interval.ms.
+    let consumer: BaseConsumer<Context> = (settings.config.clone())
         // Both are on by default: `poll` would store each offset before its record is worked on,
         // and a timer would commit it. This loop does both itself.
         .set("enable.auto.offset.store", "false")
@@ -118,10 +118,9 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
         service,
         shutdown: shutdown.clone(),
     });
-    // Closing is rdkafka's drop: it revokes the partitions and leaves the group.
-    kafka::run_then_close(consumer, |consumer| {
-        consume(consumer, guard, batches, &worker)
-    })
+    let result = kafka::watch(&consumer, || consume(&consumer, guard, batches, &worker));
+    close(consumer);
+    result
 }
 
 fn consume(
@@ -275,6 +274,31 @@ fn log_if_backwards(before: &TopicPartitionList, after: &TopicPartitionList) {
 fn commit(consumer: &BaseConsumer<Context>) {
     let result = consumer.commit_consumer_state(CommitMode::Sync);
     consumer.context().log.commit(consumer, result);
+}
+
+/// The client's properties, where no `KAFKA_` variable says otherwise.
+fn set_properties(settings: &mut ConsumerSettings) {
+    // librdkafka refuses a session that is longer than the poll interval.
+    let session_ms = (settings.session_timeout.min(settings.max_poll_interval)).as_millis();
+    settings.set_defaults([
+        ("session.timeout.ms", session_ms),
+        ("heartbeat.interval.ms", (session_ms / 3).clamp(1, 3000)),
+        // Small fetches, or a loop that is held up would prefetch 64 MB.
+        ("queued.min.messages", 1000),
+        ("max.partition.fetch.bytes", 65_536),
+        ("fetch.queue.backoff.ms", 50),
+        // So that a new record, and a broker that is back, soon show in the log.
+        ("fetch.wait.max.ms", 100),
+        ("reconnect.backoff.max.ms", 2000),
+    ]);
+}
+
+/// Dropping a consumer revokes its partitions and leaves the group. That blocks while the broker
+/// is away, and for good after a fatal error.
+fn close(consumer: BaseConsumer<Context>) {
+    if !finishes_within(Duration::from_secs(3), || drop(consumer)) {
+        kafka::log_close_timed_out();
+    }
 }
 
 struct Context {

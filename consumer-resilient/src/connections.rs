@@ -9,7 +9,8 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use common::kafka::lock;
-use common::service::{CallError, Service};
+use common::service::{CallError, Endpoint};
+use reqwest::Client;
 use tracing::debug;
 
 /// A TCP balancer or DNS can give a new replica only new connections. Each gets an age limit of its
@@ -21,7 +22,7 @@ const AGE_LIMIT: Range<Duration> = Duration::from_secs(30)..Duration::from_secs(
 pub(crate) struct Connections(Mutex<VecDeque<Connection>>);
 
 struct Connection {
-    service: Service,
+    client: Client,
     expires_at: Instant,
 }
 
@@ -30,8 +31,8 @@ impl Connections {
     /// record or of the service, so the call goes once more, on a new connection.
     pub(crate) async fn call(
         &self,
-        service: &Service,
-        send: impl AsyncFn(&Service) -> Result<(), CallError>,
+        endpoint: &Endpoint,
+        send: impl AsyncFn(&Client) -> Result<(), CallError>,
     ) -> Result<(), CallError> {
         if let Some(reused) = self.take() {
             match self.call_on(reused, &send).await {
@@ -43,7 +44,8 @@ impl Connections {
             }
         }
         let new = Connection {
-            service: service.with_own_connections()?,
+            client: (endpoint.new_client())
+                .map_err(|error| CallError::Unreachable(error.to_string()))?,
             expires_at: Instant::now() + rand::random_range(AGE_LIMIT),
         };
         self.call_on(new, &send).await
@@ -57,10 +59,10 @@ impl Connections {
     async fn call_on(
         &self,
         connection: Connection,
-        send: &impl AsyncFn(&Service) -> Result<(), CallError>,
+        send: &impl AsyncFn(&Client) -> Result<(), CallError>,
     ) -> Result<(), CallError> {
-        let result = send(&connection.service).await;
-        if let Ok(()) | Err(CallError::Refused { .. }) = result {
+        let result = send(&connection.client).await;
+        if let Ok(()) | Err(CallError::Refused(_)) = result {
             lock(&self.0).push_back(connection);
         }
         result

@@ -73,20 +73,14 @@ impl Failures {
     }
 
     pub(crate) fn is_unauthorized(&self, error: &CallError) -> bool {
-        let CallError::Refused { status, .. } = error else {
-            return false;
-        };
-        let meaning = self.meanings.get(&Symptom::Status(status.as_u16()));
+        let meaning = (error.status()).and_then(|it| self.meanings.get(&Symptom::Status(it)));
         matches!(meaning, Some(Meaning::Unauthorized))
     }
 
     pub(crate) fn whose_fault(&self, error: CallError) -> Failure {
-        let (symptom, retry_after) = match error {
-            CallError::Refused {
-                status,
-                retry_after,
-            } => (Symptom::Status(status.as_u16()), retry_after),
-            CallError::Unreachable(_) | CallError::Disconnected(_) => (Symptom::Connection, None),
+        let symptom = match &error {
+            CallError::Refused(answer) => Symptom::Status(answer.status.as_u16()),
+            CallError::Unreachable(_) | CallError::Disconnected(_) => Symptom::Connection,
             // No record causes this, yet one bad replica would have `unavailable` spend attempts.
             CallError::Tls(_) if self.has_attempt_limit => return Failure::throttled(error),
             CallError::Tls(_) => return Failure::unavailable(error),
@@ -98,7 +92,7 @@ impl Failures {
             }
             _ => error.to_string(),
         };
-        let failure = match self.meanings.get(&symptom) {
+        match self.meanings.get(&symptom) {
             Some(Meaning::Permanent) => Failure::permanent(text),
             Some(Meaning::Unavailable) => Failure::unavailable(text),
             Some(Meaning::Unauthorized) => Failure::unavailable(format!(
@@ -106,14 +100,13 @@ impl Failures {
             )),
             Some(Meaning::Throttled) => Failure::throttled(text),
             None => Failure::retry(text),
-        };
-        failure.with_delay(retry_after)
+        }
     }
 }
 
 pub(crate) fn count(error: &CallError) {
     let cause = match error {
-        CallError::Refused { status, .. } => status.as_str(),
+        CallError::Refused(answer) => answer.status.as_str(),
         CallError::TimedOut(_) => "timeout",
         CallError::Unreachable(_) | CallError::Disconnected(_) => "connection",
         CallError::Tls(_) => "tls",
@@ -146,24 +139,20 @@ common::deserialize_from_str!([const TAKES_CONNECTION: bool] Symptoms<TAKES_CONN
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
+    use common::service::Answer;
 
     use super::*;
     use crate::settings::env_with;
 
     fn refused(status: u16) -> CallError {
-        CallError::Refused {
+        CallError::Refused(Box::new(Answer {
             status: status.try_into().unwrap(),
-            retry_after: Some(Duration::from_secs(7)),
-        }
+            ..Answer::default()
+        }))
     }
 
     fn kinds(variables: &[(&str, &str)], retries: Retries) -> String {
         let failures = Failures::read(&env_with(variables), retries).unwrap();
-        assert_eq!(
-            failures.whose_fault(refused(503)).delay(),
-            Some(Duration::from_secs(7))
-        );
         let statuses = [302, 400, 401, 403, 429, 500, 503].map(refused);
         let others = [
             CallError::Unreachable(String::new()),

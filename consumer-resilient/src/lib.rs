@@ -17,6 +17,7 @@ mod probes;
 mod progress_topic;
 mod record_headers;
 mod relay;
+mod retry_after;
 mod service_headers;
 mod settings;
 mod topics;
@@ -45,7 +46,8 @@ pub fn main() -> ExitCode {
 }
 
 async fn run(env: Env, shutdown: Shutdown) -> Result<()> {
-    let (topics, kafka) = Topics::read(&env)?;
+    let (topics, mut kafka) = Topics::read(&env)?;
+    settings::set_properties(&mut kafka);
     let settings = Settings::read(&env, &kafka)?;
     let progress_topic = ProgressTopic::read(&env, &topics, &kafka)?;
     let relay = Relay::new(&env, &kafka, &shutdown)?;
@@ -87,6 +89,6 @@ async fn deliver(relay: &Relay, record: Record, names_topic: bool) -> Result<(),
         }
         // Not the record's fault, so it must not count as its last attempt. The drain drops it.
         Err(CallError::Stopped) => std::future::pending().await,
-        Err(error) => Err(relay.failures.whose_fault(error)),
+        Err(error) => Err(relay.failure(&record, error)),
     }
 }

@@ -8,22 +8,21 @@ use common::kafka::{ConsumerSettings, lock};
 use common::service::{CallError, Service};
 use common::settings::{Count, Env, Retries};
 use common::time::Timer;
-use kafka_retry::Record;
+use kafka_retry::{Failure, Record};
+use reqwest::Client;
 use serde::Deserialize;
 use tracing::warn;
 
 use crate::connections::Connections;
 use crate::failures::{self, Failures};
-use crate::record_headers;
 use crate::service_headers::ServiceHeaders;
+use crate::{record_headers, retry_after};
 
 const REPEAT_INTERVAL: Duration = Duration::from_secs(1);
-/// The record's key and the commit wait with it. Some services send a time since 1970 by mistake.
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60 * 60);
 
 pub(crate) struct Relay {
     pub(crate) service: Service,
-    pub(crate) failures: Failures,
+    failures: Failures,
     connections: Connections,
     service_headers: ServiceHeaders,
     retries: Retries,
@@ -61,36 +60,35 @@ impl Relay {
     pub(crate) async fn call(&self, record: &Record) -> Result<(), CallError> {
         let is_last_attempt = !self.retries.are_left_after(record.attempt().into());
         loop {
-            let Err(mut error) = self.send(record).await else {
+            let Err(error) = self.send(record).await else {
                 return Ok(());
             };
             failures::count(&error);
             let is_at_risk = is_last_attempt && self.failures.is_unauthorized(&error);
             if !is_at_risk || !self.service_headers.is_rotating() {
-                self.cap_retry_after(record, &mut error);
                 return Err(error);
             }
             tokio::time::sleep(REPEAT_INTERVAL).await;
         }
     }
 
-    fn cap_retry_after(&self, record: &Record, error: &mut CallError) {
-        if let CallError::Refused { retry_after, .. } = error
-            && let Some(asked) = retry_after.filter(|&asked| asked > LONGEST_RETRY_AFTER)
+    pub(crate) fn failure(&self, record: &Record, error: CallError) -> Failure {
+        let asked = retry_after::of(&error);
+        if let Some(asked) = asked.filter(|&asked| asked > retry_after::LONGEST)
+            && lock(&self.retry_after_reminder).is_due()
         {
-            *retry_after = Some(LONGEST_RETRY_AFTER);
-            if lock(&self.retry_after_reminder).is_due() {
-                warn!(
-                    event = "retry_after_capped",
-                    topic = record.topic(),
-                    partition = record.partition(),
-                    offset = record.offset(),
-                    "the service's Retry-After asks for {} s, and the relay waits {} s at most",
-                    asked.as_secs(),
-                    LONGEST_RETRY_AFTER.as_secs()
-                );
-            }
+            warn!(
+                event = "retry_after_capped",
+                topic = record.topic(),
+                partition = record.partition(),
+                offset = record.offset(),
+                "the service's Retry-After asks for {} s, and the relay waits {} s at most",
+                asked.as_secs(),
+                retry_after::LONGEST.as_secs()
+            );
         }
+        let delay = asked.map(|asked| asked.min(retry_after::LONGEST));
+        self.failures.whose_fault(error).with_delay(delay)
     }
 
     async fn send(&self, record: &Record) -> Result<(), CallError> {
@@ -111,8 +109,11 @@ impl Relay {
             }
         }
         let (name, key, value) = (record.idempotency_key(), record.key(), record.value());
-        let send =
-            async |service: &Service| service.send_with(headers.clone(), &name, key, value).await;
-        self.connections.call(&self.service, send).await
+        let endpoint = &self.service.endpoint;
+        let send = async |client: &Client| {
+            let request = endpoint.post(client, &name).headers(headers.clone());
+            endpoint.send(request, key, value).await
+        };
+        (self.service.attempt(self.connections.call(endpoint, send))).await
     }
 }

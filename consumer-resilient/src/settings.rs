@@ -78,6 +78,16 @@ impl Settings {
     }
 }
 
+/// The client's properties, where no `KAFKA_` variable says otherwise.
+pub(crate) fn set_properties(settings: &mut ConsumerSettings) {
+    // librdkafka refuses a session that is longer than the poll interval.
+    let session_ms = (settings.session_timeout.min(settings.max_poll_interval)).as_millis();
+    settings.set_defaults([
+        ("session.timeout.ms", session_ms),
+        ("heartbeat.interval.ms", (session_ms / 3).clamp(1, 3000)),
+    ]);
+}
+
 #[cfg(test)]
 pub(crate) fn env_with(variables: &[(&str, &str)]) -> Env {
     Env::new(DEFAULTS, variables.iter().copied())

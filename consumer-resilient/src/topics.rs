@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use common::Shutdown;
-use common::kafka::{self, ConsumerSettings, Topic, TopicName};
+use common::kafka::{self, ConsumerSettings, IfMissing, Topic, TopicName};
 use common::settings::{BadSetting, Env, clean};
 use serde::Deserialize;
 
@@ -86,7 +86,13 @@ impl Topics {
         };
         kafka.log_group_settings();
         for source in &self.sources {
-            (named(source.clone()).wait_until_created(&kafka.config, shutdown)).await?;
+            kafka::wait_for(
+                &named(source.clone()),
+                &kafka.config,
+                IfMissing::Wait,
+                shutdown,
+            )
+            .await?;
         }
         let mut sources_of = BTreeMap::<String, Vec<&str>>::new();
         for source in &self.sources {
@@ -94,7 +100,13 @@ impl Topics {
             sources_of.entry(name).or_default().push(source);
         }
         for (name, sources) in sources_of {
-            (named(name).ensure_dead_letters(&sources, &kafka.config, shutdown)).await?;
+            kafka::wait_for(
+                &named(name),
+                &kafka.config,
+                IfMissing::CreateFor(&sources),
+                shutdown,
+            )
+            .await?;
         }
         Ok(())
     }

@@ -25,7 +25,7 @@ use common::kafka::{self, ClientLog, ConsumerLog, ConsumerSettings};
 use common::kafka::{POLL_TIMEOUT, lock, offset_list, set_default};
 use common::service::{self, Service};
 use common::settings::{BadSetting, Defaults, Env};
-use common::time::{Short, Timer};
+use common::time::{Short, Timer, finishes_within};
 use headers::Attempt;
 use overwrites::Overwrites;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
@@ -64,13 +64,12 @@ pub fn main() -> ExitCode {
 
 fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     let mut settings = ConsumerSettings::read(env)?;
+    set_properties(&mut settings);
     if settings.config.get("auto.offset.reset") != Some("earliest") {
         let why =
             "expected earliest, or a retry topic with no commit yet would skip what waits in it";
         return Err(env.refuse("KAFKA_RESET_STRATEGY", why).into());
     }
-    // A resumed partition has to wait for the fetch that is under way for the others.
-    set_default(&mut settings.config, "fetch.wait.max.ms", 50);
     let (tiers, service) = (Tiers::read(env)?, Service::new(env, shutdown)?);
     settings.block_until_stack_is_up(&service, shutdown)?;
     Handle::current().block_on(tiers.create(&settings, shutdown))?;
@@ -89,9 +88,8 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
         .create_with_context(ClientLog::silent())?;
 
     let (log, paused) = (ConsumerLog::new(&settings), Mutex::default());
-    let consumer: BaseConsumer<Context> = settings
-        // From the variables: bootstrap.servers, group.id, auto.offset.reset, max.poll.interval.ms.
-        .client_config()
+    // From the variables: bootstrap.servers, group.id, auto.offset.reset, max.poll.interval.ms.
+    let consumer: BaseConsumer<Context> = (settings.config.clone())
         // Both are on by default: `poll` would store each offset before its record is worked on,
         // and a timer would commit it. This loop does both itself.
         .set("enable.auto.offset.store", "false")
@@ -110,10 +108,11 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
         overwrites: Overwrites::default(),
         shutdown,
     };
-    // Closing is rdkafka's drop: it revokes the partitions and leaves the group.
-    kafka::run_then_close(consumer, |consumer| {
-        consume(consumer, &mut worker, &settings, shutdown)
-    })
+    let result = kafka::watch(&consumer, || {
+        consume(&consumer, &mut worker, &settings, shutdown)
+    });
+    close(consumer);
+    result
 }
 
 fn consume(
@@ -248,6 +247,32 @@ impl Worker<'_> {
 fn commit(consumer: &BaseConsumer<Context>) {
     let result = consumer.commit_consumer_state(CommitMode::Sync);
     consumer.context().log.commit(consumer, result);
+}
+
+/// The client's properties, where no `KAFKA_` variable says otherwise.
+fn set_properties(settings: &mut ConsumerSettings) {
+    // librdkafka refuses a session that is longer than the poll interval.
+    let session_ms = (settings.session_timeout.min(settings.max_poll_interval)).as_millis();
+    settings.set_defaults([
+        ("session.timeout.ms", session_ms),
+        ("heartbeat.interval.ms", (session_ms / 3).clamp(1, 3000)),
+        // Small fetches, or a loop that is held up would prefetch 64 MB.
+        ("queued.min.messages", 1000),
+        ("max.partition.fetch.bytes", 65_536),
+        ("fetch.queue.backoff.ms", 50),
+        // A resumed partition has to wait for the fetch that is under way for the others.
+        ("fetch.wait.max.ms", 50),
+        // So that a broker that is back soon shows in the log.
+        ("reconnect.backoff.max.ms", 2000),
+    ]);
+}
+
+/// Dropping a consumer revokes its partitions and leaves the group. That blocks while the broker
+/// is away, and for good after a fatal error.
+fn close(consumer: BaseConsumer<Context>) {
+    if !finishes_within(Duration::from_secs(3), || drop(consumer)) {
+        kafka::log_close_timed_out();
+    }
 }
 
 struct Context {

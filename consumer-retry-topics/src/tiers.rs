@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use common::Shutdown;
-use common::kafka::{ConsumerSettings, Topic, TopicName, dead_letter_topic};
+use common::kafka::{self, ConsumerSettings, IfMissing, Topic, TopicName, dead_letter_topic};
 use common::settings::{BadSetting, Delays, Env};
 use serde::Deserialize;
 
@@ -69,7 +69,13 @@ impl Tiers {
                 name: name.to_owned(),
                 ..settings.topic
             };
-            (topic.ensure_dead_letters(&sources, &settings.config, shutdown)).await?;
+            kafka::wait_for(
+                &topic,
+                &settings.config,
+                IfMissing::CreateFor(&sources),
+                shutdown,
+            )
+            .await?;
         }
         Ok(())
     }

@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result};
 use common::Shutdown;
 use common::kafka::{self, ConsumerSettings, POLL_TIMEOUT};
-use common::service::{self, CallError, Service};
+use common::service::{self, Service};
 use common::settings::{BadSetting, Choice, Defaults, Env, Millis};
 use common::time::{Short, Timer};
 pub use group::GROUP_SETTINGS;
@@ -75,11 +75,7 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     let service = Service::new(env, shutdown)?;
     let mut config = settings.config.clone();
     // The broker decides these for a share group, and librdkafka refuses them.
-    for property in [
-        "session.timeout.ms",
-        "heartbeat.interval.ms",
-        "auto.offset.reset",
-    ] {
+    for property in ["heartbeat.interval.ms", "auto.offset.reset"] {
         config.remove(property);
     }
     // By default the next poll accepts all records of the last, whatever became of them.
@@ -149,8 +145,7 @@ fn work_on(
             return Acknowledgement::Accept;
         };
         let error = failure.to_string();
-        if matches!(failure, CallError::Refused { status, .. } if PERMANENT.contains(&status.as_u16()))
-        {
+        if failure.status().is_some_and(|it| PERMANENT.contains(&it)) {
             // Kafka 4.2 has no dead-letter topic for it: this line is all that is left.
             warn!(
                 event = "rejected",

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use common::Shutdown;
-use common::kafka::{self, ClientLog, Topic, set_default};
+use common::kafka::{self, ClientLog, IfMissing, Topic, set_default};
 use common::settings::{Count, Defaults, Env, Name, Rate};
 use rdkafka::Message;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
@@ -54,7 +54,13 @@ async fn run(env: Env, shutdown: Shutdown) -> Result<()> {
 
     let mut next = 0;
     loop {
-        topic.ensure(&config, Duration::ZERO, &shutdown).await?;
+        kafka::wait_for(
+            &topic,
+            &config,
+            IfMissing::CreateAfter(Duration::ZERO),
+            &shutdown,
+        )
+        .await?;
         let receipts = Receipts {
             log_every: (settings.records_per_second.0 as u64).max(1),
             ..Receipts::default()

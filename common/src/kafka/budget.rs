@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tracing::{info, warn};
 
-use super::ConsumerSettings;
+use super::consumer_settings::ConsumerSettings;
 use crate::service::Service;
 use crate::settings::Retries;
 use crate::time::Short;
@@ -68,7 +68,7 @@ pub fn log_poll_budget(settings: &ConsumerSettings, service: &Service) {
         records: settings.max_poll_records as u32,
         retries: settings.retries,
         call: service.longest_call(),
-        wait_after_failure: service.wait_after_failure(),
+        wait_after_failure: service.wait_after_failure,
         backoff: settings.retry_backoff,
         max_poll_interval: settings.max_poll_interval,
     };

@@ -5,14 +5,14 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use cluster::{ClientLog, describe, lock, partitions_of};
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, Rebalance};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::{ClientContext, Message, Offset, TopicPartitionList};
 use tracing::{error, info, warn};
 
-use super::silence::Silence;
-use super::{ClientLog, ConsumerSettings, describe, lock, partitions_of};
+use super::consumer_settings::ConsumerSettings;
 use crate::service::CallError;
 use crate::time::Short;
 
@@ -54,12 +54,8 @@ impl ConsumerLog {
         lock(&self.last_poll).elapsed()
     }
 
-    pub(super) fn silence(&self) -> Option<Silence> {
-        let (count, since) = *lock(&self.owned);
-        match count {
-            0 => (since.elapsed() >= Silence::GRACE).then_some(Silence::NoPartitions),
-            _ => (self.since_poll() >= Silence::GRACE).then_some(Silence::NoPoll),
-        }
+    pub(super) fn owned(&self) -> (usize, Instant) {
+        *lock(&self.owned)
     }
 
     pub(super) fn has_had_partitions(&self) -> bool {
@@ -225,6 +221,13 @@ impl ConsumerLog {
         }
         *evicted_at
     }
+}
+
+pub fn log_close_timed_out() {
+    warn!(
+        event = "close_timed_out",
+        "the broker did not confirm that this consumer left: its session will time out"
+    );
 }
 
 impl ClientContext for ConsumerLog {

@@ -15,6 +15,7 @@ mod openssl;
 mod probe;
 mod properties;
 mod record_id;
+mod topic;
 mod topic_name;
 
 pub use advice::{describe, has_advice, with_advice};
@@ -28,5 +29,6 @@ pub use properties::{
     BAD_CONFIG, is_about_connecting, is_property_variable, nearest_variable, set_default,
     variable_for,
 };
-pub use record_id::{RecordId, now_ms, offset_list};
+pub use record_id::{RecordId, now_ms, offset_list, partitions_of};
+pub use topic::{IfMissing, Topic};
 pub use topic_name::{TopicName, dead_letter_topic};

@@ -43,6 +43,11 @@ impl std::fmt::Display for RecordId {
     }
 }
 
+/// The partition numbers in a list of one topic.
+pub fn partitions_of(list: &TopicPartitionList) -> Vec<i32> {
+    list.elements().iter().map(|one| one.partition()).collect()
+}
+
 /// A list of one topic's partitions, each with the offset of the next record to read.
 pub fn offset_list(
     topic: &str,

@@ -1,15 +1,37 @@
-//! Says why a lesson has been silent for a while. librdkafka retries a join or a commit without a word.
+//! Logs what a lesson's loop cannot see. librdkafka tells of an eviction only in the next `poll`,
+//! which is the very call that the loop is not making, and it retries a join or a commit without a word.
 
+use std::sync::mpsc::{self, RecvTimeoutError::Timeout};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use cluster::coordinator_trouble;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use tracing::{info, warn};
 
-use super::ConsumerLog;
+use super::consumer_log::ConsumerLog;
+
+/// Runs `consume`. Meanwhile a thread logs an eviction when it happens, and why a silence lasts.
+pub fn watch<C: ConsumerContext + AsRef<ConsumerLog>, T>(
+    consumer: &BaseConsumer<C>,
+    consume: impl FnOnce() -> T,
+) -> T {
+    let log: &ConsumerLog = C::as_ref(consumer.context());
+    thread::scope(|scope| {
+        let (_running, ended) = mpsc::channel::<()>();
+        scope.spawn(move || {
+            let mut watch = SilenceWatch::default();
+            while ended.recv_timeout(Duration::from_millis(100)) == Err(Timeout) {
+                log.eviction(consumer.assignment_lost());
+                watch.tick(log);
+            }
+        });
+        consume()
+    })
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Silence {
+enum Silence {
     NoPartitions,
     /// librdkafka's errors wait for the next poll, and a commit may be what holds that up.
     NoPoll,
@@ -17,7 +39,14 @@ pub(super) enum Silence {
 
 impl Silence {
     /// How long it lasts before it is looked into.
-    pub(super) const GRACE: Duration = Duration::from_secs(12);
+    const GRACE: Duration = Duration::from_secs(12);
+
+    fn of(log: &ConsumerLog) -> Option<Self> {
+        match log.owned() {
+            (0, since) => (since.elapsed() >= Self::GRACE).then_some(Self::NoPartitions),
+            _ => (log.since_poll() >= Self::GRACE).then_some(Self::NoPoll),
+        }
+    }
 
     fn reminder_interval(self) -> Duration {
         Duration::from_secs(match self {
@@ -45,7 +74,7 @@ impl Silence {
 }
 
 #[derive(Default)]
-pub(super) struct SilenceWatch {
+struct SilenceWatch {
     silence: Option<Silence>,
     asked_at: Option<Instant>,
     /// A thread, so that neither the eviction's line nor a shutdown waits for the answer.
@@ -53,8 +82,8 @@ pub(super) struct SilenceWatch {
 }
 
 impl SilenceWatch {
-    pub(super) fn tick(&mut self, log: &ConsumerLog) {
-        let (silence, settings) = (log.silence(), &log.settings);
+    fn tick(&mut self, log: &ConsumerLog) {
+        let (silence, settings) = (Silence::of(log), &log.settings);
         if self.silence != silence {
             (self.silence, self.asked_at, self.question) = (silence, None, None);
         }

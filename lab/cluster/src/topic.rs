@@ -3,18 +3,21 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use cluster::{BrokerProbe, TopicCreator, TopicName, with_advice};
 use rdkafka::ClientConfig;
 use rdkafka::error::RDKafkaErrorCode::{
     self, InvalidTopic, OperationTimedOut, TopicAuthorizationFailed,
 };
 use rdkafka::metadata::Metadata;
 use serde::Deserialize;
+use settings::{BadSetting, Count, Env, nearest};
 use tracing::{info, warn};
 
-use crate::Shutdown;
-use crate::settings::{BadSetting, Count, Env, nearest};
-use crate::time::Timer;
+use crate::advice::with_advice;
+use crate::creation::TopicCreator;
+use crate::probe::BrokerProbe;
+use crate::topic_name::TopicName;
+
+const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone)]
 pub struct Topic {
@@ -30,10 +33,13 @@ struct Variables {
 }
 
 #[derive(Clone, Copy)]
-enum IfMissing<'a> {
+pub enum IfMissing<'a> {
+    /// Wait for somebody else to create it.
     Wait,
+    /// Create it, if nobody has after this time.
     CreateAfter(Duration),
-    /// Create it as the dead-letter topic of these.
+    /// Create it as the dead-letter topic of these. It takes whatever any of them takes, and keeps
+    /// it at least as long and as safely.
     CreateFor(&'a [&'a str]),
 }
 
@@ -66,54 +72,18 @@ impl Topic {
         })
     }
 
-    /// Returns when the topic exists, or at the shutdown. Creates it if nobody has after `delay`.
-    pub async fn ensure(
-        &self,
-        config: &ClientConfig,
-        delay: Duration,
-        shutdown: &Shutdown,
-    ) -> Result<()> {
-        self.wait(config, IfMissing::CreateAfter(delay), shutdown)
-            .await
-    }
-
-    /// [`Self::ensure`] for the dead-letter topic of `sources`. A new one takes whatever any of
-    /// them takes, and keeps it at least as long and as safely.
-    pub async fn ensure_dead_letters(
-        &self,
-        sources: &[&str],
-        config: &ClientConfig,
-        shutdown: &Shutdown,
-    ) -> Result<()> {
-        self.wait(config, IfMissing::CreateFor(sources), shutdown)
-            .await
-    }
-
-    /// Returns when somebody else has created the topic, or at the shutdown.
-    pub async fn wait_until_created(
-        &self,
-        config: &ClientConfig,
-        shutdown: &Shutdown,
-    ) -> Result<()> {
-        self.wait(config, IfMissing::Wait, shutdown).await
-    }
-
-    async fn wait(
+    /// Returns when the topic exists. It says what it waits for once that has lasted `silence`.
+    pub async fn wait(
         &self,
         config: &ClientConfig,
         if_missing: IfMissing<'_>,
-        shutdown: &Shutdown,
+        silence: Duration,
     ) -> Result<()> {
-        let waiting = self.wait_or_create(config, if_missing);
-        (shutdown.run_until_cancelled(waiting).await).unwrap_or(Ok(()))
-    }
-
-    async fn wait_or_create(&self, config: &ClientConfig, if_missing: IfMissing<'_>) -> Result<()> {
         let name = &self.name;
         let servers = config.get("bootstrap.servers").unwrap_or_default();
         let mut probe = BrokerProbe::new(config)?;
         let creator = || TopicCreator::new(config, Duration::from_secs(4));
-        let mut broker_reminder = Timer::for_waiting();
+        let mut broker_reminder = Instant::now() + silence;
         // When the topic was first missed, and the reminder that runs from then.
         let mut missing = None;
         loop {
@@ -125,7 +95,7 @@ impl Topic {
                 }
                 Ok(Ok(0)) => {
                     let (since, reminder) =
-                        missing.get_or_insert((Instant::now(), Timer::for_waiting()));
+                        missing.get_or_insert((Instant::now(), Instant::now() + silence));
                     let reason = match if_missing {
                         IfMissing::Wait => Some("it does not exist".to_owned()),
                         IfMissing::CreateAfter(delay) if since.elapsed() < delay => {
@@ -145,7 +115,7 @@ impl Topic {
                                 .await,
                         ),
                     };
-                    if let Some(reason) = reason.filter(|_| reminder.is_due()) {
+                    if let Some(reason) = reason.filter(|_| is_due(reminder)) {
                         let advice = if_missing.advice(name, &probe).await?;
                         warn!(
                             event = "waiting",
@@ -154,7 +124,7 @@ impl Topic {
                     }
                 }
                 Ok(Err(error)) => return Err(error),
-                Err(error) if broker_reminder.is_due() => {
+                Err(error) if is_due(&mut broker_reminder) => {
                     // After its first answer, a client goes by the address that the broker gives.
                     let advice = match missing {
                         None => "start it, or check KAFKA_BOOTSTRAP_SERVER",
@@ -170,6 +140,15 @@ impl Topic {
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
     }
+}
+
+/// If so, the reminder is put off.
+fn is_due(reminder: &mut Instant) -> bool {
+    let is_due = Instant::now() >= *reminder;
+    if is_due {
+        *reminder = Instant::now() + REMINDER_INTERVAL;
+    }
+    is_due
 }
 
 /// Any address answers for metadata, but CreateTopics goes to the one that the broker gives.
