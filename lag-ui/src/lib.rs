@@ -30,9 +30,8 @@ use std::process::ExitCode;
 use audit::Reader;
 use common::Shutdown;
 use common::kafka::{self, TopicName};
-use common::settings::{Address, Defaults, Env, HttpUrl, Name};
+use common::settings::{Address, Defaults, Env, HttpUrl, Name, Names};
 use mock_service::api::MockClient;
-use mock_service::web::{self, Names};
 use serde::Deserialize;
 use tokio::net::TcpListener;
 
@@ -117,7 +116,7 @@ pub async fn run(env: &Env, listener: TcpListener, shutdown: Shutdown) -> anyhow
         let mut snapshots = snapshots;
         while snapshots.changed().await.is_ok() {}
     };
-    let server = web::serve(listener, routes, async {
+    let server = serve::serve_with_health(listener, routes, async {
         shutdown.run_until_cancelled(sampler_gone).await;
     });
     tokio::select! {

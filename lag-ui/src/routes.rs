@@ -9,10 +9,11 @@ use axum::middleware::map_response;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, patch};
 use axum::{Json, Router};
+use common::settings::Names;
 use maud::Markup;
 use mock_service::api::{FaultState, Faults, MockError, RecordId, now_ms};
-use mock_service::web::{self, Names, Refusal};
 use serde::Deserialize;
+use serve::Refusal;
 
 use crate::docs::Document;
 use crate::mock::Mock;
@@ -98,7 +99,7 @@ pub(crate) fn all(snapshots: Snapshots, mock: Option<Mock>, allowed_hosts: Names
     Router::new()
         .route("/metrics", get(prometheus))
         .with_state(page)
-        .merge(web::guard(guarded, allowed_hosts))
+        .merge(serve::guard(guarded, allowed_hosts))
         .layer(map_response(async |response: Response| (HEADERS, response)))
 }
 

@@ -9,12 +9,12 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde::Deserialize;
 
-use crate::Mock;
 use crate::api::{
     FaultChange, FaultState, Faults, Hold, LedgerPage, LedgerQuery, LedgerSummary, now_ms,
 };
 use crate::limits::{OverLimit, check_group};
-use crate::web::Refusal;
+use crate::state::Mock;
+use serve::Refusal;
 
 type Answer<T> = Result<Json<T>, Refusal>;
 

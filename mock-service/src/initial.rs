@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::api::Faults;
 use crate::faults::FaultBoard;
-use crate::web::Names;
+use common::settings::Names;
 
 #[derive(Deserialize)]
 struct Variables {

@@ -15,27 +15,25 @@ mod journal;
 mod ledger;
 mod limits;
 mod service;
+mod state;
 mod throttle;
-pub mod web;
 
 use std::path::Path;
 use std::process::ExitCode;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 
 use axum::Router;
-use axum::extract::DefaultBodyLimit;
 use axum::routing::get;
 use common::Shutdown;
-use common::settings::{Address, Count, Defaults, Env, Name};
+use common::settings::{Address, Count, Defaults, Env, Name, Names};
 use serde::Deserialize;
 use tokio::net::TcpListener;
 
 use crate::api::now_ms;
-use crate::faults::FaultBoard;
 use crate::holds::Holds;
 use crate::ledger::Ledger;
+use crate::state::{Mock, State};
 use crate::throttle::Throttle;
-use crate::web::Names;
 
 pub const DEFAULTS: Defaults = &[&[
     ("LISTEN_ADDR", "127.0.0.1:8090"),
@@ -60,28 +58,6 @@ struct Settings {
     ledger_max_records: Count<1, 10_000_000>,
     default_group: Option<Name>,
     allowed_hosts: Option<Names>,
-}
-
-#[derive(Clone)]
-struct Mock {
-    state: Arc<Mutex<State>>,
-    seed: Option<u64>,
-    /// The group of a call that names none.
-    default_group: Arc<str>,
-    allowed_hosts: Arc<Names>,
-}
-
-struct State {
-    faults: FaultBoard,
-    holds: Holds,
-    throttle: Throttle,
-    ledger: Ledger,
-}
-
-impl Mock {
-    fn lock(&self) -> MutexGuard<'_, State> {
-        cluster::lock(&self.state)
-    }
 }
 
 pub fn main() -> ExitCode {
@@ -122,13 +98,11 @@ pub async fn run(env: &Env, listener: TcpListener, shutdown: Shutdown) -> anyhow
         allowed_hosts: Arc::new(allowed_hosts.clone()),
     };
 
-    let control = web::guard(control::routes().with_state(mock.clone()), allowed_hosts);
-    let routes = Router::new()
-        .route("/service", get(service::call).post(service::call))
-        .layer(DefaultBodyLimit::max(limits::MAX_RECORD_BYTES))
-        .with_state(mock.clone())
-        .merge(control);
-    let result = web::serve(listener, routes, shutdown.cancelled()).await;
+    let control = serve::guard(control::routes().with_state(mock.clone()), allowed_hosts);
+    let service = Router::new().route("/service", get(service::call).post(service::call));
+    let service = serve::limit_bodies(service.with_state(mock.clone()), limits::MAX_RECORD_BYTES);
+    let routes = service.merge(control);
+    let result = serve::serve_with_health(listener, routes, shutdown.cancelled()).await;
     mock.lock().ledger.close(now_ms());
     result
 }

@@ -1,5 +1,8 @@
 //! Everything that the service refuses for its size. `docs/http.md` lists the same numbers.
 
+use axum::http::StatusCode;
+use serve::Refusal;
+
 pub(crate) const MAX_RECORD_BYTES: usize = 16 * 1024 * 1024;
 pub(crate) const MAX_GROUPS: usize = 200;
 const MAX_GROUP_BYTES: usize = 1024;
@@ -23,6 +26,18 @@ pub(crate) enum OverLimit {
     ListedRecords,
     #[error("{MAX_HOLDS} holds are already set: release them with DELETE /holds")]
     Holds,
+}
+
+impl From<OverLimit> for Refusal {
+    fn from(limit: OverLimit) -> Self {
+        let status = match limit {
+            // Not a 4xx, which a consumer may take for a bad record and dead-letter.
+            OverLimit::LedgerGroups => StatusCode::INSUFFICIENT_STORAGE,
+            OverLimit::GroupName => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+            _ => StatusCode::UNPROCESSABLE_ENTITY,
+        };
+        Refusal(status, limit.to_string())
+    }
 }
 
 pub(crate) fn check_group(name: Option<&str>) -> Result<(), OverLimit> {

@@ -7,14 +7,13 @@ use axum::body::{Body, Bytes};
 use axum::extract::{FromRequest, Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use serve::Refusal;
 
-use crate::Mock;
 use crate::api::{CallOutcome, HeldCall, now_ms};
 use crate::caller::Caller;
 use crate::decision;
 use crate::ledger::Ticket;
-use crate::limits::MAX_RECORD_BYTES;
-use crate::web::{self, Refusal};
+use crate::state::Mock;
 
 /// How long a withheld answer keeps a caller with no timeout waiting.
 const LONGEST_SILENCE: Duration = Duration::from_secs(600);
@@ -44,7 +43,7 @@ fn finish(mut batch: Vec<OpenCall<'_>>, outcome: CallOutcome) {
 }
 
 pub(crate) async fn call(State(mock): State<Mock>, request: Request) -> Result<Response, Refusal> {
-    if web::is_cross_site(request.headers()) {
+    if serve::is_cross_site(request.headers()) {
         return Err(Refusal(
             StatusCode::FORBIDDEN,
             "another site's page may not call this service".to_owned(),
@@ -56,7 +55,7 @@ pub(crate) async fn call(State(mock): State<Mock>, request: Request) -> Result<R
     let may_be_a_page = request.headers().contains_key(header::ORIGIN)
         || (request.method().is_safe() && (caller.named_group || caller.record.is_some()));
     if may_be_a_page
-        && let Some(why) = web::objection(request.headers(), false, &mock.allowed_hosts)
+        && let Some(why) = serve::objection(request.headers(), false, &mock.allowed_hosts)
     {
         return Err(Refusal(StatusCode::FORBIDDEN, why));
     }
@@ -83,7 +82,7 @@ pub(crate) async fn call(State(mock): State<Mock>, request: Request) -> Result<R
         if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE {
             finish(open, CallOutcome::Failed(rejection.status().as_u16()));
         }
-        return Err(Refusal::of_body(&rejection, MAX_RECORD_BYTES));
+        return Err(Refusal(rejection.status(), rejection.body_text()));
     }
     if let Some(released) = held {
         // The release is the sender's drop, so the error is the signal.

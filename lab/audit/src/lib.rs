@@ -9,7 +9,9 @@ mod auditor;
 mod broker;
 mod commit_records;
 mod coordinators;
+mod error;
 mod eviction;
+mod evidence;
 mod groups;
 mod kept_verdict;
 mod ledger;
@@ -26,33 +28,17 @@ mod witness;
 pub use auditor::{Audit, Auditor, Target};
 pub use broker::{PartitionLag, Span, Spans, lags};
 pub use cluster::{Commits, GroupDescription, GroupMember, GroupState};
+pub use error::Error;
 pub use eviction::{
     CommitProgress, Departure, Eviction, Explanations, Interruption, Membership, SHORTEST_STAY_MS,
     STUCK_MS,
 };
+pub use evidence::Evidence;
 pub use groups::ShareLags;
 pub use kept_verdict::{KeptVerdict, SharedRecords};
 pub use ledger::LedgerCopy;
 pub use reader::{Reader, Sample};
 pub use record::{Excerpt, Preview, Record, Records};
 pub use records::DeadLetters;
-pub use verdict::{Evidence, Fate, Verdict, judge};
+pub use verdict::{Fate, Verdict, judge};
 pub use witness::calls_for;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("the broker does not answer: {0}")]
-    Broker(String),
-    #[error("the topic {0} does not exist")]
-    NoTopic(String),
-    #[error("the topic {topic} could not be read to its end: {cause}")]
-    Behind { topic: String, cause: String },
-    #[error(transparent)]
-    Mock(#[from] mock_service::api::MockError),
-}
-
-impl From<rdkafka::error::KafkaError> for Error {
-    fn from(error: rdkafka::error::KafkaError) -> Self {
-        Self::Broker(error.to_string())
-    }
-}

@@ -6,19 +6,7 @@ use std::collections::{BTreeSet, HashMap};
 use mock_service::api::RecordId;
 
 use crate::witness::{Calling, Seen, Witness, with_gaps};
-use crate::{DeadLetters, LedgerCopy, PartitionLag, Records};
-
-#[derive(Debug, Clone, Copy)]
-pub struct Evidence<'a> {
-    /// Read before the rest.
-    pub partitions: &'a [PartitionLag],
-    pub records: &'a Records,
-    pub dead_letters: &'a DeadLetters,
-    pub ledger: &'a LedgerCopy,
-    /// The caller knows that the group began at the log's start, calls this mock service, and
-    /// did nothing before the ledger began. Then only what a bound has dropped is unknown.
-    pub whole_history: bool,
-}
+use crate::{DeadLetters, Evidence, PartitionLag};
 
 /// Every record is in `lost`, `pending` or `unknown`, or else in `delivered`, `dead_lettered` or both.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

@@ -3,13 +3,10 @@
 use std::sync::Arc;
 
 use axum::body::{Body, BodyDataStream, Bytes, HttpBody};
-use axum::extract::{Request, State};
-use axum::http::header::{CONTENT_LENGTH, EXPECT};
 use futures_util::{StreamExt, stream};
-use http_body_util::Limited;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::connections::{Connection, READ_TIMEOUT};
+use crate::waits::{Connection, READ_TIMEOUT};
 
 /// A body of more than this is read on only while it is one of [`MAX_LARGE_BODIES`].
 const SMALL_BODY_BYTES: usize = 64 * 1024;
@@ -58,22 +55,4 @@ pub(super) fn bounded(body: Body, connection: Connection, large_bodies: Arc<Sema
         turn: None,
     };
     Body::from_stream(stream::unfold(upload, Upload::next_chunk).fuse())
-}
-
-/// Gives the handler a body that is over the limit at once, so that it refuses in its own way.
-pub async fn refuse_declared_over(State(limit): State<usize>, request: Request) -> Request {
-    let declared = request.headers().get(CONTENT_LENGTH);
-    let declared = declared.and_then(|length| length.to_str().ok()?.parse::<u64>().ok());
-    if declared.is_none_or(|length| length <= limit as u64) {
-        return request;
-    }
-    let is_on_its_way = !request.headers().contains_key(EXPECT);
-    request.map(|body| {
-        // Closing with unread bytes resets the connection, and the client would miss the answer.
-        if is_on_its_way {
-            let discard = body.into_data_stream().all(async |chunk| chunk.is_ok());
-            tokio::spawn(tokio::time::timeout(READ_TIMEOUT, discard));
-        }
-        Body::new(Limited::new(Body::from("over"), 0))
-    })
 }

@@ -1,10 +1,8 @@
-//! Accepting connections, and closing those whose client keeps the server waiting.
+//! Accepting connections, up to a limit, and serving each.
 
-use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::pin::pin;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
@@ -15,143 +13,61 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncWriteExt, copy, sink};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, interval, sleep, timeout};
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
-use super::bodies::{self, MAX_LARGE_BODIES};
+use crate::bodies::{self, MAX_LARGE_BODIES};
+use crate::waits::{
+    Connection, READ_TIMEOUT, Reminder, Waits, close_longest_waiting, close_overdue,
+};
 
-/// For a new connection's first request head, and again for each body.
-pub(super) const READ_TIMEOUT: Duration = Duration::from_secs(10);
 /// For taking an answer and sending the next head. HTTP clients' pools give up sooner, so they
 /// never send a call into a connection that is being closed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long requests in progress get to finish at shutdown. A held call never would.
 const GRACE: Duration = Duration::from_secs(1);
-const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
 
-/// A connection on which it is the client's turn.
-struct Wait {
-    since: Instant,
-    limit: Duration,
-    close: CancellationToken,
-}
-
-type Waits = Arc<Mutex<HashMap<u64, Wait>>>;
-
-fn lock(waits: &Waits) -> MutexGuard<'_, HashMap<u64, Wait>> {
-    waits.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Lets a warning through, and holds its repeats back for [`REMINDER_INTERVAL`].
-#[derive(Default)]
-struct Reminder(Option<Instant>);
-
-impl Reminder {
-    fn is_due(&mut self) -> bool {
-        self.0.take_if(|at| at.elapsed() >= REMINDER_INTERVAL);
-        let is_due = self.0.is_none();
-        self.0.get_or_insert_with(Instant::now);
-        is_due
-    }
-}
-
-#[derive(Clone)]
-pub(super) struct Connection {
-    id: u64,
-    waits: Waits,
-    close: CancellationToken,
-}
-
-impl Connection {
-    fn new(waits: &Waits, close: CancellationToken) -> Self {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let (id, waits) = (NEXT_ID.fetch_add(1, Relaxed), Arc::clone(waits));
-        Self { id, waits, close }
-    }
-
-    /// The same connection with a deadline of its own, as a refused body outlives its request.
-    fn for_body(&self) -> Self {
-        Self::new(&self.waits, self.close.clone())
-    }
-
-    /// Closes the connection unless [`Self::stop_waiting`] comes within `limit`.
-    pub(super) fn wait_at_most(&self, limit: Duration) {
-        let (since, close) = (Instant::now(), self.close.clone());
-        let wait = Wait {
-            since,
-            limit,
-            close,
-        };
-        lock(&self.waits).insert(self.id, wait);
-    }
-
-    pub(super) fn stop_waiting(&self) {
-        lock(&self.waits).remove(&self.id);
-    }
-
-    async fn serve(
-        self,
-        stream: TcpStream,
-        routes: Router,
-        large_bodies: Arc<Semaphore>,
-        stop: CancellationToken,
-    ) {
-        // Without this, a small answer can wait 40 ms for an ACK. Failing to set it costs only that.
-        _ = stream.set_nodelay(true);
-        let routes = TowerToHyperService::new(routes);
-        let service = service_fn(|request: Request<Incoming>| {
-            let (connection, large_bodies) = (self.clone(), Arc::clone(&large_bodies));
-            connection.stop_waiting();
-            let bounded = |body| bodies::bounded(Body::new(body), self.for_body(), large_bodies);
-            let response = routes.call(request.map(bounded));
-            async move {
-                let response = response.await;
-                connection.wait_at_most(IDLE_TIMEOUT);
-                response
-            }
-        });
-        let http = http1::Builder::new().serve_connection(TokioIo::new(stream), service);
-        let mut http = pin!(http);
-        let until_stopped = async {
+async fn serve_connection(
+    connection: Connection,
+    mut stream: TcpStream,
+    routes: Router,
+    large_bodies: Arc<Semaphore>,
+    stop: CancellationToken,
+) {
+    // Without this, a small answer can wait 40 ms for an ACK. Failing to set it costs only that.
+    _ = stream.set_nodelay(true);
+    let routes = TowerToHyperService::new(routes);
+    let service = service_fn(|request: Request<Incoming>| {
+        let (connection, large_bodies) = (connection.clone(), Arc::clone(&large_bodies));
+        connection.stop_waiting();
+        let bounded = |body| bodies::bounded(Body::new(body), connection.clone(), large_bodies);
+        let response = routes.call(request.map(bounded));
+        async move {
+            let response = response.await;
+            connection.wait_at_most(IDLE_TIMEOUT);
+            response
+        }
+    });
+    let until_stopped = async {
+        {
+            let http = http1::Builder::new().serve_connection(TokioIo::new(&mut stream), service);
+            let mut http = pin!(http);
             if stop.run_until_cancelled(http.as_mut()).await.is_none() {
                 http.as_mut().graceful_shutdown();
                 _ = http.await;
             }
-        };
-        self.close.run_until_cancelled(until_stopped).await;
-        self.stop_waiting();
-    }
-}
-
-async fn close_overdue(waits: &Waits) {
-    let (mut ticks, mut reminder) = (interval(READ_TIMEOUT / 20), Reminder::default());
-    loop {
-        ticks.tick().await;
-        let mut slow = 0;
-        for (_, wait) in lock(waits).extract_if(|_, wait| wait.since.elapsed() >= wait.limit) {
-            wait.close.cancel();
-            slow += usize::from(wait.limit == READ_TIMEOUT);
         }
-        // One alone is a browser's spare connection.
-        if slow > 1 && reminder.is_due() {
-            warn!(
-                event = "slow_clients",
-                "closed {slow} connections that sent no whole request within {READ_TIMEOUT:?}"
-            );
-        }
-    }
-}
-
-/// Says whether there was one.
-fn close_longest_waiting(waits: &Waits) -> bool {
-    let mut waits = lock(waits);
-    let open = waits.iter().filter(|(_, wait)| !wait.close.is_cancelled());
-    let longest = open.min_by_key(|(_, wait)| wait.since);
-    let longest = longest.map(|(id, _)| *id).and_then(|id| waits.remove(&id));
-    longest.map(|wait| wait.close.cancel()).is_some()
+        // Closing with a body unread resets the connection, and the client would miss the refusal.
+        connection.wait_at_most(READ_TIMEOUT);
+        _ = stream.shutdown().await;
+        (stop.run_until_cancelled(copy(&mut stream, &mut sink()))).await;
+    };
+    connection.close.run_until_cancelled(until_stopped).await;
+    connection.stop_waiting();
 }
 
 /// Serves `routes` on at most `limit` connections at once, until `shutdown` completes.
@@ -195,10 +111,16 @@ pub async fn serve(
             let Ok(place) = Arc::clone(&room).acquire_owned().await else {
                 break;
             };
-            let connection = Connection::new(&waits, CancellationToken::new());
+            let connection = Connection::new(&waits);
             connection.wait_at_most(READ_TIMEOUT);
             let large_bodies = Arc::clone(&large_bodies);
-            let served = connection.serve(stream, routes.clone(), large_bodies, stop.clone());
+            let served = serve_connection(
+                connection,
+                stream,
+                routes.clone(),
+                large_bodies,
+                stop.clone(),
+            );
             tokio::spawn(async move { (served.await, drop(place)) });
         }
     };

@@ -20,8 +20,8 @@ pub use shown::{Short, printable};
 #[doc(hidden)]
 pub use values::Parsed;
 pub use values::{
-    Address, Choice, Count, Delays, Flag, HttpUrl, Millis, Name, Percent, Rate, Retries, Scalar,
-    clean,
+    Address, Choice, Count, Delays, Flag, HttpUrl, Millis, Name, Names, Percent, Rate, Retries,
+    Scalar, clean,
 };
 
 /// Every variable that a service takes, with its default (`""` for none). A later list wins.

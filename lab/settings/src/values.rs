@@ -321,6 +321,21 @@ deserialize_from_str! {
     [] Delays, [] Percent, [] Rate, [] Retries, [] Flag, [] Name, [] Address, [] HttpUrl,
 }
 
+/// A variable that lists names, separated by commas.
+#[derive(Debug, Clone, Default, PartialEq, serde::Deserialize)]
+#[serde(from = "String")]
+pub struct Names(pub Vec<String>);
+
+impl From<String> for Names {
+    fn from(text: String) -> Self {
+        let names = text
+            .split(',')
+            .map(|name| clean(name).trim_matches(['"', '\'']));
+        let names = names.filter(|name| !name.is_empty());
+        Self(names.map(str::to_owned).collect())
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

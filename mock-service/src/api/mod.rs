@@ -12,14 +12,8 @@ pub use faults::{CHANGES_KEPT, FaultChange, FaultState, Faults, HeldCall, Hold, 
 pub use ledger::{
     Call, CallOutcome, Dropped, GroupCalls, LedgerPage, LedgerQuery, LedgerSummary, RecordCalls,
 };
-use serde::{Deserialize, Serialize};
+pub use serve::ErrorBody;
 pub(crate) use table::insert_tightly;
 pub use table::{CallTable, Entries, Entry};
 
 pub use crate::caller::parse_key;
-
-/// The body of every refusal.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ErrorBody {
-    pub error: String,
-}

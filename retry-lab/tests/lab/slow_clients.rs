@@ -132,23 +132,14 @@ fn only_a_few_large_bodies_are_read_at_once_and_one_over_the_limit_is_not_asked_
 }
 
 #[test]
-fn a_connection_that_goes_on_after_a_refused_body_can_still_be_closed_to_make_room() {
+fn a_connection_that_stays_open_after_a_refused_body_can_be_closed_to_make_room() {
     let server = Server::start("mock-service", "");
-    let read_until = |stream: &mut TcpStream, end: &[u8]| {
-        let (mut answer, mut byte) = (Vec::new(), [0]);
-        while !answer.ends_with(end) {
-            stream.read_exact(&mut byte).unwrap();
-            answer.extend(byte);
-        }
-    };
-    let health = "GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n";
-    let _idle = [(); 100].map(|()| {
-        let mut stream = server.post("/holds", 70_000, "");
-        read_until(&mut stream, b"}");
-        let rest = " ".repeat(70_000) + health;
-        stream.write_all(rest.as_bytes()).unwrap();
-        read_until(&mut stream, b"ok\n");
+    let _open = [(); 100].map(|()| {
+        let (mut stream, mut answer) = (server.post("/holds", 70_000, ""), String::new());
+        stream.read_to_string(&mut answer).unwrap();
+        assert!(answer.contains("connection: close"), "{answer}");
         stream
     });
-    assert_eq!(status(server.send(health)), "200");
+    assert_eq!(status(server.send("GET /health HTTP/1.0\r\n\r\n")), "200");
+    assert_eq!(server.process.lines_with("sent no whole request"), [""; 0]);
 }

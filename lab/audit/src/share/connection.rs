@@ -1,19 +1,14 @@
 //! A connection to one broker, for one request at a time.
 
 use std::io::{Read, Write};
-use std::net::{TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use rdkafka::ClientConfig;
+use anyhow::{Context, Result, ensure};
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::types::RDKafkaRespErr;
 
-use super::login;
-use crate::broker::{Address, TIMEOUT};
 use crate::wire::Fields;
 
-const API_VERSIONS: Api = Api::plain(18, 0);
 const CLIENT_ID: &str = "retriable-consumer-audit";
 const MOST_ANSWER_BYTES: u32 = 64 << 20;
 /// Shorter than a broker's usual limits for idling and for a login's life.
@@ -21,8 +16,8 @@ const LIFETIME: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy)]
 pub(super) struct Api {
-    key: i16,
-    version: i16,
+    pub(super) key: i16,
+    pub(super) version: i16,
     is_flexible: bool,
 }
 
@@ -56,34 +51,9 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    /// Logs in as librdkafka would with this `config`. `None` if the broker lacks the `needed` request.
-    pub(super) fn open(
-        broker: &Address,
-        config: &ClientConfig,
-        needed: Api,
-    ) -> Result<Option<Self>> {
-        let mut socket = Err(anyhow!("the host has no address"));
-        for address in broker.to_socket_addrs()? {
-            socket = socket.or_else(|_| Ok(TcpStream::connect_timeout(&address, TIMEOUT)?));
-        }
-        let socket = socket?;
-        socket.set_read_timeout(Some(TIMEOUT))?;
-        socket.set_write_timeout(Some(TIMEOUT))?;
-        socket.set_nodelay(true)?;
-        let mut connection = Self {
-            stream: login::encrypt(socket, &broker.0, config)?,
-            opened_at: Instant::now(),
-        };
-        let apis = connection.ask(API_VERSIONS, &[], |it| {
-            let _error = it.short()?;
-            it.array(|it| Some((it.short()?, it.short()?..=it.short()?)))
-        })?;
-        if !(apis.iter()).any(|(key, range)| *key == needed.key && range.contains(&needed.version))
-        {
-            return Ok(None);
-        }
-        login::authenticate(&mut connection, config)?;
-        Ok(Some(connection))
+    pub(super) fn over(stream: Box<dyn Stream>) -> Self {
+        let opened_at = Instant::now();
+        Self { stream, opened_at }
     }
 
     pub(super) fn is_fresh(&self) -> bool {

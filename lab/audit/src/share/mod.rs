@@ -3,21 +3,21 @@
 
 mod connection;
 mod login;
-#[cfg(feature = "tls")]
-mod openssl;
 mod progress;
+#[cfg(feature = "tls")]
+mod tls;
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use cluster::{GroupDescription, GroupMember, GroupState};
 use connection::{Api, Connection, check};
-use progress::Progress;
+use progress::{Progress, ShareOffsets};
 use rdkafka::ClientConfig;
 
 use crate::broker::Address;
 use crate::wire::{Fields, compact, compact_length};
-use crate::{Commits, GroupDescription, GroupMember, GroupState};
 
 const LIST_GROUPS: Api = Api::flexible(16, 5);
 const DESCRIBE_GROUP: Api = Api::flexible(77, 1);
@@ -36,15 +36,6 @@ pub(crate) struct ShareGroups {
     progress: HashMap<String, Progress>,
     /// Why the last list was not whole, and when.
     trouble: Option<(String, Instant)>,
-}
-
-/// Where a share group stands in each partition that it has begun.
-#[derive(Debug, Default)]
-pub(crate) struct ShareOffsets {
-    /// All before it was accepted, rejected or dropped at the delivery limit.
-    pub(crate) starts: Commits,
-    /// The records from there on that are none of these.
-    pub(crate) lags: BTreeMap<i32, i64>,
 }
 
 impl ShareGroups {
@@ -187,7 +178,7 @@ impl ShareGroups {
         let kept = self.connections.remove(broker);
         let mut connection = match kept.filter(|it| it.as_ref().is_none_or(Connection::is_fresh)) {
             Some(connection) => connection,
-            None => Connection::open(broker, &self.config, DESCRIBE_OFFSETS).with_context(place)?,
+            None => login::open(broker, &self.config, DESCRIBE_OFFSETS).with_context(place)?,
         };
         let answer = connection.as_mut().map(|it| it.ask(api, request, read));
         let answer = answer.transpose().with_context(place)?;

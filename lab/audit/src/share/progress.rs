@@ -5,8 +5,16 @@
 
 use std::collections::BTreeMap;
 
-use super::ShareOffsets;
-use crate::Commits;
+use cluster::Commits;
+
+/// Where a share group stands in each partition that it has begun.
+#[derive(Debug, Default)]
+pub(crate) struct ShareOffsets {
+    /// All before it was accepted, rejected or dropped at the delivery limit.
+    pub(crate) starts: Commits,
+    /// The records from there on that are none of these.
+    pub(crate) lags: BTreeMap<i32, i64>,
+}
 
 /// For each partition: the start offset that was last reported, and the true one as far as known.
 #[derive(Debug, Default)]

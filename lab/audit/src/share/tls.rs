@@ -1,20 +1,14 @@
-//! The parts of a login that need OpenSSL: TLS and SCRAM.
+//! TLS for a connection of our own, by the properties that librdkafka goes by.
 
 use std::net::TcpStream;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use openssl::base64::{decode_block, encode_block};
-use openssl::hash::{MessageDigest, hash};
+use anyhow::{Context, Result, anyhow};
 use openssl::pkcs12::Pkcs12;
 use openssl::pkey::PKey;
-use openssl::sign::Signer;
 use openssl::ssl::{SslConnector, SslMethod, SslStream, SslVerifyMode};
 use openssl::x509::X509;
 use openssl::x509::store::X509StoreBuilder;
 use rdkafka::ClientConfig;
-
-/// Kafka's own limit.
-const MOST_ITERATIONS: usize = 16_384;
 
 pub(super) fn connect(
     socket: TcpStream,
@@ -64,58 +58,4 @@ pub(super) fn connect(
     session
         .connect(host, socket)
         .map_err(|error| anyhow!("{error}"))
-}
-
-/// RFC 5802. `exchange` sends a message, and returns the broker's.
-pub(super) fn scram(
-    mechanism: &str,
-    user: &str,
-    password: &str,
-    mut exchange: impl FnMut(&str) -> Result<String>,
-) -> Result<()> {
-    let digest = match mechanism {
-        "SCRAM-SHA-256" => MessageDigest::sha256(),
-        _ => MessageDigest::sha512(),
-    };
-    let hmac = |key: &[u8], text: &str| {
-        Signer::new(digest, &*PKey::hmac(key)?)?.sign_oneshot_to_vec(text.as_bytes())
-    };
-    let mut nonce = [0; 24];
-    openssl::rand::rand_bytes(&mut nonce)?;
-    let (nonce, user) = (
-        encode_block(&nonce),
-        user.replace('=', "=3D").replace(',', "=2C"),
-    );
-    let first = format!("n={user},r={nonce}");
-    let challenge = exchange(&format!("n,,{first}"))?;
-    let field = |name: &str| {
-        let found = challenge.split(',').find_map(|it| it.strip_prefix(name));
-        found.context("a malformed SCRAM challenge")
-    };
-    let (nonces, salt, iterations) = (
-        field("r=")?,
-        decode_block(field("s=")?)?,
-        field("i=")?.parse()?,
-    );
-    ensure!(
-        nonces.starts_with(&nonce) && (1..=MOST_ITERATIONS).contains(&iterations),
-        "a malformed SCRAM challenge"
-    );
-
-    let mut salted = vec![0; digest.size()];
-    openssl::pkcs5::pbkdf2_hmac(password.as_bytes(), &salt, iterations, digest, &mut salted)?;
-    let last = format!("c=biws,r={nonces}");
-    let (signed, key) = (
-        format!("{first},{challenge},{last}"),
-        hmac(&salted, "Client Key")?,
-    );
-    let signature = hmac(&hash(digest, &key)?, &signed)?;
-    let proof = Vec::from_iter(key.iter().zip(signature).map(|(key, it)| key ^ it));
-    let answer = exchange(&format!("{last},p={}", encode_block(&proof)))?;
-    let expected = encode_block(&hmac(&hmac(&salted, "Server Key")?, &signed)?);
-    ensure!(
-        answer == format!("v={expected}"),
-        "the broker does not know the password"
-    );
-    Ok(())
 }

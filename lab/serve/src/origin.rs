@@ -1,119 +1,19 @@
-//! What the HTTP servers share: serving, refusing, and keeping other sites out.
+//! Keeps other sites' pages away from a server that has no login.
 
 use std::net::IpAddr;
 
-use axum::extract::rejection::{BytesRejection, JsonRejection, QueryRejection};
-use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::Router;
+use axum::extract::{Request, State};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
-use axum::{Json, Router};
-use common::settings::clean;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use serde::Deserialize;
-use serve::refuse_declared_over;
-use tokio::net::TcpListener;
+use settings::Names;
 
-use crate::api::ErrorBody;
-use crate::limits::{MAX_RECORD_BYTES, OverLimit};
+use crate::refusal::{Refusal, limit_bodies};
 
 /// The largest body of a control request.
-pub const MAX_CONTROL_BYTES: usize = 64 * 1024;
-/// A little more than the most calls that `resilient-consumer` makes at once.
-const MAX_CONNECTIONS: u64 = 10_240;
-/// For the ledger's files and the Kafka clients' sockets.
-const SPARE_FILES: u64 = 128;
-
-/// A variable that lists names, separated by commas.
-#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
-#[serde(from = "String")]
-pub struct Names(pub Vec<String>);
-
-impl From<String> for Names {
-    fn from(text: String) -> Self {
-        let names = text
-            .split(',')
-            .map(|name| clean(name).trim_matches(['"', '\'']));
-        let names = names.filter(|name| !name.is_empty());
-        Self(names.map(str::to_owned).collect())
-    }
-}
-
-/// An error status with a JSON body that says why.
-#[derive(Debug)]
-pub struct Refusal(pub StatusCode, pub String);
-
-impl IntoResponse for Refusal {
-    fn into_response(self) -> Response {
-        (self.0, Json(ErrorBody { error: self.1 })).into_response()
-    }
-}
-
-impl Refusal {
-    /// For a body that could not be read within `limit` bytes.
-    pub fn of_body(rejection: &BytesRejection, limit: usize) -> Self {
-        match rejection.status() {
-            status @ StatusCode::PAYLOAD_TOO_LARGE => Self(
-                status,
-                format!("the body is over the limit of {limit} bytes"),
-            ),
-            status => Self(status, rejection.body_text()),
-        }
-    }
-}
-
-impl From<JsonRejection> for Refusal {
-    fn from(rejection: JsonRejection) -> Self {
-        match rejection {
-            JsonRejection::BytesRejection(body) => Self::of_body(&body, MAX_CONTROL_BYTES),
-            other => Self(other.status(), other.body_text()),
-        }
-    }
-}
-
-impl From<OverLimit> for Refusal {
-    fn from(limit: OverLimit) -> Self {
-        let status = match limit {
-            // Not a 4xx, which a consumer may take for a bad record and dead-letter.
-            OverLimit::LedgerGroups => StatusCode::INSUFFICIENT_STORAGE,
-            OverLimit::GroupName => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
-            _ => StatusCode::UNPROCESSABLE_ENTITY,
-        };
-        Refusal(status, limit.to_string())
-    }
-}
-
-impl From<QueryRejection> for Refusal {
-    fn from(rejection: QueryRejection) -> Self {
-        Self(rejection.status(), rejection.body_text())
-    }
-}
-
-/// Serves `routes` and `GET /health` until `shutdown` completes, with deadlines for slow clients.
-pub async fn serve(
-    listener: TcpListener,
-    routes: Router,
-    shutdown: impl Future<Output = ()>,
-) -> anyhow::Result<()> {
-    let routes = routes.route("/health", get("ok\n"));
-    let routes = routes.layer(middleware::map_request_with_state(
-        MAX_RECORD_BYTES,
-        refuse_declared_over,
-    ));
-    serve::serve(listener, routes, connection_limit()?, shutdown).await;
-    Ok(())
-}
-
-/// As many as the limit on open files allows, once that is raised as far as needed.
-fn connection_limit() -> anyhow::Result<u32> {
-    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    let wanted = (MAX_CONNECTIONS + SPARE_FILES).min(hard);
-    let is_allowed = soft >= wanted || setrlimit(Resource::RLIMIT_NOFILE, wanted, hard).is_ok();
-    let files = if is_allowed { wanted } else { soft };
-    Ok(files.saturating_sub(SPARE_FILES).max(files / 2) as u32)
-}
+const MAX_CONTROL_BYTES: usize = 64 * 1024;
 
 /// Keeps other sites' pages away from `routes`, and bounds their bodies.
 pub fn guard(routes: Router, allowed_hosts: Names) -> Router {
@@ -124,8 +24,7 @@ pub fn guard(routes: Router, allowed_hosts: Names) -> Router {
         }
     }
     let checked = routes.layer(middleware::from_fn_with_state(allowed_hosts, check));
-    let declared = middleware::map_request_with_state(MAX_CONTROL_BYTES, refuse_declared_over);
-    (checked.layer(declared)).layer(DefaultBodyLimit::max(MAX_CONTROL_BYTES))
+    limit_bodies(checked, MAX_CONTROL_BYTES)
 }
 
 /// Why a request may come from another site's page, if it may.
