@@ -11,6 +11,8 @@ PROFILES := --profile rebalance --profile offsets --profile retry-topics --profi
 VENV := target/venv
 WORKSPACE = --locked --workspace --features '$(FEATURES)'
 MAVEN := mvn --batch-mode --quiet
+FRAMEWORKS := retry-lab/tests/frameworks/spring-retry-topics/pom.xml
+SPRING := java -cp java/spring/target/classes:java/spring/target/dependency/* billing.Application
 UNITTEST = cd scripts/compose && COMPOSE='$(COMPOSE)' python3 -m unittest --verbose
 # An empty broker for one command, on a port that leaves a running demo alone.
 WITH_KAFKA := BROKER_PORT=29192 scripts/kafka run
@@ -48,23 +50,23 @@ lint-rust:
 lint-scripts: $(VENV)/installed
 	! git ls-files --eol | grep -vE 'eol=lf|attr/-text' # a CRLF checkout would change these
 	git grep -lE '^#!/usr/bin/env bash' -- ':!*.md' ':!*.rs' | xargs shellcheck
-	$(VENV)/bin/ruff format --check
-	$(VENV)/bin/ruff check
-	$(VENV)/bin/mypy
+	$(VENV)/bin/ruff format --config scripts/ruff.toml --check
+	$(VENV)/bin/ruff check --config scripts/ruff.toml
+	$(VENV)/bin/mypy --config-file scripts/mypy.ini
 
 lint-java:
+	$(MAVEN) --file $(FRAMEWORKS) spotless:check compile
 	$(MAVEN) --file examples/java/pom.xml spotless:check compile
-	$(MAVEN) --file examples/clients/pom.xml spotless:check compile
 	$(MAVEN) --file bench/peers/pom.xml spotless:check compile
 
 lint-go:
-	unformatted=$$(gofmt -d bench/franz-go bench/relay examples/clients/go) && echo "$$unformatted" && test -z "$$unformatted"
+	unformatted=$$(gofmt -d bench/franz-go bench/relay examples/go) && echo "$$unformatted" && test -z "$$unformatted"
 	go vet -C bench/franz-go ./...
 	go vet -C bench/relay ./...
-	go vet -C examples/clients/go ./...
+	go vet -C examples/go ./...
 
 lint-js:
-	cd examples/clients/kafkajs && npm ci --silent --no-audit --ignore-scripts && npm run --silent lint
+	cd examples/javascript && npm ci --silent --no-audit --ignore-scripts && npm run --silent lint
 
 # Most tests wait, so more of them fit than there are cores.
 test: export RUST_TEST_THREADS ?= 8
@@ -87,8 +89,9 @@ test-browser: ## Test the page in headless Chromium; needs chromedriver
 test-postgres: ## Test `retry-lab check --proxy` on a real PostgreSQL
 	scripts/test-ignored postgres_
 
-test-examples: $(VENV)/installed ## Put the Python example through `retry-lab check`, both ways
-	scripts/test-example evictions $(VENV)/bin/python examples/python/consumer.py
+test-examples: $(VENV)/installed ## Put both Python examples through `retry-lab check`
+	scripts/test-example evictions '../$(VENV)/bin/python python/careful.py' '../$(VENV)/bin/python python/defaults.py' \
+	  --poll-interval 10s --env 'SESSION_TIMEOUT_MS={session_timeout_ms}'
 
 test-compose: ## Test the Compose stack and its recipes; needs Docker
 	$(UNITTEST) $(COMPOSE_TESTS)
@@ -99,8 +102,9 @@ test-long-rust:
 	$(WITH_KAFKA) scripts/test-ignored long_ --test-threads 1
 
 test-long-java:
-	$(MAVEN) --file examples/java/pom.xml package
-	$(WITH_KAFKA) scripts/test-example lost java -jar examples/java/target/consumer.jar
+	$(MAVEN) --file examples/java/pom.xml compile dependency:copy-dependencies
+	$(WITH_KAFKA) scripts/test-example lost '$(SPRING) --spring.profiles.active=careful' '$(SPRING)' --trial steady,flaky,poison,sigterm
+	$(MAVEN) --file $(FRAMEWORKS) package
 	$(WITH_KAFKA) scripts/test-ignored spring_
 
 test-install: dist
@@ -116,10 +120,10 @@ bench-relay: dist ## Measure the relay against a direct load, on a real Kafka
 	$(WITH_KAFKA) go run -C bench/relay .
 
 clients: test-build $(VENV)/installed ## Remake the table of docs/clients.md, on a real Kafka
-	$(MAVEN) --file examples/clients/pom.xml compile dependency:copy-dependencies
-	npm ci --silent --no-audit --ignore-scripts --prefix examples/clients/kafkajs
-	examples/clients/go/build
-	$(WITH_KAFKA) $(VENV)/bin/python examples/clients/table.py
+	$(MAVEN) --file examples/java/pom.xml compile dependency:copy-dependencies
+	npm ci --silent --no-audit --ignore-scripts --prefix examples/javascript
+	examples/go/build
+	$(WITH_KAFKA) $(VENV)/bin/python scripts/clients/table.py
 
 dist: ## Build retry-lab's archive in target/dist, optimised and with TLS
 	scripts/dist

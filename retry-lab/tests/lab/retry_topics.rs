@@ -61,10 +61,10 @@ impl Stack {
     fn spring(&self, first_delay_ms: i64) -> Running {
         let jar = concat!(
             env!("CARGO_MANIFEST_DIR"),
-            "/../examples/java/target/consumer.jar"
+            "/tests/frameworks/spring-retry-topics/target/consumer.jar"
         );
         let mut command = Command::new("java");
-        command.args(["-jar", jar, "--spring.profiles.active=retry-topics"]);
+        command.args(["-jar", jar]);
         command.arg(format!("--first-delay-ms={first_delay_ms}"));
         self.start(command)
     }

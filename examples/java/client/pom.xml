@@ -6,7 +6,7 @@
     <artifactId>clients</artifactId>
     <version>0.1.0</version>
   </parent>
-  <artifactId>java</artifactId>
+  <artifactId>client</artifactId>
 
   <dependencies>
     <dependency>

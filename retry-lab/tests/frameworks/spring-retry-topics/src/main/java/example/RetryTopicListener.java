@@ -6,7 +6,6 @@ import java.io.IOException;
 import java.nio.ByteBuffer;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
 import org.springframework.beans.factory.annotation.Value;
-import org.springframework.context.annotation.Profile;
 import org.springframework.kafka.annotation.BackOff;
 import org.springframework.kafka.annotation.KafkaListener;
 import org.springframework.kafka.annotation.RetryableTopic;
@@ -15,7 +14,6 @@ import org.springframework.stereotype.Component;
 
 /** Spring's own retry topics, with which the lesson of that name can swap records. */
 @Component
-@Profile("retry-topics")
 class RetryTopicListener {
   private final Service service;
   private final String group;

@@ -1,4 +1,4 @@
-"""Puts the consumers of this folder through `retry-lab check`, and prints the table of docs/clients.md.
+"""Puts the consumers of examples/ through `retry-lab check`, and prints the table of docs/clients.md.
 
 Each run's report and logs stay in target/clients. The table is made of the latest result of every
 program and trial, so one can be run again alone. Exits with 1 if a careful program has not passed, or if a
@@ -19,16 +19,20 @@ from typing import Any
 
 from explanations import EXPLANATIONS
 
-HERE = Path(__file__).resolve().parent
-TARGET = Path(os.getenv("CARGO_TARGET_DIR", HERE.parents[1] / "target")).resolve()
+ROOT = Path(__file__).resolve().parents[2]
+TARGET = Path(os.getenv("CARGO_TARGET_DIR", ROOT / "target")).resolve()
 REPORTS = TARGET / "clients"
 # All but broker-restart: a broker that all programs share cannot be restarted.
 TRIALS = ["steady", "flaky", "slow", "outage", "poison", "scale", "sigterm", "sigkill", "freeze"]
 TRIALS += ["throttle", "quiet-outage", "dead-letters-refused", "odd-records"]
 # Many JVMs start at once.
 JAVA = ["java", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx128m", "-cp"]
-SPRING = [*JAVA, "spring/target/classes:spring/target/dependency/*", "billing.Application"]
-PLAIN_JAVA = [*JAVA, "java/target/classes:java/target/dependency/*"]
+SPRING = [
+    *JAVA,
+    "java/spring/target/classes:java/spring/target/dependency/*",
+    "billing.Application",
+]
+PLAIN_JAVA = [*JAVA, "java/client/target/classes:java/client/target/dependency/*"]
 
 
 @dataclass
@@ -51,7 +55,9 @@ CLIENTS = {
     "rdkafka": Client(
         "rdkafka", [f"{TARGET}/debug/billing-defaults"], [f"{TARGET}/debug/billing-careful"]
     ),
-    "kafkajs": Client("KafkaJS", ["node", "kafkajs/defaults.js"], ["node", "kafkajs/careful.js"]),
+    "kafkajs": Client(
+        "KafkaJS", ["node", "javascript/defaults.js"], ["node", "javascript/careful.js"]
+    ),
     "franz-go": Client("franz-go", ["go/target/franz-go-defaults"], ["go/target/franz-go-careful"]),
     "sarama": Client("Sarama", ["go/target/sarama-defaults"], ["go/target/sarama-careful"]),
 }
@@ -70,7 +76,9 @@ def check(program: str, trials: list[str]) -> None:
     command += ["--extra-time", "1m", "--jobs", "8", "--logs", str(folder)]
     command += ["--", *(client.careful if variant == "careful" else client.defaults)]
     with (folder / "report.json").open("a") as report, (folder / "progress").open("w") as progress:
-        ended = subprocess.run(command, cwd=HERE, stdout=report, stderr=progress, check=False)
+        ended = subprocess.run(
+            command, cwd=ROOT / "examples", stdout=report, stderr=progress, check=False
+        )
     print(f"{program}: exit code {ended.returncode}", file=sys.stderr)
 
 

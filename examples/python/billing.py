@@ -15,6 +15,7 @@ CONSUMER = {
     "bootstrap.servers": os.environ["BROKERS"],
     "group.id": os.environ["GROUP"],
     "max.poll.interval.ms": os.getenv("MAX_POLL_INTERVAL_MS", "300000"),
+    "session.timeout.ms": os.getenv("SESSION_TIMEOUT_MS", "45000"),
 }
 
 

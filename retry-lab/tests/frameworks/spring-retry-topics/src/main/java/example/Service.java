@@ -8,24 +8,12 @@ import java.net.http.HttpRequest.BodyPublishers;
 import java.net.http.HttpResponse.BodyHandlers;
 import java.time.Duration;
 import java.util.Objects;
-import java.util.Set;
 import org.springframework.beans.factory.annotation.Value;
 import org.springframework.stereotype.Component;
 
 /** Hands a record to the HTTP service, and throws if the service does not accept it. */
 @Component
 class Service {
-  /** Calling again would get the same answer. */
-  static class Rejected extends RuntimeException {
-    private static final long serialVersionUID = 1;
-
-    Rejected(int status) {
-      super("the service rejected the record with status " + status);
-    }
-  }
-
-  private static final Set<Integer> REJECTED = Set.of(400, 413, 415, 422);
-
   private final HttpClient client =
       HttpClient.newBuilder().version(HttpClient.Version.HTTP_1_1).build();
   private final URI url;
@@ -47,9 +35,6 @@ class Service {
             .POST(BodyPublishers.ofByteArray(body))
             .build();
     int status = client.send(request, BodyHandlers.discarding()).statusCode();
-    if (REJECTED.contains(status)) {
-      throw new Rejected(status);
-    }
     if (status / 100 != 2) {
       throw new IOException("the service answered " + status);
     }
