@@ -11,7 +11,7 @@ PROFILES := --profile rebalance --profile offsets --profile retry-topics --profi
 VENV := target/venv
 WORKSPACE = --locked --workspace --features '$(FEATURES)'
 MAVEN := mvn --batch-mode --quiet
-FRAMEWORKS := retry-lab/tests/frameworks/spring-retry-topics/pom.xml
+FRAMEWORKS := retry-lab/tests/frameworks/pom.xml
 SPRING := java -cp java/spring/target/classes:java/spring/target/dependency/* billing.Application
 UNITTEST = cd scripts/compose && COMPOSE='$(COMPOSE)' python3 -m unittest --verbose
 # An empty broker for one command, on a port that leaves a running demo alone.
@@ -104,8 +104,8 @@ test-long-rust:
 test-long-java:
 	$(MAVEN) --file examples/java/pom.xml compile dependency:copy-dependencies
 	$(WITH_KAFKA) scripts/test-example lost '$(SPRING) --spring.profiles.active=careful' '$(SPRING)' --trial steady,flaky,poison,sigterm
-	$(MAVEN) --file $(FRAMEWORKS) package
-	$(WITH_KAFKA) scripts/test-ignored spring_
+	$(MAVEN) --file $(FRAMEWORKS) compile dependency:copy-dependencies
+	$(WITH_KAFKA) scripts/test-ignored java_
 
 test-install: dist
 	scripts/test-install

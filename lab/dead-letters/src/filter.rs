@@ -43,16 +43,14 @@ impl Filter {
     }
 
     /// The offsets that are worth reading.
-    pub(crate) fn narrow(&self, partition: i32, offsets: Range<i64>) -> Range<i64> {
+    pub(crate) fn offsets_in(&self, partition: i32) -> Range<i64> {
         if self.records.is_empty() {
-            return offsets;
+            return 0..i64::MAX;
         }
         let here = self.records.iter().filter(|id| id.partition == partition);
         let named = here.map(|id| id.offset);
-        match named.clone().min().zip(named.max()) {
-            Some((first, last)) => first.max(offsets.start)..last.min(offsets.end - 1) + 1,
-            None => 0..0,
-        }
+        let ends = named.clone().min().zip(named.max());
+        ends.map_or(0..0, |(first, last)| first..last.saturating_add(1))
     }
 
     pub(crate) fn passes(&self, record: &DeadLetter<'_>) -> bool {

@@ -1,48 +1,12 @@
-//! What a dead-letter record's headers say: those of `kafka-retry`, Spring Kafka and Kafka Connect.
+//! What a dead-letter record's headers say, in any of the [`Format`]s.
 
 use cluster::{Header, headers_of};
 use rdkafka::message::BorrowedMessage;
 
-/// Both of Spring's sets name the group with this one header.
-const SPRING_GROUP: &str = "kafka_dlt-original-consumer-group";
+use crate::formats::{Format, SPRING_GROUP, is_added_by_a_failure};
 
-/// How the headers begin that a failure adds to a record, besides those of a [`HeaderSet`].
-const RETRY_STATE: [&str; 3] = [
-    "kafka_deliveryAttempt",
-    "retry_topic-",
-    "springDeserializerException",
-];
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum HeaderSet {
-    /// Of `kafka-retry`, and of Spring's `DeadLetterPublishingRecoverer`.
-    SpringDeadLetter,
-    /// Of Spring's `@RetryableTopic`, in its retry topics and its dead-letter topic alike.
-    SpringRetryTopic,
-    Connect,
-}
-
-impl HeaderSet {
-    fn of(name: &[u8]) -> Option<Self> {
-        let sets = [
-            ("kafka_dlt-", Self::SpringDeadLetter),
-            ("kafka_original-", Self::SpringRetryTopic),
-            ("kafka_exception-", Self::SpringRetryTopic),
-            ("kafka_key-exception-", Self::SpringRetryTopic),
-            ("__connect.errors.", Self::Connect),
-        ];
-        let mut sets = sets.into_iter();
-        sets.find_map(|(start, set)| name.starts_with(start.as_bytes()).then_some(set))
-    }
-
-    fn prefix(self) -> &'static str {
-        match self {
-            Self::SpringDeadLetter => "kafka_dlt-",
-            Self::SpringRetryTopic => "kafka_",
-            Self::Connect => "__connect.errors.",
-        }
-    }
-}
+/// No writer adds as many. It bounds the work that a record with thousands of headers makes.
+const MAX_HEADERS_OF_A_FAILURE: usize = 32;
 
 /// A place where a record failed. What is missing or malformed is `None`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -68,138 +32,133 @@ pub struct ReportedFailure<'a> {
 
 /// All of a record's headers, in their order.
 #[derive(Debug, Clone)]
-pub struct DeadLetterHeaders<'a>(Vec<Header<'a>>);
+pub struct DeadLetterHeaders<'a> {
+    all: Vec<Header<'a>>,
+    /// That of the latest failure first.
+    formats: Vec<&'static Format>,
+}
 
 impl<'a> DeadLetterHeaders<'a> {
     pub fn of(message: &'a BorrowedMessage<'_>) -> Self {
-        Self(headers_of(message))
+        Self::new(headers_of(message))
+    }
+
+    /// The order of the headers cannot tell whether a writer that appends came before or after one
+    /// that puts its own first. It is taken to have come after.
+    fn new(all: Vec<Header<'a>>) -> Self {
+        let names = all.iter().map(|(name, _)| *name);
+        let names = names.filter(|name| *name != SPRING_GROUP.as_bytes());
+        let found = Vec::from_iter(names.filter_map(Format::of));
+        let appended = found.iter().rev().filter(|it| !it.puts_newest_first);
+        let mut formats: Vec<&Format> = Vec::new();
+        for &format in appended.chain(&found) {
+            if !formats.iter().any(|&known| std::ptr::eq(known, format)) {
+                formats.push(format);
+            }
+        }
+        Self { all, formats }
     }
 
     pub fn all(&self) -> &[Header<'a>] {
-        &self.0
+        &self.all
     }
 
     /// The headers that the record had before it first failed.
     pub fn own(&self) -> impl Iterator<Item = Header<'a>> {
-        self.0.iter().copied().filter(|(name, _)| {
-            let begins = |start: &&str| name.starts_with(start.as_bytes());
-            HeaderSet::of(name).is_none() && !RETRY_STATE.iter().any(begins)
-        })
+        (self.all.iter().copied()).filter(|(name, _)| !is_added_by_a_failure(name))
     }
 
-    /// Every place where the record failed, the latest first. Of a way through Spring's retry
-    /// topics, the main topic comes first.
+    /// Every place where the record failed, the latest first. Of a way through retry topics, the
+    /// main topic comes first.
     pub fn origins(&self) -> Vec<Origin<'a>> {
-        let of_set = |set| match set {
-            HeaderSet::SpringDeadLetter => self.spring_origins(set.prefix()),
-            HeaderSet::SpringRetryTopic => {
-                let mut origins = self.spring_origins(set.prefix());
-                origins.reverse();
-                origins
-            }
-            HeaderSet::Connect => self.connect_origins(),
-        };
-        let origins = self.sets_latest_first().into_iter().flat_map(of_set);
+        let origins = self.formats.iter().flat_map(|it| self.origins_in(it));
         origins.filter(|it| !it.topic.is_empty()).collect()
     }
 
     pub fn failure(&self) -> ReportedFailure<'a> {
-        let Some(&set) = self.sets_latest_first().first() else {
+        let Some(format) = self.formats.first() else {
             return ReportedFailure::default();
         };
-        let last = |name: &str| self.latest_first(set.prefix(), name).next().flatten();
-        if set == HeaderSet::Connect {
-            return ReportedFailure {
-                class: last("exception.class.name"),
-                cause_class: None,
-                message: last("exception.message"),
-                stack_trace: last("exception.stacktrace"),
-            };
+        // Once a name repeats, the headers are of an earlier failure.
+        let mut latest: Vec<Header<'a>> = Vec::new();
+        for header in self.latest_first(format).filter(|it| format.has(it.0)) {
+            if latest.len() == MAX_HEADERS_OF_A_FAILURE || latest.iter().any(|it| it.0 == header.0)
+            {
+                break;
+            }
+            latest.push(header);
         }
-        // A key that could not be deserialized has headers of its own.
-        let or_of_key = |name: &str| last(name).or_else(|| last(&format!("key-{name}")));
+        let value = |names: &[&str]| {
+            (names.iter()).find_map(|name| latest.iter().find(|it| it.0 == name.as_bytes())?.1)
+        };
         ReportedFailure {
-            class: or_of_key("exception-fqcn"),
-            cause_class: last("exception-cause-fqcn"),
-            message: or_of_key("exception-message"),
-            stack_trace: or_of_key("exception-stacktrace"),
+            class: value(format.class),
+            cause_class: value(format.cause_class),
+            message: value(format.message),
+            stack_trace: value(format.stack_trace),
         }
     }
 
     /// How often the record was tried.
     pub fn attempts(&self) -> Option<i32> {
-        let last = |name| big_endian(self.latest_first("", name).next()?).map(i32::from_be_bytes);
-        let attempts = match self.sets_latest_first().first()? {
-            HeaderSet::SpringDeadLetter => last("kafka_deliveryAttempt"),
-            // It numbers the attempt that would come next.
-            HeaderSet::SpringRetryTopic => last("retry_topic-attempts")?.checked_sub(1),
-            HeaderSet::Connect => None,
-        };
-        attempts.filter(|&attempts| attempts > 0)
+        let format = self.formats.first()?;
+        let counted: i32 = format.number(self.values(format, format.attempts).next()?)?;
+        (counted.checked_add(format.uncounted_attempts)).filter(|&attempts| attempts > 0)
     }
 
-    /// Each writer appends, so the set with the last header tells of the last failure.
-    fn sets_latest_first(&self) -> Vec<HeaderSet> {
-        let mut sets = Vec::new();
-        for (name, _) in self.0.iter().rev() {
-            if *name != SPRING_GROUP.as_bytes()
-                && let Some(set) = HeaderSet::of(name)
-                && !sets.contains(&set)
-            {
-                sets.push(set);
+    /// Whether its writer may have left out the key, the value or the headers of the original.
+    pub(crate) fn may_omit_content(&self) -> bool {
+        self.formats.iter().any(|format| format.omits_content)
+    }
+
+    fn latest_first(&self, format: &Format) -> impl Iterator<Item = Header<'a>> {
+        let (mut all, is_in_order) = (self.all.iter().copied(), format.puts_newest_first);
+        std::iter::from_fn(move || {
+            if is_in_order {
+                all.next()
+            } else {
+                all.next_back()
             }
-        }
-        sets
-    }
-
-    fn latest_first(&self, prefix: &str, name: &str) -> impl Iterator<Item = Option<&'a [u8]>> {
-        self.0.iter().rev().filter_map(move |&(found, value)| {
-            (found.strip_prefix(prefix.as_bytes()) == Some(name.as_bytes())).then_some(value)
         })
     }
 
-    /// Repeated headers belong together by their distance from the end.
-    fn spring_origins(&self, prefix: &str) -> Vec<Origin<'a>> {
-        let mut partitions = self.latest_first(prefix, "original-partition");
-        let mut offsets = self.latest_first(prefix, "original-offset");
-        let mut timestamps = self.latest_first(prefix, "original-timestamp");
-        let mut groups = self.latest_first("", SPRING_GROUP);
-        let int = |value| big_endian(value).map(i32::from_be_bytes);
-        let long = |value| big_endian(value).map(i64::from_be_bytes);
-        let origin = |topic: Option<&'a [u8]>| Origin {
+    fn values(&self, format: &Format, names: &[&str]) -> impl Iterator<Item = Option<&'a [u8]>> {
+        let headers = self.latest_first(format);
+        let named = headers.filter(|(name, _)| names.iter().any(|it| it.as_bytes() == *name));
+        named.map(|(_, value)| value)
+    }
+
+    /// Repeated headers belong together by their distance from the latest.
+    fn origins_in(&self, format: &Format) -> Vec<Origin<'a>> {
+        let [
+            topics,
+            mut partitions,
+            mut offsets,
+            mut timestamps,
+            mut groups,
+            mut connectors,
+        ] = [
+            format.topic,
+            format.partition,
+            format.offset,
+            format.timestamp,
+            format.group,
+            format.connector,
+        ]
+        .map(|names| self.values(format, names));
+        let mut origins = Vec::from_iter(topics.map(|topic| Origin {
             topic: topic.unwrap_or_default(),
-            partition: partitions.next().and_then(int).filter(|&it| it >= 0),
-            offset: offsets.next().and_then(long).filter(|&it| it >= 0),
-            timestamp_ms: timestamps.next().and_then(long).filter(|&it| it > 0),
+            partition: format.number(partitions.next().flatten()),
+            offset: format.number(offsets.next().flatten()),
+            timestamp_ms: (format.number(timestamps.next().flatten())).filter(|&it| it > 0),
             group: groups.next().flatten(),
-            connector: None,
-        };
-        let topics = self.latest_first(prefix, "original-topic");
-        topics.map(origin).collect()
-    }
-
-    fn connect_origins(&self) -> Vec<Origin<'a>> {
-        let values = |name| self.latest_first(HeaderSet::Connect.prefix(), name);
-        let (mut partitions, mut offsets) = (values("partition"), values("offset"));
-        let mut connectors = values("connector.name");
-        let origin = |topic: Option<&'a [u8]>| Origin {
-            topic: topic.unwrap_or_default(),
-            partition: partitions.next().and_then(decimal),
-            offset: offsets.next().and_then(decimal),
             connector: connectors.next().flatten(),
-            ..Origin::default()
-        };
-        values("topic").map(origin).collect()
+        }));
+        if format.uses_retry_topics {
+            origins.reverse();
+        }
+        origins
     }
-}
-
-fn big_endian<const BYTES: usize>(value: Option<&[u8]>) -> Option<[u8; BYTES]> {
-    value?.try_into().ok()
-}
-
-fn decimal<T: TryFrom<u64>>(value: Option<&[u8]>) -> Option<T> {
-    let number: u64 = str::from_utf8(value?).ok()?.parse().ok()?;
-    number.try_into().ok()
 }
 
 #[cfg(test)]
@@ -237,7 +196,7 @@ mod tests {
 
     fn read(owned: &Owned) -> DeadLetterHeaders<'_> {
         let headers = owned.iter().map(|it| (it.0.as_bytes(), Some(&it.1[..])));
-        DeadLetterHeaders(headers.collect())
+        DeadLetterHeaders::new(headers.collect())
     }
 
     /// The origins, and then the message.
@@ -286,6 +245,27 @@ mod tests {
     }
 
     #[test]
+    fn smallrye_puts_the_latest_failure_first_and_an_earlier_ones_cause_is_not_its_cause() {
+        let failed_in = |prefix: &str, topic: &str| -> Owned {
+            let facts = [
+                ("reason", topic),
+                ("topic", topic),
+                ("partition", "2"),
+                ("offset", "7"),
+            ];
+            Vec::from(facts.map(|(name, it)| (format!("{prefix}-{name}"), it.into())))
+        };
+        let cause = texts(&[("dead-letter-cause-class-name", "Old")]);
+        let mut first = failed_in("dead-letter", "a");
+        first.splice(1..1, cause);
+        let twice = [failed_in("dead-letter", "b"), first];
+        assert_eq!(told(&twice), ["b 2@7 ?", "a 2@7 ?", "b"]);
+        assert_eq!(read(&twice.concat()).failure().cause_class, None);
+        let hops = ["a_retry_1", "a"].map(|topic| failed_in("delayed-retry", topic));
+        assert_eq!(told(&hops), ["a 2@7 ?", "a_retry_1 2@7 ?", "a_retry_1"]);
+    }
+
+    #[test]
     fn a_malformed_number_is_unknown_and_never_an_earlier_failures() {
         let malformed = texts(&[
             ("kafka_dlt-original-topic", "b"),
@@ -309,7 +289,12 @@ mod tests {
 
     #[test]
     fn own_headers_are_all_that_no_failure_added() {
-        let own = texts(&[("trace", "1"), ("kafka_correlationId", "2"), ("trace", "3")]);
+        let own = texts(&[
+            ("trace", "1"),
+            ("kafka_correlationId", "2"),
+            ("x-original-url", "/"),
+            ("trace", "3"),
+        ]);
         let state = texts(&[
             ("retry_topic-backoff-timestamp", ""),
             ("kafka_deliveryAttempt", ""),

@@ -2,6 +2,7 @@
 
 mod connection;
 mod filter;
+mod formats;
 mod headers;
 mod progress;
 mod record;

@@ -6,13 +6,16 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use common::Shutdown;
 use common::time::Timer;
-use dead_letters::replay::{Batches, Options, Outcome, Plan, Router};
+use dead_letters::replay::{Batches, Options, Outcome, Plan};
 use dead_letters::text::records;
 use dead_letters::{Cluster, Progress, Snapshot};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::audience::Audience;
 use crate::output::{INTERRUPTED, note, say};
+
+const CHOICE: &str = "--overtaken skip if a key's latest record is its state, or --overtaken write \
+                      if each record is an event of its own.";
 
 pub(super) fn replay(options: &Options) -> Result<ExitCode> {
     let source = &options.source;
@@ -22,40 +25,45 @@ pub(super) fn replay(options: &Options) -> Result<ExitCode> {
     );
     let cluster = Cluster::connect(&source.cluster, note)?;
     let snapshot = Snapshot::take(&cluster, &source.topic.0)?;
-    let router = Router::new(&cluster, options)?;
     let announce = |progress: Option<&Progress>| {
-        let plan = Plan::make(options, &snapshot, &router, progress);
+        let plan = Plan::make(options, &cluster, &snapshot, progress);
         let audience = |topic: &str, own: Option<&str>| Audience::of(&cluster, topic).besides(own);
         plan.inspect(|plan| _ = say(&plan.describe(options, audience)))
     };
     if !options.yes {
         let plan = announce(Progress::read_if_possible(&cluster, source).as_ref())?;
-        if plan.records > 0 {
+        if plan.needs_a_choice(options) {
+            say(&format!("Nothing was written. Add --yes, and {CHOICE}"));
+        } else if plan.records() > 0 {
             say("Nothing was written. Add --yes to replay.");
         }
         return Ok(ExitCode::SUCCESS);
     }
     let progress = Progress::read(&cluster, source)?;
     let plan = announce(Some(&progress))?;
-    if plan.records == 0 {
+    ensure!(
+        !plan.needs_a_choice(options),
+        "nothing was written, since that could overwrite newer data. Add {CHOICE}"
+    );
+    if plan.records() == 0 {
         return Ok(ExitCode::from(u8::from(plan.leaves_some_behind())));
     }
     // Until here a signal ends the process at once, since there is nothing to finish.
     crate::until_signal(async |shutdown| {
         tokio::spawn(exit_at_deadline(shutdown.clone()));
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}, {eta} left")?;
-        let bar = ProgressBar::new(plan.records).with_style(style);
+        let bar = ProgressBar::new(plan.records()).with_style(style);
         // For a log, which gets no bar.
         let mut reminder = Timer::every(Duration::from_secs(10));
         let mut show = |replayed| {
             bar.set_position(replayed);
             if bar.is_hidden() && reminder.is_due() {
-                note(&format!("replayed {replayed} of {}", plan.records));
+                note(&format!("replayed {replayed} of {}", plan.records()));
             }
         };
         let mut batches = Batches::new(options, &cluster, progress, &plan, &mut show)?;
         let result = batches.take_over(&cluster).await;
-        let result = result.and_then(|()| batches.write_all(&snapshot, &router, shutdown));
+        let result = result.and_then(|()| batches.write_all(&snapshot, shutdown));
         let outcome = batches.end(result.is_err());
         bar.finish_and_clear();
         conclude(options, &plan, &outcome, result, shutdown)
@@ -64,7 +72,7 @@ pub(super) fn replay(options: &Options) -> Result<ExitCode> {
 
 fn conclude(
     options: &Options,
-    plan: &Plan,
+    plan: &Plan<'_>,
     outcome: &Outcome,
     result: Result<()>,
     shutdown: &Shutdown,
@@ -72,13 +80,13 @@ fn conclude(
     let (replayed, refused) = (outcome.replayed, outcome.refused.records());
     say(&format!(
         "Replayed {replayed} of {}.",
-        records(plan.records)
+        records(plan.records())
     ));
     if refused > 0 {
         say(&format!("The broker refused {}:", records(refused)));
         outcome.refused.lines().for_each(|line| _ = say(&line));
     }
-    let is_unfinished = replayed + refused < plan.records;
+    let is_unfinished = replayed + refused < plan.records();
     let was_interrupted = is_unfinished && shutdown.is_cancelled();
     if was_interrupted || (is_unfinished && result.is_err() && !outcome.was_displaced) {
         say(if options.again {

@@ -59,12 +59,16 @@ impl Stack {
     }
 
     fn spring(&self, first_delay_ms: i64) -> Running {
-        let jar = concat!(
+        let built = concat!(
             env!("CARGO_MANIFEST_DIR"),
-            "/tests/frameworks/spring-retry-topics/target/consumer.jar"
+            "/tests/frameworks/spring-retry-topics/target"
         );
         let mut command = Command::new("java");
-        command.args(["-jar", jar]);
+        command.args([
+            "-cp",
+            &format!("{built}/classes:{built}/dependency/*"),
+            "example.Application",
+        ]);
         command.arg(format!("--first-delay-ms={first_delay_ms}"));
         self.start(command)
     }
@@ -162,7 +166,7 @@ fn either_broker_a_record_waits_out_its_delay_across_a_restart() {
 
 #[test]
 #[ignore = "needs a real Kafka and the Java example: make test-long-java"]
-fn spring_and_the_lesson_each_take_over_the_others_retry_topic() {
+fn java_spring_and_the_lesson_each_take_over_the_others_retry_topic() {
     let [ours, theirs] = [(); 2].map(|()| Stack::new(Some(real_broker())));
     ours.leave_it_waiting(ours.lesson("20000,40000,80000"));
     ours.cure();
@@ -179,7 +183,7 @@ fn spring_and_the_lesson_each_take_over_the_others_retry_topic() {
 
 #[test]
 #[ignore = "needs a real Kafka and the Java example: make test-long-java"]
-fn spring_and_the_lesson_write_the_same_topics_and_headers() {
+fn java_spring_and_the_lesson_write_the_same_topics_and_headers() {
     let [ours, theirs] = [(); 2].map(|()| Stack::new(Some(real_broker())));
     let _consumers = (ours.lesson("1000,2000,4000"), theirs.spring(1000));
     for stack in [&ours, &theirs] {

@@ -59,7 +59,10 @@ fn list_and_show_have_their_fields_and_exit_codes() {
 fn krp1_is_written_the_same() {
     let stack = stack_with_dead_letters();
     let records = REPLAYED.map(|offset| format!("--record 0@{offset}"));
-    let replay = format!("replay orders-dlt --yes {}", records.join(" "));
+    let replay = format!(
+        "replay orders-dlt --yes --overtaken write {}",
+        records.join(" ")
+    );
     dead_letters(&stack, &replay, 0);
     let client = client(&stack);
     (client.assign(&position((PROGRESS, 0), Offset::Beginning))).unwrap();

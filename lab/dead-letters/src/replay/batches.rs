@@ -4,14 +4,14 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use cluster::describe;
+use cluster::{Header, describe};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use tokio_util::sync::CancellationToken;
 
+use super::candidate::{Candidate, Content};
+use super::first_place::FirstPlace;
 use super::options::Options;
 use super::plan::{LeftBehind, Plan};
-use super::route::{Destination, Router};
-use super::selection::{Selected, Selection};
 use crate::connection::Cluster;
 use crate::progress::Progress;
 use crate::record::DeadLetter;
@@ -27,7 +27,7 @@ const CATCH_UP: Duration = Duration::from_millis(10);
 
 pub struct Batches<'a> {
     options: &'a Options,
-    plan: &'a Plan,
+    plan: &'a Plan<'a>,
     writer: Writer,
     progress: Progress,
     /// Written, and marked as such.
@@ -42,7 +42,7 @@ impl<'a> Batches<'a> {
         options: &'a Options,
         cluster: &Cluster,
         progress: Progress,
-        plan: &'a Plan,
+        plan: &'a Plan<'a>,
         on_batch: &'a mut dyn FnMut(u64),
     ) -> Result<Self> {
         let writer = Writer::new(cluster, options.rate.get())?;
@@ -69,22 +69,25 @@ impl<'a> Batches<'a> {
     pub fn write_all(
         &mut self,
         snapshot: &Snapshot<'_>,
-        router: &Router<'_>,
         shutdown: &CancellationToken,
     ) -> Result<()> {
         let (options, rate) = (self.options, self.options.rate.get());
         let (interval, mut due) = (Duration::from_secs(1) / rate, Instant::now());
-        let (mut left, mut batch_records, mut batch_bytes) = (self.plan.records, 0, 0);
-        let (mut selection, mut batch_began) = (Selection::new(options, router), Instant::now());
-        let read = snapshot.read_unfiltered(&options.source.filter, |record| {
-            let is_marked = self.progress.contains(record.id);
-            if let Selected::Write(destination) = selection.select(record, is_marked) {
-                std::thread::sleep(due.saturating_duration_since(Instant::now()));
-                due = due.max(Instant::now() - CATCH_UP) + interval;
-                batch_bytes += self.send(record, &destination)?;
-                (left, batch_records) = (left - 1, batch_records + 1);
+        let (mut batch_records, mut batch_bytes, mut batch_began) = (0, 0, Instant::now());
+        let mut left = &self.plan.chosen[..];
+        let read = snapshot.read(&options.source.filter, |record| {
+            // Retention may have taken some since the plan, and another replay written some.
+            left = &left[left.partition_point(|it| it.id < record.id)..];
+            if let Some((candidate, rest)) = left.split_first().filter(|it| it.0.id == record.id) {
+                left = rest;
+                if options.again || !self.progress.contains(record.id) {
+                    std::thread::sleep(due.saturating_duration_since(Instant::now()));
+                    due = due.max(Instant::now() - CATCH_UP) + interval;
+                    batch_bytes += self.send(record, candidate)?;
+                    batch_records += 1;
+                }
             }
-            if left == 0 || shutdown.is_cancelled() {
+            if left.is_empty() || shutdown.is_cancelled() {
                 return STOP;
             }
             if batch_records >= rate.min(MAX_BATCH_RECORDS)
@@ -107,18 +110,35 @@ impl<'a> Batches<'a> {
     }
 
     /// Returns its size. It gets the present time: with its old one, retention could delete it at once.
-    fn send(&mut self, record: &DeadLetter<'_>, destination: &Destination<'_>) -> Result<usize> {
-        let headers = record.headers.own();
-        let parts = headers.flat_map(|(name, value)| [Some(name), value]);
-        let parts = parts.chain([record.key, record.value]);
+    fn send(&mut self, record: &DeadLetter<'_>, candidate: &Candidate<'_>) -> Result<usize> {
+        let (key, value, own): (_, _, Vec<Header<'_>>) = match &candidate.content {
+            Content::Fetched(it) => {
+                let headers = it
+                    .headers
+                    .iter()
+                    .map(|(name, it)| (&name[..], it.as_deref()));
+                (it.key.as_deref(), it.value.as_deref(), headers.collect())
+            }
+            _ => (record.key, record.value, record.headers.own().collect()),
+        };
+        // They come first, so that the relay has room for them.
+        let added = (candidate.failed_at).map(|it| it.first.headers(it.topic, it.id.partition));
+        let added =
+            (added.iter().flatten()).map(|(name, it)| (name.as_bytes(), Some(it.as_bytes())));
+        let own = own.into_iter().filter(|it| !FirstPlace::has_header(it.0));
+        let (headers, destination) = (added.chain(own), &candidate.destination);
+        let parts = headers
+            .clone()
+            .flat_map(|(name, value)| [Some(name), value]);
+        let parts = parts.chain([key, value]);
         let bytes = parts.flatten().map(<[u8]>::len).sum();
         let outgoing = Outgoing {
             topic: destination.topic,
             partition: destination.partition,
-            key: record.key,
-            payload: record.value,
+            key,
+            payload: value,
             timestamp: None,
-            headers: Some(owned_headers(record.headers.own())),
+            headers: Some(owned_headers(headers)),
             delivery_opaque: Box::new(Receipt {
                 dead_letter: record.id,
                 topic: destination.topic.to_owned(),

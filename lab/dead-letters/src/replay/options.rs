@@ -17,6 +17,9 @@ pub struct Options {
     /// Include the records that were replayed before
     #[arg(long)]
     pub again: bool,
+    /// What to do with a record that would land behind newer data for its key
+    #[arg(long, value_name = "WHAT", ignore_case = true)]
+    pub(crate) overtaken: Option<IfOvertaken>,
     /// Write at most so many records a second
     #[arg(long, value_name = "RECORDS", default_value = "100")]
     pub rate: NonZeroU32,
@@ -25,4 +28,12 @@ pub struct Options {
     pub limit: Option<NonZeroU64>,
     #[command(flatten)]
     pub source: Source,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(crate) enum IfOvertaken {
+    /// Right where each record is an event of its own, such as a payment
+    Write,
+    /// Right where a key's latest record is its state, such as an address
+    Skip,
 }

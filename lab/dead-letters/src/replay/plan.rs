@@ -5,16 +5,21 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use cluster::RecordId;
 
-use super::options::Options;
-use super::route::{Destination, Router};
+use super::candidate::Candidate;
+use super::options::{IfOvertaken, Options};
+use super::originals;
+use super::overtaking::{self, Failed, Standing};
+use super::route::Router;
 use super::selection::{Selected, Selection};
+use crate::connection::Cluster;
 use crate::progress::Progress;
 use crate::record::DeadLetter;
-use crate::scan::{CONTINUE, STOP, Snapshot};
+use crate::scan::{CONTINUE, Snapshot};
 use crate::text::{duration, records};
 
 /// Headers can name any number of groups and of missing topics.
 const MAX_NAMES: usize = 20;
+const OVERTAKEN: &str = "a later record with its key would be delivered before it";
 
 /// Records that are not replayed: for each reason, how many and the first.
 #[derive(Default)]
@@ -47,64 +52,108 @@ struct Share {
 }
 
 #[derive(Default)]
-pub struct Plan {
-    pub records: u64,
-    shares: BTreeMap<String, Share>,
+pub struct Plan<'a> {
+    /// What it writes, by partition and offset.
+    pub(crate) chosen: Vec<Candidate<'a>>,
+    shares: BTreeMap<&'a str, Share>,
     replayed_before: u64,
     duplicates: u64,
     unroutable: LeftBehind,
+    without_content: LeftBehind,
+    overtaken: LeftBehind,
+    perhaps_overtaken: LeftBehind,
 }
 
-impl Plan {
+impl<'a> Plan<'a> {
     pub fn make(
-        options: &Options,
+        options: &'a Options,
+        cluster: &'a Cluster,
         snapshot: &Snapshot<'_>,
-        router: &Router<'_>,
         progress: Option<&Progress>,
     ) -> Result<Self> {
-        let mut plan = Self::default();
+        let (mut plan, router) = (Self::default(), Router::new(cluster, options)?);
         let mut selection = Selection::new(options, router);
-        snapshot.read_unfiltered(&options.source.filter, |record| {
-            let is_marked = progress.is_some_and(|progress| progress.contains(record.id));
-            match selection.select(record, is_marked) {
-                Selected::FilteredOut => {}
-                Selected::ReplayedBefore => plan.replayed_before += 1,
-                Selected::Duplicate => plan.duplicates += 1,
-                Selected::Unroutable(reason) => plan.unroutable.add(reason, record.id),
-                Selected::Write(destination) => {
-                    plan.replayed_before += u64::from(is_marked);
-                    plan.add(record, &destination);
+        let (mut candidates, mut failed) = (Vec::new(), Failed::default());
+        let limit = options.limit.map_or(usize::MAX, |it| it.get() as usize);
+        let skips = options.overtaken == Some(IfOvertaken::Skip);
+        snapshot.read_messages(
+            |_| 0..i64::MAX,
+            |message| {
+                let record = DeadLetter::of(message);
+                failed.note(&record);
+                if candidates.len() == limit && !skips {
+                    return CONTINUE;
                 }
+                let is_marked = progress.is_some_and(|progress| progress.contains(record.id));
+                match selection.select(&record, is_marked) {
+                    Selected::FilteredOut => {}
+                    Selected::ReplayedBefore => plan.replayed_before += 1,
+                    Selected::Duplicate => plan.duplicates += 1,
+                    Selected::Unroutable(reason) => plan.unroutable.add(reason, record.id),
+                    Selected::Write(destination) => {
+                        plan.replayed_before += u64::from(is_marked);
+                        candidates.push(Candidate::new(&record, destination, cluster));
+                    }
+                }
+                CONTINUE
+            },
+        )?;
+        originals::fetch(cluster, &mut candidates, |why, id| {
+            plan.without_content.add(why, id)
+        });
+        // The reading may be long, and would change nothing.
+        let standings = match options.yes && options.overtaken == Some(IfOvertaken::Write) {
+            true => vec![(Standing::Newest, None); candidates.len()],
+            false => overtaking::judge(cluster, &candidates, &failed),
+        };
+        for (mut candidate, (standing, first_ms)) in candidates.into_iter().zip(standings) {
+            if plan.chosen.len() == limit {
+                break;
             }
-            if options
-                .limit
-                .is_some_and(|limit| plan.records == limit.get())
-            {
-                return STOP;
+            if let Some(place) = &mut candidate.failed_at {
+                place.first.timestamp_ms = place.first.timestamp_ms.or(first_ms);
             }
-            CONTINUE
-        })?;
+            let (id, is_written) = (candidate.id, standing == Standing::Newest || !skips);
+            match standing {
+                Standing::Newest => {}
+                Standing::Overtaken => plan.overtaken.add(OVERTAKEN.to_owned(), id),
+                Standing::Unknown(why) => plan.perhaps_overtaken.add(why, id),
+            }
+            if is_written {
+                plan.add(candidate);
+            }
+        }
         Ok(plan)
     }
 
-    fn add(&mut self, record: &DeadLetter<'_>, destination: &Destination<'_>) {
-        self.records += 1;
-        let share = self.shares.entry(destination.topic.into()).or_default();
+    fn add(&mut self, candidate: Candidate<'a>) {
+        let share = self.shares.entry(candidate.destination.topic).or_default();
         share.records += 1;
-        share.by_key += u64::from(destination.partition.is_none());
-        if let Some(group) = record.group()
-            && (share.failed_in.len() < MAX_NAMES || share.failed_in.contains_key(&group))
+        share.by_key += u64::from(candidate.destination.partition.is_none());
+        if let Some(group) = candidate.group.as_deref()
+            && (share.failed_in.len() < MAX_NAMES || share.failed_in.contains_key(group))
         {
-            *share.failed_in.entry(group).or_default() += 1;
+            *share.failed_in.entry(group.to_owned()).or_default() += 1;
         }
+        self.chosen.push(candidate);
+    }
+
+    pub fn records(&self) -> u64 {
+        self.chosen.len() as u64
+    }
+
+    /// Whether it might overwrite newer data, and the user has not said what to do about that.
+    pub fn needs_a_choice(&self, options: &Options) -> bool {
+        options.overtaken.is_none()
+            && self.overtaken.records() + self.perhaps_overtaken.records() > 0
     }
 
     pub(crate) fn destinations(&self) -> impl Iterator<Item = &str> {
-        self.shares.keys().map(String::as_str)
+        self.shares.keys().copied()
     }
 
     pub fn leaves_some_behind(&self) -> bool {
-        self.unroutable.records() > 0
+        self.unroutable.records() + self.without_content.records() > 0
     }
 
     /// `audience` names the groups that read a topic, besides the one given.
@@ -114,11 +163,11 @@ impl Plan {
         audience: impl Fn(&str, Option<&str>) -> String,
     ) -> String {
         let (topic, rate) = (&options.source.topic.0, u64::from(options.rate.get()));
-        let mut lines = vec![match self.records {
+        let mut lines = vec![match self.records() {
             0 => format!("Nothing of {topic} to replay."),
             count => format!(
                 "{} {} of {topic}, which takes about {} at --rate {rate}:",
-                if options.yes {
+                if options.yes && !self.needs_a_choice(options) {
                     "Replaying"
                 } else {
                     "Would replay"
@@ -144,7 +193,7 @@ impl Plan {
             let own = all_failed_in.next().map(|(group, _)| group.as_str());
             lines.push(format!("    {}", audience(topic, own)));
         }
-        if options.to.is_some() && self.records > 0 {
+        if options.to.is_some() && self.records() > 0 {
             lines.push("They will count as replayed, also for a replay without --to.".to_owned());
         }
         if self.duplicates > 0 {
@@ -159,10 +208,24 @@ impl Plan {
                 format!("Replayed before, and left out: {count}. --again includes them.")
             });
         }
-        if self.leaves_some_behind() {
-            let count = records(self.unroutable.records());
-            lines.push(format!("Cannot replay {count} without --to TOPIC:"));
-            lines.extend(self.unroutable.lines());
+        let fate = match options.overtaken {
+            Some(IfOvertaken::Skip) => "left out",
+            _ => "included",
+        };
+        for (set, before, after) in [
+            (&self.overtaken, &*format!("Overtaken, and {fate}:"), "."),
+            (
+                &self.perhaps_overtaken,
+                &format!("Perhaps overtaken, and {fate}:"),
+                ".",
+            ),
+            (&self.unroutable, "Cannot replay", " without --to TOPIC:"),
+            (&self.without_content, "Cannot replay", ":"),
+        ] {
+            if set.records() > 0 {
+                lines.push(format!("{before} {}{after}", records(set.records())));
+                lines.extend(set.lines());
+            }
         }
         lines.join("\n")
     }

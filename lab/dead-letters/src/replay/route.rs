@@ -13,13 +13,13 @@ pub(crate) struct Destination<'a> {
     pub(crate) partition: Option<i32>,
 }
 
-pub struct Router<'a> {
+pub(crate) struct Router<'a> {
     cluster: &'a Cluster,
     options: &'a Options,
 }
 
 impl<'a> Router<'a> {
-    pub fn new(cluster: &'a Cluster, options: &'a Options) -> Result<Self> {
+    pub(crate) fn new(cluster: &'a Cluster, options: &'a Options) -> Result<Self> {
         if let Some(to) = &options.to {
             ensure!(
                 ![&options.source.topic, &options.source.progress_topic].contains(&to),

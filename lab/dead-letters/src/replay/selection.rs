@@ -1,4 +1,4 @@
-//! Which records a replay writes. The plan and the writing each make the same choices.
+//! Which records the user has asked for, and which of those have somewhere to go.
 
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
@@ -21,14 +21,14 @@ pub(crate) enum Selected<'a> {
 
 pub(crate) struct Selection<'a> {
     options: &'a Options,
-    router: &'a Router<'a>,
+    router: Router<'a>,
     hasher: RandomState,
     recent: HashSet<u64>,
     older: HashSet<u64>,
 }
 
 impl<'a> Selection<'a> {
-    pub(crate) fn new(options: &'a Options, router: &'a Router<'a>) -> Self {
+    pub(crate) fn new(options: &'a Options, router: Router<'a>) -> Self {
         Self {
             options,
             router,

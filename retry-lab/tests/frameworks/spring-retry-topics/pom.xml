@@ -2,18 +2,11 @@
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <parent>
-    <groupId>org.springframework.boot</groupId>
-    <artifactId>spring-boot-starter-parent</artifactId>
-    <version>4.2.0</version>
-    <relativePath/>
+    <groupId>example</groupId>
+    <artifactId>frameworks</artifactId>
+    <version>0.1.0</version>
   </parent>
-  <groupId>example</groupId>
-  <artifactId>consumer</artifactId>
-  <version>0.1.0</version>
-
-  <properties>
-    <java.version>17</java.version>
-  </properties>
+  <artifactId>spring-retry-topics</artifactId>
 
   <dependencies>
     <dependency>
@@ -21,35 +14,4 @@
       <artifactId>spring-boot-starter-kafka</artifactId>
     </dependency>
   </dependencies>
-
-  <build>
-    <finalName>consumer</finalName>
-    <plugins>
-      <plugin>
-        <groupId>org.springframework.boot</groupId>
-        <artifactId>spring-boot-maven-plugin</artifactId>
-      </plugin>
-      <plugin>
-        <artifactId>maven-compiler-plugin</artifactId>
-        <configuration>
-          <failOnWarning>true</failOnWarning>
-          <compilerArgs>
-            <arg>-Xlint:all,-classfile,-processing</arg>
-          </compilerArgs>
-        </configuration>
-      </plugin>
-      <plugin>
-        <groupId>com.diffplug.spotless</groupId>
-        <artifactId>spotless-maven-plugin</artifactId>
-        <version>3.11.0</version>
-        <configuration>
-          <java>
-            <googleJavaFormat>
-              <version>1.28.0</version>
-            </googleJavaFormat>
-          </java>
-        </configuration>
-      </plugin>
-    </plugins>
-  </build>
 </project>

@@ -97,9 +97,10 @@ fn each_filter_narrows_and_several_all_apply() {
 fn either_broker_a_topic_that_does_not_exist_is_an_error_and_is_not_created() {
     let mut topics = Topics::new(test_broker());
     let (names, right) = (topics.names(), topics.dlt.clone());
-    let to_nowhere = topics.run(&format!("replay --yes --to {right}s"), 2);
+    let to_nowhere = topics.run(&format!("replay --yes --overtaken write --to {right}s"), 2);
     topics.dlt.push('s');
-    let printed = ["list", "show", "replay --yes"].map(|line| topics.run(line, 2));
+    let printed =
+        ["list", "show", "replay --yes --overtaken write"].map(|line| topics.run(line, 2));
     for printed in printed.iter().chain([&to_nowhere]) {
         assert_has(
             printed,
@@ -139,7 +140,9 @@ fn no_part_of_a_record_can_steer_the_terminal() {
 
 /// A `list --json` that has printed its first line, and waits for room in its pipe.
 fn blocked_listing(topics: &Topics) -> (Child, BufReader<ChildStdout>) {
-    topics.write((0..2000).map(|index| topics.failed(index, "error").on(index % 2)));
+    // More than a client fetches ahead, which is 2,000 records and a megabyte.
+    let error = "x".repeat(1000);
+    topics.write((0..3600).map(|index| topics.failed(index, &error)));
     let mut command = topics.command("list --json --timeout 5s");
     let piped = command.stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = piped.spawn().unwrap();
@@ -192,8 +195,8 @@ fn real_kafka_markers_aborted_records_and_an_open_transaction_are_passed_over() 
 
     assert_eq!(topics.listed("", "key"), ["committed"]);
     assert_has(
-        &topics.run("replay --yes", 0),
-        &["hides partition 0 from offset 2 on"],
+        &topics.run("replay --yes --overtaken write", 0),
+        &["hides partition 0 of", "from offset 2 on"],
     );
     sender.commit_transaction(WAIT).unwrap();
     wait_until("the marker is written", WAIT, || {
@@ -201,7 +204,7 @@ fn real_kafka_markers_aborted_records_and_an_open_transaction_are_passed_over() 
     });
     // So that both of a replay's readings have to get past partition 0's last marker.
     topics.write([topics.failed("plain", "error").on(1)]);
-    topics.run("replay --yes", 0);
+    topics.run("replay --yes --overtaken write", 0);
     assert_eq!(topics.replayed(), ["committed", "open", "plain"]);
 }
 
@@ -232,7 +235,7 @@ fn real_kafka_offsets_that_retention_and_compaction_took_are_passed_over() {
             &["has no record"],
         );
     }
-    topics.run("replay --yes", 0);
+    topics.run("replay --yes --overtaken write", 0);
     assert_eq!(topics.replayed(), ["a", "b", "c"]);
 }
 

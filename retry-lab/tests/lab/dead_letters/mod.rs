@@ -1,6 +1,8 @@
 //! `retry-lab dead-letters`, on records that the tests write as the other tools would.
 
+mod formats;
 mod list;
+mod overtaken;
 mod replay;
 mod requests;
 mod round;
@@ -52,12 +54,22 @@ impl Record {
         Self { partition, ..self }
     }
 
-    /// As `kafka-retry` and Spring would write it to partition 0 of a dead-letter topic.
+    fn without_first_place(mut self) -> Self {
+        (self.headers).retain(|(name, _)| !name.starts_with(b"replay-first-"));
+        self
+    }
+
+    /// At an offset whose record is not there.
     fn failed(self, topic: &str, group: &str, error: &str) -> Self {
+        self.failed_at(7, topic, group, error)
+    }
+
+    /// As `kafka-retry` and Spring would write it to partition 0 of a dead-letter topic.
+    fn failed_at(self, offset: i64, topic: &str, group: &str, error: &str) -> Self {
         let partition = self.partition.to_be_bytes();
         (self.on(0).with("kafka_dlt-original-topic", topic))
             .with("kafka_dlt-original-partition", partition)
-            .with("kafka_dlt-original-offset", 7_i64.to_be_bytes())
+            .with("kafka_dlt-original-offset", offset.to_be_bytes())
             .with("kafka_dlt-original-consumer-group", group)
             .with("kafka_dlt-exception-fqcn", "example.Rejected")
             .with("kafka_dlt-exception-message", error)
@@ -140,8 +152,17 @@ impl Topics {
         config.create().unwrap()
     }
 
-    #[allow(unsafe_code)]
     fn write_by(&self, sender: &Sender, records: impl IntoIterator<Item = Record>) {
+        Self::write_to(&self.dlt, sender, records);
+    }
+
+    /// To the original topic.
+    fn produce(&self, records: impl IntoIterator<Item = Record>) {
+        Self::write_to(&self.topic, &self.sender(&[]), records);
+    }
+
+    #[allow(unsafe_code)]
+    fn write_to(topic: &str, sender: &Sender, records: impl IntoIterator<Item = Record>) {
         for record in records {
             let headers = record.headers.iter().map(|(name, value)| Header {
                 // SAFETY: `insert` never reads the name as text.
@@ -149,7 +170,7 @@ impl Topics {
                 value: value.as_ref(),
             });
             let headers = headers.fold(OwnedHeaders::new(), OwnedHeaders::insert);
-            let mut outgoing = BaseRecord::to(&self.dlt).partition(record.partition);
+            let mut outgoing = BaseRecord::to(topic).partition(record.partition);
             (outgoing.key, outgoing.payload) = (record.key.as_ref(), record.value.as_ref());
             sender.send(outgoing.headers(headers)).unwrap();
         }

@@ -17,7 +17,9 @@ fn numbers(count: usize) -> Vec<String> {
 /// A replay of 1,000 records that has finished a batch of 10, and has a minute and more to go.
 fn slow_replay(topics: &Topics) -> Running {
     topics.write(numbers(1000).iter().map(|it| topics.failed(it, "error")));
-    let replay = Running::start(&mut topics.command("replay --yes --rate 10 --timeout 10s"));
+    let replay = Running::start(
+        &mut topics.command("replay --yes --overtaken write --rate 10 --timeout 10s"),
+    );
     wait_until("it is in its second batch", WAIT, || {
         topics.replayed().len() > 10
     });
@@ -26,7 +28,7 @@ fn slow_replay(topics: &Topics) -> Running {
 
 /// Replays the rest, and returns how many records were written twice.
 fn finish(topics: &Topics) -> usize {
-    topics.run("replay --yes --rate 100000", 0);
+    topics.run("replay --yes --overtaken write --rate 100000", 0);
     let (mut replayed, mut seen) = (topics.replayed(), BTreeSet::new());
     let written = replayed.len();
     replayed.retain(|key| seen.insert(key.clone()));
@@ -59,10 +61,11 @@ fn either_broker_records_return_to_their_partitions_byte_for_byte() {
     let failed = |it: &Record| it.clone().failed(&topics.topic, "billing", "error");
     topics.write(originals.iter().map(failed));
     assert_has(
-        &topics.run("replay --yes", 0),
+        &topics.run("replay --yes --overtaken write", 0),
         &["Replayed 5 of 5 records."],
     );
-    assert!(topics.read(&topics.topic) == originals);
+    let written = topics.read(&topics.topic).into_iter();
+    assert!(written.map(Record::without_first_place).eq(originals));
 }
 
 #[test]
@@ -71,17 +74,23 @@ fn either_broker_a_wider_replay_writes_the_rest_and_nothing_twice_unless_told_to
     let error = |number: i32| ["even", "odd"][number as usize % 2];
     topics.write((0..6).map(|it| topics.failed(it, error(it)).on(it / 3)));
 
-    topics.run("replay --yes --error odd --limit 2", 0);
+    topics.run("replay --yes --overtaken write --error odd --limit 2", 0);
     assert_eq!(
         topics.listed("", "replayed"),
         [false, true, false, true, false, false]
     );
-    topics.run("replay --yes --error odd", 0);
+    topics.run("replay --yes --overtaken write --error odd", 0);
     assert_eq!(topics.replayed(), ["1", "3", "5"]);
-    assert_has(&topics.run("replay --yes", 0), &["left out: 3 records"]);
-    assert_has(&topics.run("replay --yes", 0), &["Nothing of"]);
+    assert_has(
+        &topics.run("replay --yes --overtaken write", 0),
+        &["left out: 3 records"],
+    );
+    assert_has(
+        &topics.run("replay --yes --overtaken write", 0),
+        &["Nothing of"],
+    );
     assert_eq!(topics.replayed(), ["1", "3", "5", "0", "2", "4"]);
-    topics.run("replay --yes --again --key 3", 0);
+    topics.run("replay --yes --overtaken write --again --key 3", 0);
     assert_eq!(topics.replayed()[6..], ["3"]);
 }
 
@@ -103,15 +112,18 @@ fn either_broker_records_with_nowhere_to_go_are_named_and_wait_for_another_topic
         &format!("1, first 0@1: the topic {gone} does not exist"),
         &format!("1, first 0@2: {topic} has no partition 9"),
     ];
-    assert_has(&topics.run("replay --yes", 1), &reasons);
+    assert_has(&topics.run("replay --yes --overtaken write", 1), &reasons);
     assert_eq!(topics.replayed(), ["fine"]);
     assert!(!topics.names().contains(&gone));
     assert_has(
-        &topics.run(&format!("replay --yes --to {}", topics.dlt), 2),
+        &topics.run(
+            &format!("replay --yes --overtaken write --to {}", topics.dlt),
+            2,
+        ),
         &["--to must"],
     );
 
-    topics.run(&format!("replay --yes --to {topic}"), 0);
+    topics.run(&format!("replay --yes --overtaken write --to {topic}"), 0);
     let mut replayed = topics.replayed();
     replayed.sort();
     assert_eq!(replayed, ["bare", "fine", "loop", "partition", "topic"]);
@@ -124,10 +136,14 @@ fn another_topic_gets_each_key_on_one_partition_and_that_counts_as_replayed() {
     topics.create(&other, &[]);
     let from = |partition| Record::named("key").on(partition);
     topics.write([0, 1].map(|it| from(it).failed(&topics.topic, "billing", "error")));
-    topics.run(&format!("replay --yes --to {other}"), 0);
-    let written = topics.read(&other);
+    topics.run(&format!("replay --yes --overtaken write --to {other}"), 0);
+    let written =
+        Vec::from_iter((topics.read(&other).into_iter()).map(Record::without_first_place));
     assert_eq!(written, vec![from(written[0].partition); 2]);
-    assert_has(&topics.run("replay --yes", 0), &["left out: 2 records"]);
+    assert_has(
+        &topics.run("replay --yes --overtaken write", 0),
+        &["left out: 2 records"],
+    );
     assert_eq!(topics.replayed(), [""; 0]);
 }
 
@@ -167,9 +183,9 @@ fn a_record_that_was_dead_lettered_twice_is_replayed_once() {
         topics.failed("a", "second"),
     ]);
     for line in [
-        "replay --yes",
-        "replay --yes",
-        "replay --yes --error second",
+        "replay --yes --overtaken write",
+        "replay --yes --overtaken write",
+        "replay --yes --overtaken write --error second",
     ] {
         assert_has(
             &topics.run(line, 0),
@@ -178,7 +194,7 @@ fn a_record_that_was_dead_lettered_twice_is_replayed_once() {
     }
     assert_eq!(topics.replayed(), ["a", "b"]);
     topics.write([of_another_group]);
-    topics.run("replay --yes", 0);
+    topics.run("replay --yes --overtaken write", 0);
     assert_eq!(topics.replayed(), ["a", "b", "a"]);
 }
 
@@ -198,7 +214,7 @@ fn a_destination_that_may_not_be_written_holds_up_no_other() {
     ];
     (topics.embedded.as_ref().unwrap()).request_errors(RDKafkaApiKey::Produce, &answers);
     assert_has(
-        &topics.run("replay --yes --rate 1", 1),
+        &topics.run("replay --yes --overtaken write --rate 1", 1),
         &["authorization failed"],
     );
     assert_eq!(topics.replayed(), ["a"]);
@@ -221,7 +237,7 @@ fn no_record_is_written_if_the_progress_cannot_be() {
     let denied = [RDKafkaRespErr::RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED];
     (topics.embedded.as_ref().unwrap()).request_errors(RDKafkaApiKey::Produce, &denied);
     assert_has(
-        &topics.run("replay --yes", 2),
+        &topics.run("replay --yes --overtaken write", 2),
         &["--progress-topic", "authorization failed"],
     );
     assert_eq!(topics.replayed(), [""; 0]);
@@ -239,7 +255,10 @@ fn a_login_that_may_not_see_the_progress_can_look_but_not_replay() {
         &topics.run("replay", 0),
         &["is unknown", "Would replay 1 record"],
     );
-    assert_has(&topics.run("replay --yes", 2), &["may not see"]);
+    assert_has(
+        &topics.run("replay --yes --overtaken write", 2),
+        &["may not see"],
+    );
     assert_eq!(topics.replayed(), [""; 0]);
 }
 
@@ -248,7 +267,7 @@ fn it_stops_at_the_end_that_it_saw_at_its_start() {
     let topics = Topics::new(None);
     topics.write(numbers(4).iter().map(|it| topics.failed(it, "error")));
     topics.write([topics.failed("last", "error").on(1)]);
-    let mut replay = Running::start(&mut topics.command("replay --yes --rate 2"));
+    let mut replay = Running::start(&mut topics.command("replay --yes --overtaken write --rate 2"));
     replay.wait_for(&["Replaying 5 records"]);
     topics.write([0, 1].map(|partition| topics.failed("later", "error").on(partition)));
     assert_eq!(replay.exit_code_within(WAIT), Some(0));
@@ -259,7 +278,7 @@ fn it_stops_at_the_end_that_it_saw_at_its_start() {
 fn the_rate_is_a_limit() {
     let mut topics = Topics::new(None);
     topics.write(numbers(41).iter().map(|it| topics.failed(it, "error")));
-    topics.run("replay --yes --rate 20", 0);
+    topics.run("replay --yes --overtaken write --rate 20", 0);
     topics.dlt = topics.topic.clone();
     let times = topics.listed("", "timestamp_ms");
     let [first, last] = [0, 40].map(|index| times[index].as_i64().unwrap());
@@ -320,10 +339,13 @@ fn real_kafka_a_refused_record_holds_up_no_other_and_is_not_marked() {
         "1, first 0@3: ",
         "Replayed 3 of 5",
     ];
-    assert_has(&topics.run("replay --yes --rate 100000", 1), &reasons);
+    assert_has(
+        &topics.run("replay --yes --overtaken write --rate 100000", 1),
+        &reasons,
+    );
     assert_eq!(topics.replayed(), ["a", "b", "c"]);
     topics.recreate(&topics.topic, &[("max.message.bytes", "2000000")]);
-    topics.run("replay --yes", 0);
+    topics.run("replay --yes --overtaken write", 0);
     let values = topics.read(&topics.topic).into_iter().map(|it| it.value);
     assert!(values.eq([large.value, Some(Vec::new())]));
 }
@@ -335,7 +357,7 @@ fn real_kafka_a_recreated_dead_letter_topic_starts_with_nothing_replayed() {
     for name in ["old", "new"] {
         topics.recreate(&topics.dlt, &[]);
         topics.write([topics.failed(name, "error")]);
-        topics.run("replay --yes", 0);
+        topics.run("replay --yes --overtaken write", 0);
     }
     assert_eq!(topics.replayed(), ["old", "new"]);
 }
@@ -346,6 +368,9 @@ fn real_kafka_a_progress_topic_that_would_forget_is_refused() {
     let topics = Topics::new(Some(real_broker()));
     topics.create(&topics.progress, &[]);
     topics.write([topics.failed("a", "error")]);
-    assert_has(&topics.run("replay --yes", 2), &["cleanup.policy=compact"]);
+    assert_has(
+        &topics.run("replay --yes --overtaken write", 2),
+        &["cleanup.policy=compact"],
+    );
     assert_eq!(topics.replayed(), [""; 0]);
 }

@@ -146,7 +146,7 @@ fn either_broker_a_fetch_gives_tiered_storage_seconds_or_what_the_user_says() {
 fn either_broker_a_replay_compresses_nothing_unasked_and_obeys_the_user() {
     let topics = Topics::new(test_broker());
     topics.write((0..200).map(|name| of_size(&topics, name, 1000)));
-    let replay = "replay --yes --again --rate 100000";
+    let replay = "replay --yes --overtaken write --again --rate 100000";
 
     let seen = watch(&topics, replay, &[], 0);
     assert_eq!(BTreeSet::from_iter(seen.codecs), [NONE].into());
@@ -180,7 +180,7 @@ fn real_kafka_only_a_record_that_was_too_large_is_compressed_and_it_keeps_its_pl
         topics.recreate(&topics.topic, &[("max.message.bytes", limit)]);
         let sizes = [("a", 1), ("large", size), ("b", 1), ("c", 1)];
         topics.write(sizes.map(|(name, bytes)| of_size(&topics, name, bytes)));
-        let replay = format!("replay --yes --again --rate {rate}");
+        let replay = format!("replay --yes --overtaken write --again --rate {rate}");
 
         let seen = watch(&topics, &replay, &[], 0);
         assert_eq!(seen.codecs.iter().filter(|&&it| it != NONE).count(), 1);
@@ -204,7 +204,10 @@ fn a_large_record_holds_up_no_other_where_compression_is_refused() {
     ];
     let broker = topics.embedded.as_ref().unwrap();
     broker.request_errors(RDKafkaApiKey::Produce, &answers);
-    assert_has(&topics.run("replay --yes", 1), &["first 0@0", "too large"]);
+    assert_has(
+        &topics.run("replay --yes --overtaken write", 1),
+        &["first 0@0", "too large"],
+    );
     assert_eq!(topics.replayed(), ["small"]);
 }
 

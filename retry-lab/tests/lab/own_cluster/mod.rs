@@ -259,7 +259,7 @@ fn a_record_goes_all_the_way_round_with_only_the_listed_acls(broker: &Broker) {
         Topic,
         "retry-lab-replayed",
     );
-    letters(&["replay", "orders-dlt", "--yes"]);
+    letters(&["replay", "orders-dlt", "--yes", "--overtaken", "write"]);
     relay.wait_for(&["dead_lettered", r#""offset":1"#]);
 }
 
