@@ -15,6 +15,7 @@ mod members;
 mod metrics;
 mod mock;
 mod reason;
+mod replays;
 mod routes;
 mod sampler;
 mod search;
@@ -26,6 +27,7 @@ mod view;
 mod words;
 
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use audit::Reader;
 use common::Shutdown;
@@ -37,6 +39,7 @@ use tokio::net::TcpListener;
 
 use crate::ledgers::Ledgers;
 use crate::mock::Mock;
+use crate::replays::Replays;
 use crate::sampler::{Sampler, Subject};
 
 pub const DEFAULTS: Defaults = &[
@@ -47,6 +50,10 @@ pub const DEFAULTS: Defaults = &[
         ("KAFKA_GROUP_IDS", ""),
         ("MEMBERS_FILE", ""),
         ("DEAD_LETTER_TOPIC", ""),
+        (
+            "REPLAY_PROGRESS_TOPIC",
+            dead_letters::DEFAULT_PROGRESS_TOPIC,
+        ),
         ("ALLOWED_HOSTS", ""),
     ],
 ];
@@ -65,6 +72,7 @@ struct Settings {
     kafka_group_ids: Option<Names>,
     members_file: Option<Name>,
     dead_letter_topic: Option<TopicName>,
+    replay_progress_topic: TopicName,
     allowed_hosts: Option<Names>,
 }
 
@@ -85,18 +93,22 @@ pub async fn run(env: &Env, listener: TcpListener, shutdown: Shutdown) -> anyhow
         .map(|url| MockClient::new(url.0.as_str()))
         .transpose()?
         .map(Mock::new);
+    let dead_letters = (settings.dead_letter_topic)
+        .map_or_else(|| kafka::dead_letter_topic(&topic), |name| name.0);
+    let replays = Arc::new(Replays::start(
+        &config,
+        &dead_letters,
+        &settings.replay_progress_topic.0,
+    )?);
     let reader = if let Some(mock) = &mock {
         tokio::spawn(
             shutdown
                 .clone()
                 .run_until_cancelled_owned(mock.clone().follow()),
         );
-        let dead_letters = settings
-            .dead_letter_topic
-            .map_or_else(|| kafka::dead_letter_topic(&topic), |name| name.0);
         Reader::new(&config, &topic, Some(&dead_letters), AUDITED_RECORDS)
     } else {
-        Reader::new(&config, &topic, None, SHOWN_RECORDS)
+        Reader::new(&config, &topic, Some(&dead_letters), SHOWN_RECORDS).without_verdicts()
     };
     let ledgers = (mock.clone()).map(|mock| Ledgers::new(mock, &topic, shutdown.clone()));
     let subject = Subject {
@@ -104,11 +116,13 @@ pub async fn run(env: &Env, listener: TcpListener, shutdown: Shutdown) -> anyhow
         named_groups: settings.kafka_group_ids.unwrap_or_default().0,
         members_file: settings.members_file.map(|path| path.0.into()),
     };
-    let snapshots = Sampler::new(reader, subject, ledgers).start(shutdown.clone())?;
+    let snapshots =
+        Sampler::new(reader, subject, ledgers, Arc::clone(&replays)).start(shutdown.clone())?;
 
     let routes = routes::all(
         snapshots.clone(),
         mock,
+        replays,
         settings.allowed_hosts.unwrap_or_default(),
     );
     // A page that went on without its sampler would pass old figures off as live.

@@ -24,6 +24,7 @@ lag_ui_group_evictions Members that left without committing, since the page star
 lag_ui_group_crashes Members that left in the middle of a call, since the page started.
 lag_ui_group_rewinds Times that a commit moved backwards, since the page started.
 lag_ui_group_deleted_unread Records deleted before the commit had passed them, since the page started.
+lag_ui_group_dead_letters The group's records in the dead-letter topic.
 lag_ui_group_records How many of the audited records have this verdict.";
 
 /// Each gauge's lines, since the format wants them together.
@@ -67,6 +68,9 @@ impl Samples {
         }
         self.add("lag_ui_group_rewinds", &labels, group.rewinds);
         self.add("lag_ui_group_deleted_unread", &labels, group.deleted_unread);
+        if let Some(counts) = group.dead_letters {
+            self.add("lag_ui_group_dead_letters", &labels, counts.records);
+        }
         if let Some(counts) = group.verdict.filter(|counts| !counts.stale) {
             for (word, count) in [
                 ("delivered", counts.delivered),

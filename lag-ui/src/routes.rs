@@ -17,6 +17,7 @@ use serve::Refusal;
 
 use crate::docs::Document;
 use crate::mock::Mock;
+use crate::replays::Replays;
 use crate::search::Search;
 use crate::snapshot::{Snapshot, Snapshots};
 use crate::view::{self, Choices, Scene};
@@ -36,6 +37,7 @@ const HEADERS: [(HeaderName, &str); 3] = [
 struct Page {
     snapshots: Snapshots,
     mock: Option<Mock>,
+    replays: Arc<Replays>,
 }
 
 impl Page {
@@ -48,6 +50,7 @@ impl Page {
         view(&Scene {
             snapshot: &self.snapshot(),
             mock: mock.as_ref(),
+            replays: &self.replays,
             now_ms: now_ms(),
         })
     }
@@ -60,8 +63,17 @@ impl Page {
     }
 }
 
-pub(crate) fn all(snapshots: Snapshots, mock: Option<Mock>, allowed_hosts: Names) -> Router {
-    let page = Page { snapshots, mock };
+pub(crate) fn all(
+    snapshots: Snapshots,
+    mock: Option<Mock>,
+    replays: Arc<Replays>,
+    allowed_hosts: Names,
+) -> Router {
+    let page = Page {
+        snapshots,
+        mock,
+        replays,
+    };
     let asset =
         |kind: &'static str, text: &'static str| get(([(header::CONTENT_TYPE, kind)], text));
     let guarded = Router::new()
@@ -128,7 +140,7 @@ struct Selection {
 
 async fn record(State(page): State<Page>, Query(selection): Query<Selection>) -> Markup {
     let id = RecordId::new(selection.partition, selection.offset);
-    view::record(&page.snapshot(), &selection.group, id)
+    page.draw(|scene| view::record(scene, &selection.group, id))
 }
 
 async fn doc(uri: Uri) -> Response {

@@ -6,8 +6,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use audit::{
-    Commits, Error, GroupDescription, GroupMember, GroupState, PartitionLag, Reader, lags,
+    Commits, DeadLetterList, Error, GroupDescription, GroupMember, GroupState, PartitionLag,
+    Reader, lags,
 };
+use cluster::admin::CommitMetadata;
 use common::Shutdown;
 use common::time::Timer;
 use mock_service::api::{RecordId, now_ms};
@@ -16,7 +18,8 @@ use tokio::sync::watch;
 use crate::discovery::Discovery;
 use crate::ledgers::Ledgers;
 use crate::log::Log;
-use crate::snapshot::{Group, Snapshot, Snapshots};
+use crate::replays::Replays;
+use crate::snapshot::{DeadLetterCounts, Group, Snapshot, Snapshots};
 use crate::tracker::{Findings, Tracker};
 
 pub(crate) const MAX_GROUPS: usize = 200;
@@ -37,6 +40,9 @@ pub(crate) struct Sampler {
     subject: Subject,
     /// `None` without a mock service.
     ledgers: Option<Ledgers>,
+    replays: Arc<Replays>,
+    /// The reader's version of the last snapshot's dead-letter records.
+    listed_version: Option<(i64, i64, bool)>,
     discovery: Discovery,
     log: Log,
     trackers: BTreeMap<String, Tracker>,
@@ -50,16 +56,24 @@ struct Answer {
     name: String,
     is_share_group: bool,
     partitions: Vec<PartitionLag>,
+    metadata: CommitMetadata,
     description: Option<GroupDescription>,
 }
 
 impl Sampler {
-    pub(crate) fn new(reader: Reader, subject: Subject, ledgers: Option<Ledgers>) -> Self {
+    pub(crate) fn new(
+        reader: Reader,
+        subject: Subject,
+        ledgers: Option<Ledgers>,
+        replays: Arc<Replays>,
+    ) -> Self {
         Self {
             last: Arc::new(Snapshot::of(&subject.topic)),
             reader,
             subject,
             ledgers,
+            replays,
+            listed_version: None,
             discovery: Discovery::default(),
             log: Log::default(),
             trackers: BTreeMap::new(),
@@ -114,7 +128,7 @@ impl Sampler {
         let names = self.groups_to_sample()?;
         // Members before commits: one that commits and leaves in between is no eviction.
         let descriptions = self.describe(&names)?;
-        let sample = self.reader.sample(&names, INTERVAL)?;
+        let mut sample = self.reader.sample(&names, INTERVAL)?;
         let ids = Vec::from_iter(sample.spans.keys().copied());
         let ends = self.reader.high_watermarks(&ids)?;
         let now_ms = now_ms();
@@ -148,6 +162,7 @@ impl Sampler {
                     sample.share_lags.apply(&name, &mut partitions);
                     answers.push(Answer {
                         is_share_group: sample.share_lags.is_share_group(&name),
+                        metadata: sample.metadata.remove(&name).unwrap_or_default(),
                         name,
                         partitions,
                         description,
@@ -164,8 +179,36 @@ impl Sampler {
         }
         self.fetch_at_far_commits(&answers)?;
         self.observe(answers, sample.incomplete.is_none(), now_ms);
+        snapshot.dead_letters = self.list_dead_letters();
         snapshot.groups = self.cards(&snapshot.absent);
         Ok(snapshot)
+    }
+
+    /// Also puts their counts on the cards, of which a quiet one was not made anew.
+    fn list_dead_letters(&mut self) -> Result<Arc<DeadLetterList>, String> {
+        let version = self.reader.dead_letters_version();
+        let list = match &self.last.dead_letters {
+            Ok(list) if version == self.listed_version => Ok(Arc::clone(list)),
+            _ => self.reader.dead_letter_list().map(Arc::new),
+        };
+        self.listed_version = version;
+        for group in self
+            .trackers
+            .values_mut()
+            .filter_map(|it| it.group.as_mut())
+        {
+            let counts = list
+                .as_ref()
+                .ok()
+                .map(|it| DeadLetterCounts::of(it, &group.group));
+            if counts.is_some_and(|it| it.records + it.without_group > 0) {
+                self.replays.refresh();
+            }
+            if group.dead_letters != counts {
+                Arc::make_mut(group).dead_letters = counts;
+            }
+        }
+        list
     }
 
     /// The groups that are followed and not quiet, and those that may be about to be.
@@ -222,9 +265,12 @@ impl Sampler {
         let has_members = description.is_some_and(|group| !group.members.is_empty());
         let is_named = self.subject.named_groups.contains(name);
         let calls = || (self.ledgers.iter().flat_map(Ledgers::callers)).any(|it| it == name);
+        // A group that has lost its commits may have been deleted since the broker listed it.
+        let had_commits = self.trackers.get(name).is_some_and(Tracker::has_committed);
         let shows_itself = !commits.is_empty()
             || description.is_some_and(GroupDescription::holds_partitions)
-            || (!is_absent && (is_named || ((has_members || !lists_groups) && calls())));
+            || (!is_absent
+                && ((is_named && !had_commits) || ((has_members || !lists_groups) && calls())));
 
         if shows_itself {
             if self.trackers.len() >= MAX_GROUPS && !self.trackers.contains_key(name) {
@@ -288,6 +334,7 @@ impl Sampler {
             name,
             is_share_group,
             partitions,
+            metadata,
             description,
         } in answers
         {
@@ -312,6 +359,7 @@ impl Sampler {
                 is_share_group,
                 topic: &self.subject.topic,
                 partitions: &partitions,
+                metadata: &metadata,
                 description,
                 failing,
                 log: &self.log,

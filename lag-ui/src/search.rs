@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use audit::{Record, Verdict};
+use audit::{DeadLetterList, Listed, Record, Verdict};
 use common::settings::Count;
 use mock_service::api::RecordId;
 use serde::Deserialize;
@@ -10,7 +10,7 @@ use serde::Deserialize;
 use crate::snapshot::{Group, Snapshot};
 use crate::strip::{Cell, Strip};
 
-const PAGE_RECORDS: usize = 50;
+pub(crate) const PAGE_RECORDS: usize = 50;
 
 type SetOf = fn(&Verdict) -> &BTreeSet<RecordId>;
 
@@ -35,6 +35,10 @@ pub(crate) struct Search {
     pub(crate) key: String,
     /// Where the page begins, as `PARTITION-OFFSET`.
     pub(crate) from: String,
+    /// These two are places in the dead-letter topic: of a record whose kind of error to list,
+    pub(crate) like: String,
+    /// and of the one to show in full.
+    pub(crate) record: String,
 }
 
 pub(crate) struct Found<'a> {
@@ -79,6 +83,12 @@ impl Search {
     ) -> Result<Found<'a>, String> {
         let (only_partition, at_offset) = (partition(&self.partition)?, offset(&self.offset)?);
         let set_of = self.set_of()?;
+        if set_of.is_some() && group.verdict.is_none() {
+            let verdict = &self.verdict;
+            return Err(format!(
+                "Which records are {verdict} is unknown: only a mock service's ledger can tell."
+            ));
+        }
         let (from_partition, from_offset) = self.from.split_once('-').unwrap_or_default();
         let place = |(partition, offset)| RecordId::new(partition, offset);
         let from = partition(from_partition)?
@@ -86,16 +96,14 @@ impl Search {
             .map(place);
         let wanted = only_partition.zip(at_offset).map(place);
 
-        let (mut strips, bytes) = (Vec::new(), from_hex(&self.key));
+        let (mut strips, keys) = (Vec::new(), self.keys());
         for of in &group.partitions {
             if only_partition.is_none_or(|id| id == of.offsets.partition) {
                 // A verdict's list has the records of its count, and no others.
-                strips.extend(Strip::far_behind(group, of).filter(|_| set_of.is_none()));
+                strips.extend(Strip::far_behind(snapshot, group, of).filter(|_| set_of.is_none()));
                 strips.push(Strip::latest(snapshot, group, of));
             }
         }
-        let keys = [self.key.as_bytes(), self.key.trim().as_bytes()];
-        let keys: Vec<&[u8]> = keys.into_iter().chain(bytes.as_deref()).collect();
         let mut matches: Vec<(RecordId, &Strip<'a>, &'a Record)> = Vec::new();
         for strip in &strips {
             let set = set_of.map(|set_of| strip.verdict.as_deref().map(set_of));
@@ -129,6 +137,41 @@ impl Search {
             later: matches.get(before + PAGE_RECORDS).map(|&(id, ..)| id),
             wanted,
         })
+    }
+
+    /// Those of the group and those that name none, by their places in the dead-letter topic. The
+    /// partition and the offset that are asked for are the original's.
+    pub(crate) fn dead_letters<'a>(
+        &self,
+        list: &'a DeadLetterList,
+    ) -> Result<Vec<&'a Listed>, String> {
+        let (only_partition, at_offset) = (partition(&self.partition)?, offset(&self.offset)?);
+        let (all, keys) = (
+            list.of_group(Some(&self.group))
+                .iter()
+                .chain(list.of_group(None)),
+            self.keys(),
+        );
+        let like = dead_letters::parse_record(&self.like).ok();
+        let like = like
+            .map(|id| all.clone().find(|it| it.digest.id == id).ok_or(id))
+            .transpose();
+        let like =
+            like.map_err(|id| format!("The dead-letter topic no longer has {id} for this group."))?;
+        let mut found = Vec::from_iter(all.filter(|it| {
+            (only_partition.is_none() || only_partition == it.original.map(|id| id.partition))
+                && (at_offset.is_none() || at_offset == it.original.map(|id| id.offset))
+                && (self.key.is_empty() || keys.iter().any(|key| it.digest.has_key(key)))
+                && like.is_none_or(|like| like.digest.is_like(&it.digest))
+        }));
+        found.sort_by_key(|it| it.digest.id);
+        Ok(found)
+    }
+
+    /// What the key that was typed may mean.
+    fn keys(&self) -> Vec<Vec<u8>> {
+        let texts = [&*self.key, self.key.trim()].map(Vec::from);
+        texts.into_iter().chain(from_hex(&self.key)).collect()
     }
 
     fn set_of(&self) -> Result<Option<SetOf>, String> {

@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use audit::{
-    DeadLetters, GroupMember, GroupState, KeptVerdict, LedgerCopy, PartitionLag, Record,
-    SharedRecords, Spans, Verdict,
+    DeadLetterList, DeadLetters, GroupMember, GroupState, KeptVerdict, LedgerCopy, PartitionLag,
+    Record, SharedRecords, Spans, Verdict, Waiting,
 };
 use serde::Serialize;
 
@@ -13,7 +13,7 @@ use crate::status::{Point, Status};
 
 pub(crate) type Snapshots = tokio::sync::watch::Receiver<Arc<Snapshot>>;
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone)]
 pub(crate) struct Snapshot {
     pub(crate) topic: String,
     /// When the broker last answered. `None` if it never has.
@@ -26,6 +26,8 @@ pub(crate) struct Snapshot {
     pub(crate) spans: Spans,
     pub(crate) records_per_second: Option<f64>,
     pub(crate) records: SharedRecords,
+    /// Or why they are unknown.
+    pub(crate) dead_letters: Result<Arc<DeadLetterList>, String>,
     pub(crate) groups: Vec<Arc<Group>>,
     /// Groups that are named in the settings, or were seen lately, and that the broker has not.
     pub(crate) absent: BTreeSet<String>,
@@ -43,6 +45,8 @@ pub(crate) struct Group {
     pub(crate) reason: String,
     pub(crate) lag: i64,
     pub(crate) lag_seconds: Option<f64>,
+    /// Of the lag, what is not finished. `None` unless a commit tells of records finished beyond it.
+    pub(crate) waiting: Option<Waiting>,
     /// Of the lag, what waits behind a transaction that has long been open.
     pub(crate) behind_transaction: i64,
     /// Since the page started: records that the broker deleted before the commit had passed them,
@@ -60,6 +64,8 @@ pub(crate) struct Group {
     pub(crate) crashes: Option<u64>,
     /// `None` without a mock service, and until it has answered.
     pub(crate) verdict: Option<Counts>,
+    /// `None` if the dead-letter topic is missing or cannot be read.
+    pub(crate) dead_letters: Option<DeadLetterCounts>,
     pub(crate) partitions: Vec<Partition>,
     #[serde(skip)]
     pub(crate) audit: Option<Arc<Audit>>,
@@ -79,6 +85,25 @@ pub(crate) struct Partition {
     pub(crate) at_commit: Option<Arc<VecDeque<Record>>>,
     #[serde(skip)]
     pub(crate) is_stuck: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+pub(crate) struct DeadLetterCounts {
+    pub(crate) records: usize,
+    /// They may be this group's too.
+    pub(crate) without_group: usize,
+    /// Otherwise the topic has older ones than the page keeps.
+    pub(crate) is_exact: bool,
+}
+
+impl DeadLetterCounts {
+    pub(crate) fn of(list: &DeadLetterList, group: &str) -> Self {
+        Self {
+            records: list.of_group(Some(group)).len(),
+            without_group: list.of_group(None).len(),
+            is_exact: !list.is_cut_short,
+        }
+    }
 }
 
 /// A group's verdict, and the evidence that a record's details are taken from.
@@ -136,7 +161,17 @@ impl Snapshot {
     pub(crate) fn of(topic: &str) -> Self {
         Self {
             topic: topic.to_owned(),
-            ..Self::default()
+            sampled_at_ms: None,
+            problem: None,
+            unread: Vec::new(),
+            lists_groups: false,
+            spans: Spans::new(),
+            records_per_second: None,
+            records: SharedRecords::new(),
+            dead_letters: Err("they have not been read yet".to_owned()),
+            groups: Vec::new(),
+            absent: BTreeSet::new(),
+            too_many_groups: false,
         }
     }
 

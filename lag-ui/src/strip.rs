@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use audit::{Evidence, Fate, PartitionLag, Record, Verdict, calls_for};
+use audit::{DeadLetterList, Evidence, Fate, PartitionLag, Record, Verdict, calls_for};
 use mock_service::api::{Call, RecordId};
 
 use crate::snapshot::{Audit, Group, Partition, Snapshot};
@@ -17,6 +17,8 @@ pub(crate) struct Strip<'a> {
     /// `None` without a mock service, and until it has answered.
     pub(crate) verdict: Option<Cow<'a, Verdict>>,
     audit: Option<&'a Audit>,
+    group: &'a str,
+    dead_letters: Option<&'a DeadLetterList>,
 }
 
 #[derive(Debug, Clone)]
@@ -51,11 +53,17 @@ impl<'a> Strip<'a> {
             records: snapshot.records.get(&id).map_or(&NO_RECORDS, |it| it),
             verdict: audit.and_then(|audit| audit.verdict.partition(id).map(Cow::Borrowed)),
             audit,
+            group: &group.group,
+            dead_letters: snapshot.dead_letters.as_deref().ok(),
         }
     }
 
     /// The records at the commit, if that is older than all the latest.
-    pub(crate) fn far_behind(group: &'a Group, of: &'a Partition) -> Option<Self> {
+    pub(crate) fn far_behind(
+        snapshot: &'a Snapshot,
+        group: &'a Group,
+        of: &'a Partition,
+    ) -> Option<Self> {
         let (records, audit) = (of.at_commit.as_deref()?, group.audit.as_deref());
         let verdict = audit.map(|audit| {
             audit::judge(&Evidence {
@@ -67,10 +75,9 @@ impl<'a> Strip<'a> {
             })
         });
         Some(Self {
-            offsets: of.offsets,
             records,
             verdict: verdict.map(Cow::Owned),
-            audit,
+            ..Self::latest(snapshot, group, of)
         })
     }
 
@@ -84,7 +91,7 @@ impl<'a> Strip<'a> {
             Some(strip.cell(&strip.records[index.ok()?]))
         };
         in_strip(Self::latest(snapshot, group, of))
-            .or_else(|| in_strip(Self::far_behind(group, of)?))
+            .or_else(|| in_strip(Self::far_behind(snapshot, group, of)?))
     }
 
     /// Up to `count` cells: those that the commit has passed, and those ahead of it.
@@ -106,7 +113,13 @@ impl<'a> Strip<'a> {
         let earlier = (entry.calls.iter().rev().nth(calls.len())).map_or(0, |call| call.attempt);
         let is_passed = self.offsets.committed > Some(record.offset);
         let retry_topic = (self.audit).and_then(|audit| audit.dead_letters.retrying.get(&id));
+        let is_dead_lettered = |it: &DeadLetterList| {
+            it.of_record(Some(self.group), id, Some(record))
+                .next()
+                .is_some()
+        };
         let fate = match self.verdict.as_ref().map(|verdict| verdict.fate(id)) {
+            None if self.dead_letters.is_some_and(is_dead_lettered) => Some(Fate::DeadLettered),
             // A stale verdict knows nothing of newer records or commits.
             None | Some(Fate::Unknown) if !is_passed => Some(Fate::Pending),
             Some(Fate::Pending) if is_passed && !in_flight && retry_topic.is_none() => {

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use audit::{GroupDescription, GroupState, PartitionLag, Record, STUCK_MS};
+use audit::{GroupDescription, GroupState, PartitionLag, Record, STUCK_MS, Waiting};
+use cluster::admin::CommitMetadata;
 
 use crate::calls::{Activity, Calls, Failing};
 use crate::log::{Log, OpenTransaction};
@@ -26,6 +27,7 @@ pub(crate) struct Findings<'a> {
     pub(crate) is_share_group: bool,
     pub(crate) topic: &'a str,
     pub(crate) partitions: &'a [PartitionLag],
+    pub(crate) metadata: &'a CommitMetadata,
     pub(crate) description: Option<GroupDescription>,
     pub(crate) failing: Option<Failing>,
     pub(crate) log: &'a Log,
@@ -103,6 +105,7 @@ impl Tracker {
         let lag_seconds = (ages.clone().flatten().reduce(f64::max))
             .filter(|&age| age > 0.0 || ages.clone().all(|age| age.is_some()));
         let (behind_transaction, transaction_ms) = behind_transactions(&findings);
+        let waiting = waiting(&findings);
 
         let sample = Observation {
             now_ms,
@@ -140,6 +143,7 @@ impl Tracker {
             transaction_ms: (behind_transaction > 0).then_some(transaction_ms),
         };
         let mut group = Group {
+            dead_letters: None,
             group: findings.name.to_owned(),
             share_group: findings.is_share_group,
             topic: findings.topic.to_owned(),
@@ -147,6 +151,7 @@ impl Tracker {
             reason: String::new(),
             lag: findings.partitions.iter().map(|it| it.lag).sum(),
             lag_seconds,
+            waiting,
             behind_transaction,
             deleted_unread: self.deleted_unread,
             rewinds: self.rewinds,
@@ -244,6 +249,20 @@ impl Tracker {
     }
 }
 
+fn waiting(findings: &Findings<'_>) -> Option<Waiting> {
+    let told = Vec::from_iter(findings.partitions.iter().map(|lag| {
+        let records = findings.log.records.get(&lag.partition)?;
+        Waiting::of(lag, findings.metadata.get(&lag.partition)?, records)
+    }));
+    let each = told.iter().zip(findings.partitions);
+    told.iter().any(Option::is_some).then(|| Waiting {
+        at_least: each
+            .map(|(told, all)| told.map_or(all.lag, |it| it.at_least))
+            .sum(),
+        is_exact: told.iter().flatten().all(|it| it.is_exact),
+    })
+}
+
 /// A partition's open transaction, unless the group reads uncommitted records and has passed it.
 fn holding_up(offsets: &PartitionLag, log: &Log) -> Option<OpenTransaction> {
     let open = *log.transactions.get(&offsets.partition)?;
@@ -274,6 +293,7 @@ mod tests {
             is_share_group: false,
             topic: "topic",
             partitions: &lags(&spans, &[(0, committed)].into()),
+            metadata: &CommitMetadata::new(),
             description: None,
             failing: None,
             log: &Log::default(),

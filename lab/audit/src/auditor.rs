@@ -13,7 +13,7 @@ use crate::{
     Error, Evidence, GroupDescription, LedgerCopy, PartitionLag, Reader, Verdict, judge, lags,
 };
 
-/// The latest records that are judged, shared evenly by the partitions.
+/// The latest records that are judged, in all partitions together.
 const MAX_RECORDS: usize = 10_000_000;
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
 

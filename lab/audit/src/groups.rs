@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use cluster::admin::CommitMetadata;
 use cluster::{Commits, GroupDescription, GroupState, admin};
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::{ClientConfig, Offset};
@@ -39,6 +40,15 @@ impl ShareLags {
             it.lag = given.map_or(it.lag, |&lag| lag.min(it.lag));
         }
     }
+}
+
+/// What the broker has said of some groups' commits.
+#[derive(Default)]
+pub(crate) struct GroupCommits {
+    /// In the order of the groups asked for.
+    pub(crate) commits: Vec<Result<Commits, Error>>,
+    pub(crate) share_lags: ShareLags,
+    pub(crate) metadata: BTreeMap<String, CommitMetadata>,
 }
 
 impl Groups {
@@ -93,10 +103,10 @@ impl Groups {
         client: &Client,
         (topic, partitions): (&str, Option<&[i32]>),
         groups: &[String],
-    ) -> Result<(Vec<Result<Commits, Error>>, ShareLags), Error> {
-        let mut lags = ShareLags::default();
+    ) -> Result<GroupCommits, Error> {
+        let mut found = GroupCommits::default();
         if groups.is_empty() {
-            return Ok((Vec::new(), lags));
+            return Ok(found);
         }
         let list_of =
             |ids: &[i32]| broker::list_of(topic, ids.iter().map(|&id| (id, Offset::Invalid)));
@@ -108,15 +118,21 @@ impl Groups {
         let ends =
             (ends.map(|ids| broker::offsets_at(client, topic, ids, Offset::End))).transpose()?;
         let commits = groups.iter().map(|group| match answers.get(group) {
-            Some(answer) => (answer.clone()).map_err(|code| Error::Broker(code.to_string())),
+            Some(answer) => {
+                let answer = answer.clone();
+                let (commits, metadata) = answer.map_err(|code| Error::Broker(code.to_string()))?;
+                found.metadata.insert(group.clone(), metadata);
+                Ok(commits)
+            }
             None => {
                 let offsets = self.share.offsets(group, topic, ends.as_ref());
                 let offsets = offsets.map_err(|error| Error::Broker(format!("{error:#}")))?;
-                lags.0.insert(group.clone(), offsets.lags);
+                found.share_lags.0.insert(group.clone(), offsets.lags);
                 Ok(offsets.starts)
             }
         });
-        Ok((commits.collect(), lags))
+        found.commits = commits.collect();
+        Ok(found)
     }
 
     /// Has no answer for a share group.

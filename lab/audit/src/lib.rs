@@ -9,6 +9,7 @@ mod auditor;
 mod broker;
 mod commit_records;
 mod coordinators;
+mod dead_letter_list;
 mod error;
 mod eviction;
 mod evidence;
@@ -22,12 +23,14 @@ mod retry_topics;
 mod share;
 mod tail;
 mod verdict;
+mod waiting;
 pub mod wire;
 mod witness;
 
 pub use auditor::{Audit, Auditor, Target};
 pub use broker::{PartitionLag, Span, Spans, lags};
 pub use cluster::{Commits, GroupDescription, GroupMember, GroupState};
+pub use dead_letter_list::{DeadLetterList, Listed};
 pub use error::Error;
 pub use eviction::{
     CommitProgress, Departure, Eviction, Explanations, Interruption, Membership, SHORTEST_STAY_MS,
@@ -41,4 +44,5 @@ pub use reader::{Reader, Sample};
 pub use record::{Excerpt, Preview, Record, Records};
 pub use records::DeadLetters;
 pub use verdict::{Fate, Verdict, judge};
+pub use waiting::Waiting;
 pub use witness::calls_for;

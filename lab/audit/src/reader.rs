@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
+use cluster::admin::CommitMetadata;
 use cluster::{Commits, GroupDescription, GroupState, admin};
 use mock_service::api::{RecordId, now_ms};
 use rdkafka::{ClientConfig, Offset};
@@ -11,6 +12,7 @@ use rdkafka::{ClientConfig, Offset};
 use crate::Error;
 use crate::broker::{self, Client, Spans, TIMEOUT};
 use crate::commit_records::CommitRecords;
+use crate::dead_letter_list::DeadLetterList;
 use crate::groups::{Groups, ShareLags};
 use crate::record::{Record, Records};
 use crate::records::{DeadLetterRecord, DeadLetters};
@@ -18,6 +20,8 @@ use crate::retry_topics::RetryTopics;
 use crate::tail::{Keep, Tail};
 
 static NO_RECORDS: Records = Records::new();
+/// So many are kept even if fewer of the topic's own records are.
+const LEAST_DEAD_LETTERS: usize = 100_000;
 
 /// The offsets of one moment.
 #[derive(Debug)]
@@ -26,6 +30,8 @@ pub struct Sample {
     /// In the order of the groups asked for.
     pub commits: Vec<Result<Commits, Error>>,
     pub share_lags: ShareLags,
+    /// By group.
+    pub metadata: BTreeMap<String, CommitMetadata>,
     /// Why the topic, its retry topics or its dead-letter topic were not read to their ends.
     pub incomplete: Option<Error>,
 }
@@ -36,6 +42,7 @@ pub struct Reader {
     topic: String,
     dead_letter_topic: Option<String>,
     max_records: usize,
+    is_for_verdicts: bool,
     connection: Option<Connection>,
     lineage: Lineage,
 }
@@ -58,12 +65,14 @@ struct Connection {
     dead_letters: Option<Tail<DeadLetterRecord>>,
     retry_topics: RetryTopics,
     dead_letters_complete: bool,
+    /// Why the dead-letter topic itself was not read to its end.
+    dead_letter_trouble: Option<String>,
     commit_records: Option<CommitRecords>,
     connected_ms: i64,
 }
 
 impl Reader {
-    /// Keeps the latest `max_records` records, and as many dead-letter records. With a
+    /// Keeps the latest `max_records` records, and at least as many dead-letter records. With a
     /// dead-letter topic, it follows the records through their retry topics too.
     pub fn new(
         config: &ClientConfig,
@@ -76,9 +85,16 @@ impl Reader {
             topic: topic.to_owned(),
             dead_letter_topic: dead_letter_topic.map(str::to_owned),
             max_records,
+            is_for_verdicts: true,
             connection: None,
             lineage: Lineage::default(),
         }
+    }
+
+    /// It then reads no retry topics, and a sample is complete without the dead-letter topic.
+    pub fn without_verdicts(mut self) -> Self {
+        self.is_for_verdicts = false;
+        self
     }
 
     /// Every consumer group and share group of the cluster, or `None` if the broker does not tell.
@@ -101,14 +117,17 @@ impl Reader {
     /// group that has neither, this costs much less than a sample.
     pub fn read_topic(&mut self, groups: &[String]) -> Result<Vec<bool>, Error> {
         let descriptions = self.describe(groups)?;
-        let (commits, _) = self
+        let answers = self
             .connected(|reader, it| it.groups.commits(&it.client, (&reader.topic, None), groups))?;
-        let reads = descriptions.iter().zip(commits).map(|(group, commits)| {
-            group
-                .as_ref()
-                .is_some_and(GroupDescription::holds_partitions)
-                || commits.is_ok_and(|commits| !commits.is_empty())
-        });
+        let reads = descriptions
+            .iter()
+            .zip(answers.commits)
+            .map(|(group, commits)| {
+                group
+                    .as_ref()
+                    .is_some_and(GroupDescription::holds_partitions)
+                    || commits.is_ok_and(|commits| !commits.is_empty())
+            });
         Ok(reads.collect())
     }
 
@@ -124,13 +143,12 @@ impl Reader {
             let topic = &reader.topic;
             let partitions = broker::partition_ids(&connection.client, topic)?;
             let (client, asked) = (&connection.client, &mut connection.groups);
-            let (commits, share_lags) =
-                asked.commits(client, (topic, Some(&partitions)), groups)?;
+            let answers = asked.commits(client, (topic, Some(&partitions)), groups)?;
             connection
                 .retry_topics
                 .read_commits(topic, groups, |topic, ids, groups| {
-                    let (answers, _) = asked.commits(client, (topic, Some(ids)), groups)?;
-                    Ok(answers.into_iter().flatten().collect())
+                    let answers = asked.commits(client, (topic, Some(ids)), groups)?;
+                    Ok(answers.commits.into_iter().flatten().collect())
                 })?;
             let spans = broker::spans(&connection.client, topic, &partitions)?;
 
@@ -146,16 +164,22 @@ impl Reader {
                 (connection.records, connection.commit_records) = (None, None);
             }
             lineage.seen_ms = asked_ms;
-            let records = reader.tail(&mut connection.records, topic, lineage.earlier_ms)?;
+            let records = reader.tail(
+                &mut connection.records,
+                topic,
+                reader.max_records,
+                lineage.earlier_ms,
+            )?;
             let behind = records.catch_up((&spans, asked_ms), timeout)?;
             let dead_letters_behind = reader.read_dead_letters(connection, timeout)?;
             connection.dead_letters_complete = dead_letters_behind.is_none();
 
             Ok(Sample {
                 spans,
-                commits,
-                share_lags,
-                incomplete: behind.or(dead_letters_behind),
+                commits: answers.commits,
+                share_lags: answers.share_lags,
+                metadata: answers.metadata,
+                incomplete: behind.or(dead_letters_behind.filter(|_| reader.is_for_verdicts)),
             })
         });
         if matches!(sample, Err(Error::NoTopic(_))) {
@@ -241,6 +265,19 @@ impl Reader {
         found
     }
 
+    /// The topic's dead-letter records at the last sample, or why they are unknown.
+    pub fn dead_letter_list(&self) -> Result<DeadLetterList, String> {
+        let connection = self.connection.as_ref().ok_or("the broker is away")?;
+        match (&connection.dead_letter_trouble, &connection.dead_letters) {
+            (Some(trouble), _) => Err(trouble.clone()),
+            (None, Some(tail)) => Ok(DeadLetterList::of(tail, &self.topic)),
+            (None, None) => {
+                let name = self.dead_letter_topic.as_deref().unwrap_or_default();
+                Err(format!("there is no topic {name}"))
+            }
+        }
+    }
+
     /// Reads the retry topics too. Says why, if it does not get to a topic's end.
     fn read_dead_letters(
         &self,
@@ -250,38 +287,46 @@ impl Reader {
         let Some(topic) = &self.dead_letter_topic else {
             return Ok(None);
         };
-        let clients = (&connection.client, &self.config);
-        let behind =
-            (connection.retry_topics).read(clients, &self.topic, self.max_records, timeout)?;
-        let (tail, asked_ms) = (connection.dead_letters.take(), now_ms());
-        let spans = match broker::partition_ids(&connection.client, topic) {
-            Ok(partitions) => broker::spans(&connection.client, topic, &partitions)?,
-            Err(Error::NoTopic(_)) => return Ok(behind),
+        let (clients, retry_topics) = (
+            (&connection.client, &self.config),
+            &mut connection.retry_topics,
+        );
+        let retries_behind = match self.is_for_verdicts {
+            true => retry_topics.read(clients, &self.topic, self.max_records, timeout)?,
+            false => None,
+        };
+        let (client, tail, asked_ms) =
+            (&connection.client, connection.dead_letters.take(), now_ms());
+        let spans =
+            broker::partition_ids(client, topic).and_then(|ids| broker::spans(client, topic, &ids));
+        let behind = match spans {
+            Ok(spans) => {
+                connection.dead_letters = tail.filter(|tail| !tail.is_ahead_of(&spans));
+                let most = self.max_records.max(LEAST_DEAD_LETTERS);
+                let tail = self.tail(&mut connection.dead_letters, topic, most, 0)?;
+                tail.catch_up((&spans, asked_ms), timeout)?
+            }
+            Err(Error::NoTopic(_)) => None,
             // Lag can still be told without the right to read this topic, but loss cannot.
             Err(error) => {
                 let (topic, cause) = (topic.clone(), error.to_string());
-                return Ok(Some(Error::Behind { topic, cause }));
+                Some(Error::Behind { topic, cause })
             }
         };
-        connection.dead_letters = tail.filter(|tail| !tail.is_ahead_of(&spans));
-        let tail = self.tail(&mut connection.dead_letters, topic, 0)?;
-        Ok(tail.catch_up((&spans, asked_ms), timeout)?.or(behind))
+        connection.dead_letter_trouble = behind.as_ref().map(Error::to_string);
+        Ok(behind.or(retries_behind))
     }
 
     fn tail<'a, T: Keep>(
         &self,
         tail: &'a mut Option<Tail<T>>,
         topic: &str,
+        max_records: usize,
         earlier_ms: i64,
     ) -> Result<&'a mut Tail<T>, Error> {
         Ok(match tail {
             Some(tail) => tail,
-            None => tail.insert(Tail::new(
-                &self.config,
-                topic,
-                self.max_records,
-                earlier_ms,
-            )?),
+            None => tail.insert(Tail::new(&self.config, topic, max_records, earlier_ms)?),
         })
     }
 
@@ -304,6 +349,7 @@ impl Reader {
                     dead_letters: None,
                     retry_topics: RetryTopics::default(),
                     dead_letters_complete: false,
+                    dead_letter_trouble: None,
                     commit_records: None,
                     connected_ms: now_ms(),
                 }

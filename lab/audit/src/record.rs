@@ -1,11 +1,12 @@
 //! What the audit keeps of a topic's records.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use rdkafka::Message;
 use rdkafka::message::BorrowedMessage;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::tail::{Arrival, Keep};
 
@@ -27,6 +28,7 @@ pub struct Record {
     pub written_ms: Option<i64>,
     /// An earlier call was about another record at this offset, in a topic since recreated.
     pub calls_from_ms: i64,
+    /// XXH3, as in the commit metadata of `kafka-retry`.
     pub key_hash: Option<u64>,
     /// Of its key and value together.
     pub content_hash: u64,
@@ -62,7 +64,7 @@ impl Record {
     }
 
     pub fn has_key(&self, key: &[u8]) -> bool {
-        self.key_hash == Some(hash(key))
+        self.key_hash == Some(xxh3_64(key))
     }
 
     /// For a record that was there at the first look, if its timestamp may be ahead of time.
@@ -75,12 +77,8 @@ pub(crate) fn timestamp_ms(message: &BorrowedMessage<'_>) -> i64 {
     message.timestamp().to_millis().unwrap_or(0).max(0)
 }
 
-fn hash(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
-}
-
 pub(crate) fn content_hash(message: &BorrowedMessage<'_>) -> u64 {
-    hash((message.key(), message.payload()))
+    BuildHasherDefault::<DefaultHasher>::new().hash_one((message.key(), message.payload()))
 }
 
 impl Keep for Record {
@@ -93,7 +91,7 @@ impl Keep for Record {
             kept[aged].preview = None;
         }
         let record = Record {
-            key_hash: message.key().map(hash),
+            key_hash: message.key().map(xxh3_64),
             content_hash: content_hash(message),
             preview: Some(Arc::new(Preview {
                 key: message.key().map(excerpt),

@@ -1,8 +1,9 @@
 //! What the audit keeps of a topic's dead-letter records, and of the copies in its retry topics.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 
-use dead_letters::DeadLetterHeaders;
+use dead_letters::{DeadLetter, Digest};
 use mock_service::api::RecordId;
 use rdkafka::Message;
 use rdkafka::message::BorrowedMessage;
@@ -27,25 +28,37 @@ pub struct DeadLetters {
     pub complete_since_ms: i64,
 }
 
+impl DeadLetters {
+    /// Whether any of those that are left may be the group's.
+    pub(crate) fn has_any(&self) -> bool {
+        self.records.len()
+            + self.by_content.len()
+            + self.unclaimed_records.len()
+            + self.unclaimed_contents.len()
+            > 0
+    }
+}
+
 pub(crate) struct DeadLetterRecord {
     pub(crate) offset: i64,
     written_ms: i64,
     content_hash: u64,
-    /// As in [`DeadLetterHeaders::origins`], but only those that name one record.
-    origins: Box<[Origin]>,
+    /// As in [`dead_letters::DeadLetterHeaders::origins`], but only those that name one record.
+    pub(crate) origins: Box<[Origin]>,
+    pub(crate) digest: Arc<Digest>,
 }
 
-struct Origin {
-    topic: Box<[u8]>,
-    group: Option<Box<[u8]>>,
-    record: RecordId,
-    timestamp_ms: Option<i64>,
+pub(crate) struct Origin {
+    pub(crate) topic: Box<[u8]>,
+    pub(crate) group: Option<Box<[u8]>>,
+    pub(crate) record: RecordId,
+    pub(crate) timestamp_ms: Option<i64>,
 }
 
 impl Keep for DeadLetterRecord {
     fn keep(kept: &mut VecDeque<Self>, message: &BorrowedMessage<'_>, _: Arrival) {
-        let origins = DeadLetterHeaders::of(message).origins();
-        let origins = origins.into_iter().filter_map(|origin| {
+        let record = DeadLetter::of(message);
+        let origins = record.headers.origins().into_iter().filter_map(|origin| {
             Some(Origin {
                 topic: origin.topic.into(),
                 group: origin.group.map(Box::from),
@@ -58,6 +71,7 @@ impl Keep for DeadLetterRecord {
             written_ms: timestamp_ms(message),
             content_hash: content_hash(message),
             origins: origins.collect(),
+            digest: Arc::new(Digest::of(&record)),
         });
     }
 }

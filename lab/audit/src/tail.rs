@@ -10,7 +10,7 @@ use rdkafka::message::BorrowedMessage;
 use rdkafka::{ClientConfig, Message, Offset};
 
 use crate::Error;
-use crate::broker::{self, Client, Spans};
+use crate::broker::{self, Client, Span, Spans};
 
 const POLL: Duration = Duration::from_millis(20);
 /// However many partitions share the bound, each keeps enough for a strip on the page.
@@ -93,13 +93,46 @@ impl<T: Keep> Tail<T> {
         behind
     }
 
-    /// Changes whenever what is kept does.
+    /// Changes whenever what is kept does, or what retention has left of it.
     pub(crate) fn progress(&self) -> i64 {
-        self.next.values().sum()
+        (self
+            .next
+            .iter()
+            .map(|(&id, next)| next + self.log_start(id)))
+        .sum()
+    }
+
+    /// At the last reading. What was read before may be kept from further back.
+    pub(crate) fn log_start(&self, partition: i32) -> i64 {
+        let span = self.last_look.as_ref().and_then(|it| it.0.get(&partition));
+        span.map_or(0, |span| span.start)
+    }
+
+    /// The most that a partition may keep. Small ones leave the rest of their share to the others.
+    fn share_of_each(&self, spans: &Spans) -> usize {
+        let size = |(id, span): (&i32, &Span)| {
+            let kept = self.kept.get(id).map_or(0, VecDeque::len);
+            let from = self
+                .next
+                .get(id)
+                .map_or(span.start, |&next| next.max(span.start));
+            kept + (span.end - from).max(0) as usize
+        };
+        let mut sizes = Vec::from_iter(spans.iter().map(size));
+        sizes.sort_unstable();
+        let (mut room, mut share) = (self.max_records, 0);
+        for (index, size) in sizes.iter().enumerate() {
+            share = room / (sizes.len() - index);
+            if *size > share {
+                break;
+            }
+            room -= size;
+        }
+        share.max(LEAST_PER_PARTITION)
     }
 
     fn read_to(&mut self, spans: &Spans, timeout: Duration) -> KafkaResult<Option<Error>> {
-        let each = (self.max_records / spans.len().max(1)).max(LEAST_PER_PARTITION);
+        let each = self.share_of_each(spans);
         self.assign(spans, each)?;
         self.complete = false;
         let deadline = Instant::now() + timeout;
@@ -130,6 +163,9 @@ impl<T: Keep> Tail<T> {
                 self.kept.insert(partition, VecDeque::new());
                 self.cut_short.insert(partition, from > 0);
                 changed = true;
+            } else if let Some(kept) = self.kept.get_mut(&partition).filter(|it| it.len() > each) {
+                kept.drain(..kept.len() - each);
+                self.cut_short.insert(partition, true);
             }
         }
         if changed {

@@ -66,7 +66,7 @@ pub(crate) fn judge_part(evidence: &Evidence<'_>, all: Option<&Calling>) -> (Ver
         .iter()
         .map(|lag| (lag, look_up(evidence, lag.partition)))
         .collect();
-    let calling = Calling::of(evidence, seen.iter().flat_map(|(_, seen)| seen));
+    let calling = Calling::of(evidence, &seen);
     let witness = Witness::new(evidence, all.unwrap_or(&calling));
 
     let by_content = dead_lettered_by_content(evidence.dead_letters, &seen);

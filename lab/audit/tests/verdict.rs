@@ -229,6 +229,22 @@ fn what_a_bound_dropped_is_unknown_even_with_the_whole_history() {
 }
 
 #[test]
+fn a_trimmed_dead_letter_topic_hides_no_loss_of_a_group_that_writes_none() {
+    let mut history = History::delivering([0, 2, 3, 4, 5, 6, 8, 9]);
+    history.call(1, FAILED);
+    history.call(7, FAILED);
+    history.dead_letters.complete_since_ms = written(5);
+    history.assert_lost_and_unknown([1, 7], []);
+
+    let mut writes_some = history.clone();
+    (writes_some.dead_letters.records).insert(RecordId::new(1, 0), None);
+    writes_some.assert_lost_and_unknown([7], [1]);
+    // All that it has given up may have been dead-lettered.
+    history.dead_letters.complete_since_ms = written(8);
+    history.assert_lost_and_unknown([], [1, 7]);
+}
+
+#[test]
 fn the_history_of_an_earlier_topic_of_the_same_name_does_not_count() {
     let mut history = History::of(&[Some(1); 6]);
     (0..6).for_each(|offset| history.call_at(RecordId::new(0, offset), OK, 50));

@@ -17,6 +17,8 @@ use crate::{ClientLog, Commits, GroupDescription, GroupMember, GroupState};
 
 /// A client that only assigns, and so can ask without joining a group.
 pub type Client = BaseConsumer<ClientLog>;
+/// By partition, where it is not empty.
+pub type CommitMetadata = std::collections::BTreeMap<i32, Vec<u8>>;
 pub type Answer<T> = Result<T, Code>;
 
 /// Below the guard in [`Request::wait`].
@@ -220,7 +222,7 @@ pub fn commits(
     topic: &str,
     wanted: Option<&TopicPartitionList>,
     groups: &[(i32, &str)],
-) -> Vec<Answer<Commits>> {
+) -> Vec<Answer<(Commits, CommitMetadata)>> {
     let send = |&(broker, group): &(i32, &str)| {
         let name = c_string(group)?;
         // SAFETY: librdkafka copies the name, the list and the query.
@@ -238,17 +240,19 @@ pub fn commits(
     };
     // SAFETY: the result is live, and everything is copied out of it.
     let read = |result: *mut rd_kafka_event_t| unsafe {
-        let mut commits = Commits::new();
+        let (mut commits, mut metadata) = (Commits::new(), CommitMetadata::new());
         for &group in items(rd_kafka_ListConsumerGroupOffsets_result_groups, result) {
             check_error(rd_kafka_group_result_error(group))?;
             for entry in partitions(rd_kafka_group_result_partitions(group), topic) {
                 check(entry.err)?;
                 if entry.offset >= 0 {
                     commits.insert(entry.partition, entry.offset);
+                    let bytes = slice(entry.metadata.cast::<u8>(), entry.metadata_size);
+                    metadata.extend((!bytes.is_empty()).then(|| (entry.partition, bytes.to_vec())));
                 }
             }
         }
-        Ok(commits)
+        Ok((commits, metadata))
     };
     ask_all(groups, send, read)
 }

@@ -63,8 +63,12 @@ impl Cluster {
         let servers = config.get("bootstrap.servers").unwrap_or_default();
         // It may have come from a variable that the user has forgotten.
         note(&format!("Using the Kafka cluster at {servers}"));
+        Self::with(config, args.timeout.0, note)
+    }
 
-        let (client, timeout) = (new_client(&config, "read_uncommitted")?, args.timeout.0);
+    pub fn with(config: ClientConfig, timeout: Duration, note: fn(&str)) -> Result<Self> {
+        let servers = config.get("bootstrap.servers").unwrap_or_default();
+        let client = new_client(&config, "read_uncommitted")?;
         // All at once, since the records may name any number of topics.
         let metadata = ask(&client, timeout.min(FIRST_ANSWER), |timeout| {
             client.fetch_metadata(None, timeout)
@@ -104,14 +108,17 @@ impl Cluster {
         Ok(partitions)
     }
 
-    /// Whether the broker refuses to say if the topic exists.
-    pub(crate) fn hides(&self, topic: &str) -> Result<bool> {
+    /// Whether the topic exists by now. `None` if the broker refuses to say.
+    pub(crate) fn has(&self, topic: &str) -> Result<Option<bool>> {
         let client = &self.uncommitted;
         let metadata = ask(client, self.timeout, |timeout| {
             client.fetch_metadata(Some(topic), timeout)
         })?;
         let error = metadata.topics().first().and_then(|topic| topic.error());
-        Ok(error.map(Code::from) == Some(Code::TopicAuthorizationFailed))
+        Ok(match error.map(Code::from) {
+            Some(Code::TopicAuthorizationFailed) => None,
+            error => Some(error != Some(Code::UnknownTopicOrPartition)),
+        })
     }
 
     /// A client that sees neither aborted records nor those of open transactions.

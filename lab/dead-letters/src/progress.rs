@@ -17,6 +17,7 @@ use crate::scan::{CONTINUE, PartitionReader};
 use crate::source::Source;
 use crate::writer::{Outgoing, Writer};
 
+pub const DEFAULT_PROGRESS_TOPIC: &str = "retry-lab-replayed";
 const FORMAT: &str = "krp1";
 const BLOCK_OFFSETS: i64 = 4096;
 /// The only one in use, so that all readers see one order.
@@ -28,8 +29,8 @@ const FETCH_WAIT: Duration = Duration::from_millis(10);
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 /// What the progress topic says of one dead-letter topic.
-#[derive(Debug, Default)]
-struct Marks {
+#[derive(Debug, Clone, Default)]
+pub struct Marks {
     /// The topic's name and id. A topic that was recreated has the old offsets, but a new id.
     subject: String,
     /// By their first records.
@@ -46,7 +47,7 @@ impl Marks {
         (block, index as usize / 8, 1 << (index % 8))
     }
 
-    fn contains(&self, id: RecordId) -> bool {
+    pub fn contains(&self, id: RecordId) -> bool {
         let (block, byte, bit) = Self::locate(id);
         let byte = self.blocks.get(&block).and_then(|bits| bits.get(byte));
         byte.is_some_and(|byte| byte & bit != 0)
@@ -93,6 +94,7 @@ impl Marks {
 }
 
 pub struct Progress {
+    dead_letter_topic: String,
     topic: String,
     reader: PartitionReader,
     next_offset: i64,
@@ -104,33 +106,44 @@ pub struct Progress {
 
 impl Progress {
     /// Changes nothing. If the progress topic does not exist, nothing was replayed.
-    pub fn read(cluster: &Cluster, source: &Source) -> Result<Self> {
-        let (dead_letters, topic) = (&source.topic.0, &source.progress_topic.0);
-        ensure!(
-            !cluster.hides(topic)?,
-            "this login may not see {topic} (--progress-topic), which remembers what was replayed"
-        );
+    pub fn read(cluster: &Cluster, dead_letter_topic: &str, topic: &str) -> Result<Self> {
+        let mut progress = Self {
+            dead_letter_topic: dead_letter_topic.to_owned(),
+            topic: topic.to_owned(),
+            reader: PartitionReader::new(cluster, topic, FETCH_WAIT)?,
+            next_offset: 0,
+            marks: Marks::default(),
+            name: format!("{:016x}", rand::random::<u64>()),
+            has_begun: false,
+        };
+        progress.refresh(cluster)?;
+        Ok(progress)
+    }
+
+    /// Reads what is new. Either topic may have been created or deleted meanwhile.
+    pub fn refresh(&mut self, cluster: &Cluster) -> Result<&Marks> {
+        let (dead_letters, topic) = (&self.dead_letter_topic, &self.topic);
+        let exists = cluster.has(topic)?.with_context(|| {
+            format!("this login may not see {topic} (--progress-topic), which remembers what was replayed")
+        })?;
         let id = if cluster.is_embedded {
             0
         } else {
             admin::topic_id(&cluster.uncommitted, cluster.timeout, dead_letters)
                 .with_context(|| format!("cannot get the id of {dead_letters}"))?
         };
-        let mut progress = Self {
-            topic: topic.clone(),
-            reader: PartitionReader::new(cluster, topic, FETCH_WAIT)?,
-            next_offset: 0,
-            marks: Marks {
-                subject: format!("{dead_letters} {id:032x}"),
+        let subject = format!("{dead_letters} {id:032x}");
+        if subject != self.marks.subject || !exists {
+            self.next_offset = 0;
+            self.marks = Marks {
+                subject,
                 ..Marks::default()
-            },
-            name: format!("{:016x}", rand::random::<u64>()),
-            has_begun: false,
-        };
-        if cluster.find(topic.as_bytes()).is_some() {
-            progress.catch_up()?;
+            };
         }
-        Ok(progress)
+        if exists {
+            self.catch_up()?;
+        }
+        Ok(&self.marks)
     }
 
     /// For a command that only reads, which is of use without it.
@@ -138,7 +151,8 @@ impl Progress {
         let tell = |error: &anyhow::Error| {
             (cluster.note)(&format!("What was replayed is unknown: {error:#}"))
         };
-        Self::read(cluster, source).inspect_err(tell).ok()
+        let read = Self::read(cluster, &source.topic.0, &source.progress_topic.0);
+        read.inspect_err(tell).ok()
     }
 
     pub fn contains(&self, id: RecordId) -> bool {

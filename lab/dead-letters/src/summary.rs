@@ -5,23 +5,13 @@ use std::collections::HashMap;
 
 use cluster::RecordId;
 
-use crate::record::DeadLetter;
-use crate::text::{shortened, visible};
+use crate::digest::{Digest, Kind};
+use crate::text::shortened;
 
 /// With more rows than this, the smaller half loses its messages.
 const MAX_ROWS: usize = 2000;
 const SHOWN_ROWS: usize = 30;
-const KEPT_BYTES: usize = 600;
 const SHOWN_MESSAGE_BYTES: usize = 120;
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
-struct Kind {
-    topic: Option<String>,
-    group: Option<String>,
-    /// Without its package.
-    class: Option<String>,
-    pattern: Option<String>,
-}
 
 #[derive(Debug)]
 struct Tally {
@@ -55,25 +45,15 @@ pub struct Summary {
 }
 
 impl Summary {
-    pub fn add(&mut self, record: &DeadLetter<'_>, is_replayed: bool) {
-        let kept = |bytes: &[u8]| shortened(&visible(bytes), KEPT_BYTES);
-        let class = record.error_class();
-        let class = class.and_then(|class| class.rsplit(|&byte| byte == b'.').next());
-        let message = record.failure.message.map(visible);
-        let kind = Kind {
-            topic: record.origin.map(|origin| kept(origin.topic)),
-            group: record.group().map(|group| shortened(&group, KEPT_BYTES)),
-            class: class.map(kept),
-            pattern: (message.as_ref()).map(|it| shortened(&without_ids(it), KEPT_BYTES)),
-        };
+    pub fn add(&mut self, record: &Digest, is_replayed: bool) {
         let tally = Tally {
             records: 1,
             replayed: is_replayed.into(),
             oldest_and_newest_ms: record.timestamp_ms.map(|at| (at, at)),
             first: record.id,
-            message: message.map(|message| shortened(&message, KEPT_BYTES)),
+            message: record.message.clone(),
         };
-        self.count(kind, tally);
+        self.count(record.kind.clone(), tally);
     }
 
     fn count(&mut self, kind: Kind, tally: Tally) {
@@ -155,47 +135,9 @@ fn largest_first(rows: impl Iterator<Item = (Kind, Tally)>) -> Vec<(Kind, Tally)
     rows
 }
 
-/// Puts `*` for each word with a digit or an `@` in it, unless it is an HTTP status.
-fn without_ids(message: &str) -> String {
-    let is_gap = |character: char| !character.is_alphanumeric() && !"-_.@".contains(character);
-    let (mut pattern, mut previous) = (String::new(), "");
-    for piece in message.split_inclusive(is_gap) {
-        let word = piece.trim_end_matches(is_gap).trim_end_matches('.');
-        let follows = |name: &&str| previous.eq_ignore_ascii_case(name);
-        let is_status = word.len() == 3
-            && matches!(word.parse(), Ok(100..600))
-            && ["", "http", "status", "code"].iter().any(follows);
-        let is_id = !is_status && word.contains(|it: char| it.is_ascii_digit() || it == '@');
-        pattern += if is_id { "*" } else { word };
-        pattern += &piece[word.len()..];
-        if !word.is_empty() {
-            previous = word;
-        }
-    }
-    pattern
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn ids_are_left_out_and_a_status_is_not() {
-        for (message, pattern) in [
-            (
-                "order 422 of a@b.test: HTTP 422.",
-                "order * of *: HTTP 422.",
-            ),
-            ("id=0f8e-aaaa-bbbb, status: 503", "id=*, status: 503"),
-            (
-                "404 on /users/u17/cart in 1.5s",
-                "404 on /users/*/cart in *",
-            ),
-            ("注文 «7»", "注文 «*»"),
-        ] {
-            assert_eq!(without_ids(message), pattern);
-        }
-    }
 
     #[test]
     fn the_rows_are_bounded_the_total_is_exact_and_a_late_frequent_error_stands_out() {

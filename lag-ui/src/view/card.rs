@@ -4,7 +4,7 @@ use audit::GroupState;
 use maud::{Markup, html};
 
 use super::controls::OUT_OF_REACH;
-use super::{Choices, Scene, address, chart, faults, record};
+use super::{Choices, Scene, address, chart, dead_letters, faults, record};
 use crate::snapshot::{Event, Group, Partition};
 use crate::status::Status;
 use crate::strip::Strip;
@@ -63,7 +63,7 @@ pub(super) fn card(scene: &Scene<'_>, choices: &Choices, group: &Group) -> Marku
             (figures(group))
             (chart::chart(scene, group))
             div.audit {
-                @if scene.mock.is_some() { (verdict(group)) }
+                @if scene.mock.is_some() { (verdict(group)) } @else { (dead_letters::count(scene, group)) }
                 (notes(scene, group))
             }
             div.strips {
@@ -112,6 +112,12 @@ fn figures(group: &Group) -> Markup {
         div.figures {
             dl.lag {
                 div { dt { "lag, records" } dd data-figure="lag" title=(number(group.lag)) { (short(group.lag)) } }
+                @if let Some(waiting) = group.waiting {
+                    div title="The lag without the records that the group has finished behind an unfinished one, as its commits tell" {
+                        dt { "really waiting" }
+                        dd data-figure="waiting" { @if !waiting.is_exact { "≥ " } (short(waiting.at_least)) }
+                    }
+                }
                 div title="The age of the oldest uncommitted record" {
                     dt { "lag, time" }
                     dd { (group.lag_seconds.map_or_else(|| "unknown".to_owned(), |seconds| duration((seconds * 1000.0) as i64))) }
@@ -170,7 +176,7 @@ fn verdict(group: &Group) -> Markup {
 
 fn strip(scene: &Scene<'_>, group: &Group, partition: &Partition, count: usize) -> Markup {
     let offsets = partition.offsets;
-    let far_behind = Strip::far_behind(group, partition);
+    let far_behind = Strip::far_behind(scene.snapshot, group, partition);
     let has_gap = far_behind.is_some();
     let strip = far_behind.unwrap_or_else(|| Strip::latest(scene.snapshot, group, partition));
     let (behind, ahead) = strip.around_commit(count - usize::from(has_gap));

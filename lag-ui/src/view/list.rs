@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 use mock_service::api::RecordId;
 
-use super::{Scene, address, frame, record};
+use super::{Scene, address, dead_letters, frame, record};
 use crate::search::{Found, Search, VERDICTS};
 use crate::snapshot::Group;
 use crate::strip::Cell;
@@ -17,6 +17,10 @@ pub(crate) fn list(scene: &Scene<'_>, search: &Search) -> Markup {
         );
     };
     let title = lessons::of(&group.group).map_or(&*group.group, |lesson| lesson.title);
+    let found = match &*search.verdict {
+        dead_letters::VERDICT => dead_letters::list(scene, search),
+        _ => (search.run(scene.snapshot, group)).map(|found| table(scene, search, &found)),
+    };
     let body = html! {
         main.list.stale[group.stale] data-key="list" data-group=(group.group) {
             h2 {
@@ -24,8 +28,8 @@ pub(crate) fn list(scene: &Scene<'_>, search: &Search) -> Markup {
                 ": " (search.verdict) " records"
             }
             (form(group, search))
-            @match search.run(scene.snapshot, group) {
-                Ok(found) => (table(scene, search, &found)),
+            @match found {
+                Ok(found) => (found),
                 Err(why) => p.banner data-key="refused" role="alert" { (why) },
             }
         }
@@ -38,12 +42,12 @@ fn form(group: &Group, search: &Search) -> Markup {
     html! {
         form.search data-key="search" action="/records" {
             input type="hidden" name="group" value=(group.group);
-            @if group.verdict.is_some() {
-                label {
-                    span { "Verdict" }
-                    select name="verdict" {
-                        option value="" { "any" }
-                        @for (word, _) in VERDICTS { option selected[search.verdict == word] { (word) } }
+            label {
+                span { "Verdict" }
+                select name="verdict" {
+                    option value="" { "any" }
+                    @for (word, _) in VERDICTS {
+                        @if group.verdict.is_some() || word == dead_letters::VERDICT { option selected[search.verdict == word] { (word) } }
                     }
                 }
             }

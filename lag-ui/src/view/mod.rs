@@ -3,6 +3,7 @@
 mod card;
 mod chart;
 mod controls;
+mod dead_letters;
 mod faults;
 mod list;
 mod record;
@@ -14,6 +15,7 @@ pub(crate) use record::record;
 use serde::Deserialize;
 
 use crate::mock::MockState;
+use crate::replays::Replays;
 use crate::sampler::MAX_GROUPS;
 use crate::snapshot::Snapshot;
 use crate::words::{counted, duration, number};
@@ -34,6 +36,7 @@ pub(crate) struct Scene<'a> {
     pub(crate) snapshot: &'a Snapshot,
     /// `None` if no mock service is set.
     pub(crate) mock: Option<&'a MockState>,
+    pub(crate) replays: &'a Replays,
     pub(crate) now_ms: i64,
 }
 

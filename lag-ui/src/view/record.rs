@@ -4,8 +4,8 @@ use audit::{Excerpt, Fate};
 use maud::{Markup, html};
 use mock_service::api::{Call, CallOutcome, RecordId};
 
-use super::address;
-use crate::snapshot::{Group, Snapshot};
+use super::{Scene, address, dead_letters};
+use crate::snapshot::Group;
 use crate::strip::{Cell, Strip};
 use crate::words::{self, counted, number};
 
@@ -72,7 +72,7 @@ pub(super) fn legend(has_mock: bool) -> Markup {
     let fates: &[Option<Fate>] = if has_mock {
         &[Delivered, Lost, Duplicated, DeadLettered, Pending, Unknown].map(Some)
     } else {
-        &[None, Some(Pending)]
+        &[None, Some(DeadLettered), Some(Pending)]
     };
     html! {
         ul.legend {
@@ -87,10 +87,12 @@ pub(super) fn legend(has_mock: bool) -> Markup {
     }
 }
 
-pub(crate) fn record(snapshot: &Snapshot, group: &str, id: RecordId) -> Markup {
+pub(crate) fn record(scene: &Scene<'_>, group: &str, id: RecordId) -> Markup {
+    let snapshot = scene.snapshot;
     let found = snapshot
         .group(group)
         .and_then(|group| Some((group, Strip::find(snapshot, group, id)?)));
+    let record = found.as_ref().map(|(_, cell)| cell.record);
     let (partition, offset) = (id.partition.to_string(), id.offset.to_string());
     let own = address(
         "/records",
@@ -105,6 +107,11 @@ pub(crate) fn record(snapshot: &Snapshot, group: &str, id: RecordId) -> Markup {
         code.name { (group) }
         @if let Some((group, cell)) = found { (details(group, &cell)) }
         @else { p.note { "The page no longer keeps this record." } }
+        @if let Ok(list) = &snapshot.dead_letters {
+            @for listed in list.of_record(Some(group), id, record).chain(list.of_record(None, id, record)).take(5) {
+                (dead_letters::details(scene, listed))
+            }
+        }
     }
 }
 

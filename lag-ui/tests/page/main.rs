@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod broker;
+mod dead_letters;
 mod faults;
 mod records;
 #[path = "../../../lab/audit/tests/broker/rig.rs"]

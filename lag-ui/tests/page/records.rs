@@ -8,7 +8,7 @@ use crate::rig::{Rig, WAIT, test_broker};
 use crate::server::{Page, all_between};
 
 /// The places of a list's rows, as `PARTITION@OFFSET`.
-fn rows(html: &str) -> Vec<String> {
+pub(crate) fn rows(html: &str) -> Vec<String> {
     let keys = all_between(html, "data-key=\"", "\"").into_iter();
     keys.filter(|key| key.contains('@')).collect()
 }
@@ -20,7 +20,7 @@ fn places(partition: i32, offsets: impl Iterator<Item = i64>) -> Vec<String> {
 }
 
 /// The address of the first link that follows `marker`.
-fn link(html: &str, marker: &str) -> String {
+pub(crate) fn link(html: &str, marker: &str) -> String {
     all_between(html.split_once(marker).unwrap().1, "href=\"", "\"")[0].replace("&amp;", "&")
 }
 

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use cluster::RecordId;
 use dead_letters::text::{age, records};
 use dead_letters::{
-    CONTINUE, Cluster, DeadLetter, Next, Progress, STOP, Snapshot, Source, Summary, Table,
+    CONTINUE, Cluster, DeadLetter, Digest, Next, Progress, STOP, Snapshot, Source, Summary, Table,
     parse_record,
 };
 use report::style::table;
@@ -54,7 +54,7 @@ fn summarize(source: &Source) -> Result<String> {
     let (mut summary, mut knows_replayed) = (Summary::default(), false);
     read(source, |record, replayed| {
         knows_replayed = replayed.is_some();
-        summary.add(record, replayed == Some(true));
+        summary.add(&Digest::of(record), replayed == Some(true));
         CONTINUE
     })?;
     let (topic, count) = (&source.topic.0, records(summary.records()));

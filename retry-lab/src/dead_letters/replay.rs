@@ -39,7 +39,7 @@ pub(super) fn replay(options: &Options) -> Result<ExitCode> {
         }
         return Ok(ExitCode::SUCCESS);
     }
-    let progress = Progress::read(&cluster, source)?;
+    let progress = Progress::read(&cluster, &source.topic.0, &source.progress_topic.0)?;
     let plan = announce(Some(&progress))?;
     ensure!(
         !plan.needs_a_choice(options),

@@ -181,7 +181,8 @@ async fn either_broker_a_bounded_reader_keeps_the_latest_records_and_fetches_old
     let start_ms = now_ms();
     (0..3).for_each(|batch| rig.produce(1, 100, "value", start_ms + batch));
     rig.audit(&rig.auditor(true)).await;
-    let mut reader = Reader::new(&rig.config, &rig.topic, None, 400);
+    // The three empty partitions leave their shares to this one.
+    let mut reader = Reader::new(&rig.config, &rig.topic, None, 100);
     let (deadline, mut older) = (Instant::now() + WAIT, BTreeMap::new());
     while older.len() < 2 {
         let missing = &ids([5, 150]) - &older.keys().copied().collect();

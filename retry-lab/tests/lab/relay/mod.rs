@@ -2,6 +2,7 @@
 
 mod connections;
 mod faults;
+mod on_call;
 pub(crate) mod progress;
 mod secure;
 mod service;

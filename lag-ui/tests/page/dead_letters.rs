@@ -1,0 +1,156 @@
+//! Dead-letter records, on a cluster with no mock service and with one.
+
+use mock_service::api::now_ms;
+use rdkafka::admin::{AdminClient, AdminOptions};
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::BaseRecord;
+use rdkafka::types::RDKafkaRespErr;
+use serde_json::json;
+
+use crate::records::{link, rows};
+use crate::rig::{Rig, real_broker, test_broker};
+use crate::server::{Page, all_between};
+
+/// Of the record at this offset of partition 0 of `topic`.
+fn dead_letter<'a>(
+    rig: &'a Rig,
+    (topic, offset): (&str, i64),
+    group: &str,
+    error: &str,
+) -> BaseRecord<'a, str, str> {
+    let headers = [
+        ("kafka_dlt-original-topic", topic.as_bytes()),
+        ("kafka_dlt-original-partition", &[0; 4]),
+        ("kafka_dlt-original-offset", &offset.to_be_bytes()),
+        ("kafka_dlt-original-consumer-group", group.as_bytes()),
+        ("kafka_dlt-exception-message", error.as_bytes()),
+    ];
+    let headers = headers.into_iter().filter(|(_, value)| !value.is_empty());
+    let headers = headers.map(|(key, value)| Header {
+        key,
+        value: Some(value),
+    });
+    let headers = headers.fold(OwnedHeaders::new(), OwnedHeaders::insert);
+    (BaseRecord::to(&rig.dead_letter_topic)
+        .partition(0)
+        .key("key"))
+    .headers(headers)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn either_broker_they_are_counted_grouped_and_shown_however_old_their_originals_are() {
+    let rig = Rig::start(test_broker(), 1, &[]).await;
+    let (page, name) = (Page::start(&rig, false).await, &*rig.topic);
+    rig.produce(1, 5000, "value", now_ms());
+    rig.commit(name, 1, 5000);
+    page.get_when("/", |html| html.contains("are unknown: there is no topic"))
+        .await;
+
+    rig.create(&rig.dead_letter_topic).await;
+    rig.send((0..60).map(|at| dead_letter(&rig, (name, at), name, &format!("no order {at}"))));
+    rig.send([
+        dead_letter(&rig, (name, 4999), name, "<b>HTTP 422"),
+        dead_letter(&rig, (name, 70), "", "nobody's"),
+        dead_letter(&rig, (name, 71), "another-group", "foreign"),
+        dead_letter(&rig, ("another-topic", 72), name, "foreign"),
+    ]);
+    let counts = json!({"records": 61, "without_group": 1, "is_exact": true});
+    page.groups_when(|groups| groups[0]["dead_letters"] == counts)
+        .await;
+    let card = page.get("/", &[]).await;
+    assert!(card.contains("61 dead-letter records, and 1 of an unknown group"));
+    assert!(card.contains("Offset 4999: dead-lettered"));
+
+    let list = page
+        .get(&link(&card, "data-key=\"dead-letters\""), &[])
+        .await;
+    let errors = all_between(&list, "class=\"error\">", "<");
+    assert_eq!(errors, ["no order *", "&lt;b&gt;HTTP 422", "nobody's "]);
+    assert!(list.contains("1 to 50 of 62 records") && !list.contains("foreign"));
+    let alike = page.get(&link(&list, "data-key=\"errors\""), &[]).await;
+    let rest = page.get(&link(&alike, "rel=\"next\""), &[]).await;
+    assert_eq!(
+        rows(&rest),
+        Vec::from_iter((50..60).map(|at| format!("0@{at}")))
+    );
+    let one = page.get(&link(&rest, "data-key=\"0@55\""), &[]).await;
+    let command = format!(
+        "replay {} --record 0@55 --bootstrap-server '{}'",
+        rig.dead_letter_topic, rig.broker
+    );
+    assert!(
+        one.contains(&command) && one.contains("<dd>no order 55</dd>"),
+        "{one}"
+    );
+
+    let record = format!("/parts/record?group={name}&partition=0&offset=4999");
+    page.get_when(&record, |html| {
+        html.contains("-dlt 0@60") && html.contains("<dd>no</dd>")
+    })
+    .await;
+    let lost = page
+        .get("/records", &[("group", name), ("verdict", "lost")])
+        .await;
+    assert!(lost.contains("is unknown") && !lost.contains("No record matches"));
+    rig.delete_topics().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_topic_that_may_not_be_read_is_not_shown_as_empty_and_the_lag_needs_none() {
+    let rig = Rig::start(None, 1, &[]).await;
+    rig.create(&rig.dead_letter_topic).await;
+    let denied = RDKafkaRespErr::RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED;
+    (rig.embedded
+        .as_ref()
+        .unwrap()
+        .topic_error(&rig.dead_letter_topic, denied))
+    .unwrap();
+    let page = Page::start(&rig, false).await;
+    let list = format!("/records?group={}&verdict=dead-lettered", rig.topic);
+    for path in ["/", &list] {
+        let html = page
+            .get_when(path, |html| html.contains("authorization failed"))
+            .await;
+        assert!(html.contains("are unknown") && !html.contains("Not all could be read"));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs a real broker: make test-kafka"]
+async fn real_kafka_retention_in_the_dead_letter_topic_hides_no_other_groups_losses() {
+    let rig = Rig::start(Some(real_broker()), 1, &[]).await;
+    let faults = json!({"failing": [{"partition": 0, "offset": 0, "count": 3}]});
+    let change = rig.http.patch(format!("{}/faults", rig.mock_url));
+    change.json(&faults).send().await.unwrap();
+    let [drops, writes] = ["drops", "writes"].map(|it| format!("{}-{it}", rig.topic));
+    rig.create(&rig.dead_letter_topic).await;
+    // The audit allows two seconds between clocks, so the last record must be that much younger.
+    for offset in 0..3 {
+        tokio::time::sleep(std::time::Duration::from_millis(
+            2100 * u64::from(offset == 2),
+        ))
+        .await;
+        rig.produce(1, 1, "value", now_ms());
+        for group in [&drops, &writes] {
+            rig.call(group, 0, offset).await;
+            rig.commit(group, 1, offset + 1);
+        }
+        rig.send([dead_letter(&rig, (&rig.topic, offset), &writes, "error")]);
+    }
+    let admin: AdminClient<_> = rig.config.create().unwrap();
+    let before = common::kafka::offset_list(&rig.dead_letter_topic, [(0, 1)]).unwrap();
+    admin
+        .delete_records(&before, &AdminOptions::new())
+        .await
+        .unwrap();
+
+    let page = Page::start(&rig, true).await;
+    let groups = page
+        .groups_when(|it| it[0]["verdict"]["calls"] == 3 && it[1]["verdict"]["calls"] == 3)
+        .await;
+    let counts = |at: usize| {
+        ["lost", "unknown", "dead_lettered"].map(|it| groups[at]["verdict"][it].clone())
+    };
+    assert_eq!([counts(0), counts(1)], [[3, 0, 0], [0, 1, 2]]);
+    rig.delete_topics().await;
+}
