@@ -18,11 +18,11 @@ UNITTEST = cd scripts/compose && COMPOSE='$(COMPOSE)' python3 -m unittest --verb
 WITH_KAFKA := BROKER_PORT=29192 scripts/kafka run
 
 .PHONY: help demo up talk reset lint lint-rust lint-scripts lint-java lint-go lint-js bench bench-relay clients dist
-.PHONY: test test-build test-kafka test-tls test-browser test-postgres test-examples test-compose
+.PHONY: test test-build test-kafka test-tls test-browser test-postgres test-examples test-deployment test-compose
 .PHONY: test-long test-long-rust test-long-java test-install test-soak
 
 help:
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-15s %s\n", $$1, $$2 }' Makefile
 
 # Huge pages for the compiler's allocator, which spares it about a tenth of its time.
 ifeq ($(shell uname),Linux)
@@ -92,6 +92,11 @@ test-postgres: ## Test `retry-lab check --proxy` on a real PostgreSQL
 test-examples: $(VENV)/installed ## Put both Python examples through `retry-lab check`
 	scripts/test-example evictions '../$(VENV)/bin/python python/careful.py' '../$(VENV)/bin/python python/defaults.py' \
 	  --poll-interval 10s --env 'SESSION_TIMEOUT_MS={session_timeout_ms}'
+	scripts/test-ignored python_
+
+test-deployment: $(VENV)/installed ## Test the relay's alert rules and manifest; needs promtool
+	promtool test rules examples/relay/alerts.test.yaml
+	$(VENV)/bin/kubernetes-validate --strict examples/relay/kubernetes.yaml
 
 test-compose: ## Test the Compose stack and its recipes; needs Docker
 	$(UNITTEST) $(COMPOSE_TESTS)

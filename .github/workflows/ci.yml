@@ -25,7 +25,7 @@ jobs:
       fail-fast: false
       matrix:
         # test-compose pulls the official images here.
-        target: [lint, test, test-kafka, test-browser, test-postgres, test-examples, test-tls, test-compose, test-install]
+        target: [lint, test, test-kafka, test-browser, test-postgres, test-examples, test-deployment, test-tls, test-compose, test-install]
         os: [ubuntu-24.04]
         include:
           - { target: test, os: macos-15 }
@@ -50,5 +50,7 @@ jobs:
           key: ${{ matrix.os }}-${{ matrix.target }}-${{ hashFiles('Cargo.lock') }}
       - run: sudo apt-get update && sudo apt-get install -y postgresql
         if: matrix.target == 'test-postgres'
+      - run: sudo apt-get update && sudo apt-get install -y prometheus
+        if: matrix.target == 'test-deployment'
       # macOS starts with 256 open files, and the tests run many clients at once.
       - run: ulimit -n 4096 && make ${{ matrix.target }}

@@ -29,11 +29,11 @@ struct Connection {
 impl Connections {
     /// A server may close an idle connection just as it is used again. That says nothing of the
     /// record or of the service, so the call goes once more, on a new connection.
-    pub(crate) async fn call(
+    pub(crate) async fn call<T>(
         &self,
         endpoint: &Endpoint,
-        send: impl AsyncFn(&Client) -> Result<(), CallError>,
-    ) -> Result<(), CallError> {
+        send: impl AsyncFn(&Client) -> Result<T, CallError>,
+    ) -> Result<T, CallError> {
         if let Some(reused) = self.take() {
             match self.call_on(reused, &send).await {
                 Err(CallError::Disconnected(error)) => debug!(
@@ -56,13 +56,13 @@ impl Connections {
         std::iter::from_fn(|| idle.pop_front()).find(|it| now < it.expires_at)
     }
 
-    async fn call_on(
+    async fn call_on<T>(
         &self,
         connection: Connection,
-        send: &impl AsyncFn(&Client) -> Result<(), CallError>,
-    ) -> Result<(), CallError> {
+        send: &impl AsyncFn(&Client) -> Result<T, CallError>,
+    ) -> Result<T, CallError> {
         let result = send(&connection.client).await;
-        if let Ok(()) | Err(CallError::Refused(_)) = result {
+        if let Ok(_) | Err(CallError::Refused(_)) = result {
             lock(&self.0).push_back(connection);
         }
         result

@@ -81,9 +81,11 @@ impl Failures {
         let symptom = match &error {
             CallError::Refused(answer) => Symptom::Status(answer.status.as_u16()),
             CallError::Unreachable(_) | CallError::Disconnected(_) => Symptom::Connection,
-            // No record causes this, yet one bad replica would have `unavailable` spend attempts.
-            CallError::Tls(_) if self.has_attempt_limit => return Failure::throttled(error),
-            CallError::Tls(_) => return Failure::unavailable(error),
+            // No record causes these, yet one bad replica would have `unavailable` spend attempts.
+            CallError::Tls(_) | CallError::NoToken(_) if self.has_attempt_limit => {
+                return Failure::throttled(error);
+            }
+            CallError::Tls(_) | CallError::NoToken(_) => return Failure::unavailable(error),
             _ => return Failure::retry(error),
         };
         let text = match symptom {
@@ -96,7 +98,7 @@ impl Failures {
             Some(Meaning::Permanent) => Failure::permanent(text),
             Some(Meaning::Unavailable) => Failure::unavailable(text),
             Some(Meaning::Unauthorized) => Failure::unavailable(format!(
-                "{text}: the service refuses the login, so check the SERVICE_HEADER_ variables"
+                "{text}: the service refuses the login, so check the SERVICE_HEADER_ or SERVICE_OAUTH_ variables"
             )),
             Some(Meaning::Throttled) => Failure::throttled(text),
             None => Failure::retry(text),
@@ -110,6 +112,8 @@ pub(crate) fn count(error: &CallError) {
         CallError::TimedOut(_) => "timeout",
         CallError::Unreachable(_) | CallError::Disconnected(_) => "connection",
         CallError::Tls(_) => "tls",
+        CallError::NoToken(_) => "token",
+        CallError::BadAnswer(_) => "answer",
         CallError::Simulated | CallError::Stopped => return,
     };
     metrics::counter!("relay_failed_calls_total", "cause" => cause.to_owned()).increment(1);

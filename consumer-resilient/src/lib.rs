@@ -10,6 +10,9 @@
 //!
 //! The other files make it a relay for a service in any language: see `docs/relay.md`.
 
+mod batch;
+mod caller;
+mod client_certificate;
 mod connections;
 mod failures;
 mod open_files;
@@ -27,9 +30,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use common::Shutdown;
-use common::service::CallError;
 use common::settings::Env;
-use kafka_retry::{Consumer, Failure, Record};
+use kafka_retry::{Consumer, Failure, Handle, Handler, Record};
 use tracing::info;
 
 use crate::probes::Stage;
@@ -54,10 +56,10 @@ async fn run(env: Env, shutdown: Shutdown) -> Result<()> {
     let stage = probes::serve(settings.metrics_addr, &shutdown).await?;
     topics.ensure(&kafka, &shutdown).await?;
     stage.send_replace(Stage::WaitingForService);
-    relay.service.wait_until_up().await;
+    relay.caller.service.wait_until_up().await;
 
     let has_several_topics = topics.sources.len() > 1;
-    let consumer = Consumer::builder(kafka.config, topics.sources.clone())
+    let builder = Consumer::builder(kafka.config, topics.sources.clone())
         .ordering(settings.ordering())
         .concurrency(open_files::make_room_for(settings.concurrency.0))
         .max_attempts(kafka.retries.calls())
@@ -73,22 +75,40 @@ async fn run(env: Env, shutdown: Shutdown) -> Result<()> {
         .commit_interval(kafka.commit_interval.max(Duration::from_millis(1)))
         // Leaves time for the last commit before the process's own deadline.
         .drain_timeout(Duration::from_secs(4))
-        .build(|record| deliver(&relay, record, has_several_topics))?;
-    stage.send_replace(Stage::Running(consumer.handle()));
-    tokio::spawn(progress_topic.create_when_needed(consumer.handle()));
+        .oauth_token(cluster::oauth_token);
+    let (relay, on_start) = (&relay, |handle: Handle| {
+        stage.send_replace(Stage::Running(handle.clone()));
+        tokio::spawn(progress_topic.create_when_needed(handle));
+    });
+    let Some(batch_size) = settings.max_batch_records else {
+        let consumer = builder.build(|record| async move {
+            noted(&record, relay.deliver(&record).await, has_several_topics)
+        })?;
+        return consume(consumer, on_start, &shutdown).await;
+    };
+    let (size, wait) = (batch_size.0 as usize, settings.max_batch_wait_ms.0);
+    let consumer = builder.build_batch(size, wait, |records| async move {
+        let results = records.iter().zip(relay.deliver_batch(&records).await?);
+        Ok(results
+            .map(|(record, result)| noted(record, result, has_several_topics))
+            .collect())
+    })?;
+    consume(consumer, on_start, &shutdown).await
+}
+
+async fn consume(
+    consumer: Consumer<impl Handler>,
+    on_start: impl FnOnce(Handle),
+    shutdown: &Shutdown,
+) -> Result<()> {
+    on_start(consumer.handle());
     Ok(consumer.run(shutdown.cancelled()).await?)
 }
 
-async fn deliver(relay: &Relay, record: Record, names_topic: bool) -> Result<(), Failure> {
-    match relay.call(&record).await {
-        Ok(()) => {
-            let topic = names_topic.then(|| record.topic());
-            let (partition, offset) = (record.partition(), record.offset());
-            info!(event = "delivered", topic, partition, offset, attempt = %record.attempt(), "delivered");
-            Ok(())
-        }
-        // Not the record's fault, so it must not count as its last attempt. The drain drops it.
-        Err(CallError::Stopped) => std::future::pending().await,
-        Err(error) => Err(relay.failure(&record, error)),
-    }
+fn noted(record: &Record, result: Result<(), Failure>, names_topic: bool) -> Result<(), Failure> {
+    result.inspect(|()| {
+        let topic = names_topic.then(|| record.topic());
+        let (partition, offset) = (record.partition(), record.offset());
+        info!(event = "delivered", topic, partition, offset, attempt = %record.attempt(), "delivered");
+    })
 }

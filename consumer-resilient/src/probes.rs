@@ -9,11 +9,16 @@ use axum::routing::get;
 use common::Shutdown;
 use common::settings::Address;
 use kafka_retry::Handle;
-use metrics_exporter_prometheus::PrometheusBuilder;
+use metrics_exporter_prometheus::{Matcher, PrometheusBuilder};
 use tokio::sync::watch;
 
 /// Few, so that its clients cannot use up the open files that the calls need.
 const MAX_CONNECTIONS: u32 = 32;
+
+pub(crate) const CALL_TIMES: &str = "relay_call_duration_seconds";
+const CALL_TIME_BUCKETS: [f64; 13] = [
+    0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0,
+];
 
 /// How far the start has come.
 pub(crate) enum Stage {
@@ -32,7 +37,9 @@ pub(crate) async fn serve(
         return Ok(reporter);
     };
     let listener = serve::listen("METRICS_ADDR", address).await?;
-    let recorder = PrometheusBuilder::new().install_recorder()?;
+    let recorder = (PrometheusBuilder::new())
+        .set_buckets_for_metric(Matcher::Full(CALL_TIMES.to_owned()), &CALL_TIME_BUCKETS)?
+        .install_recorder()?;
     let (page, shutdown) = (recorder.clone(), shutdown.clone());
     let ready = async move || match why_not_ready(&stage.borrow(), &shutdown) {
         None => (StatusCode::OK, "ready\n".to_owned()),
@@ -54,15 +61,22 @@ pub(crate) async fn serve(
 }
 
 /// A service that fails later is no reason: another member would meet the same one.
-fn why_not_ready(stage: &Stage, shutdown: &Shutdown) -> Option<&'static str> {
-    match stage {
-        _ if shutdown.is_cancelled() => Some("stopping"),
-        Stage::WaitingForTopics => Some("starting: waiting for the broker and the topics"),
-        Stage::WaitingForService => Some("starting: waiting for the service"),
+fn why_not_ready(stage: &Stage, shutdown: &Shutdown) -> Option<String> {
+    let reason = match stage {
+        _ if shutdown.is_cancelled() => "stopping",
+        Stage::WaitingForTopics => "starting: waiting for the broker and the topics",
+        Stage::WaitingForService => "starting: waiting for the service",
         Stage::Running(consumer) => match consumer.state() {
-            state if !state.is_broker_in_reach => Some("no broker in reach"),
-            state if !state.is_member => Some("not a member of the group"),
-            _ => None,
+            state if !state.is_broker_in_reach => "no broker in reach",
+            state if !state.missing_topics.is_empty() => {
+                return Some(format!(
+                    "no such topic: {}",
+                    state.missing_topics.join(", ")
+                ));
+            }
+            state if !state.is_member => "not a member of the group",
+            _ => return None,
         },
-    }
+    };
+    Some(reason.to_owned())
 }

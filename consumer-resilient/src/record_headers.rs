@@ -3,6 +3,8 @@
 //! Whoever can write to the topic chooses these bytes. So they are encoded, bounded, and kept
 //! under a prefix that no other header has.
 
+use std::collections::BTreeMap;
+
 use kafka_retry::{Header, Record};
 use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, percent_encode};
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
@@ -19,6 +21,9 @@ const MAX_OWN_VALUE_BYTES: usize = 512;
 const IN_NAMES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.');
 /// Servers trim blanks and join repeated headers with commas, and some decoders read `+` as a blank.
 const IN_VALUES: &AsciiSet = &CONTROLS.add(b'%').add(b' ').add(b',').add(b'+').add(b'"');
+
+/// What the HTTP binding of CloudEvents encodes. Some SDKs decode nothing, so no more than that.
+const IN_ATTRIBUTES: &AsciiSet = &CONTROLS.add(b'%').add(b' ').add(b'"');
 
 /// Adds to `headers`, and replaces none of them. Says whether all of the record had room.
 pub(crate) fn add(headers: &mut HeaderMap, record: &Record, max_bytes: usize) -> bool {
@@ -41,9 +46,12 @@ pub(crate) fn add(headers: &mut HeaderMap, record: &Record, max_bytes: usize) ->
         fields: MAX_FIELDS,
     };
     let under_own_names = OWN_NAMES.map(|name| room.add_under_own_name(name, record));
+    let attributes = room.add_event_attributes(record);
     let omitted_key = (record.key()).filter(|key| room.add_encoded("kafka-key", key).is_none());
     let omitted_headers = (record.headers().enumerate())
-        .filter(|(index, _)| !under_own_names.contains(&Some(*index)))
+        .filter(|(index, _)| {
+            !under_own_names.contains(&Some(*index)) && !attributes.contains(index)
+        })
         .filter(|(_, header)| room.add_under_prefix(*header).is_none())
         .count();
     if let Some(key) = omitted_key {
@@ -75,6 +83,32 @@ impl Room<'_> {
             return None;
         }
         self.add(name, value).map(|()| index)
+    }
+
+    /// A CloudEvent's `ce_NAME` as `ce-NAME`: of each the last. Returns their indexes.
+    fn add_event_attributes(&mut self, record: &Record) -> Vec<usize> {
+        let attributes = record.headers().enumerate().filter_map(|(index, header)| {
+            let name = str::from_utf8(header.name.strip_prefix(b"ce_")?).ok()?;
+            let is_legal = !name.is_empty() && name.bytes().all(|it| it.is_ascii_alphanumeric());
+            is_legal.then(|| {
+                (
+                    format!("ce-{}", name.to_ascii_lowercase()),
+                    (index, header.value),
+                )
+            })
+        });
+        let mut attributes = Vec::from_iter(BTreeMap::from_iter(attributes));
+        // Without these four it would be no event, so they get their room first.
+        attributes.sort_by_key(|(name, _)| {
+            !["ce-id", "ce-source", "ce-specversion", "ce-type"].contains(&&**name)
+        });
+        let added = attributes.into_iter().filter_map(|(name, (index, value))| {
+            self.has(value?.len())
+                .filter(|()| !self.headers.contains_key(&name))?;
+            let value = percent_encode(value?, IN_ATTRIBUTES).to_string();
+            self.add(&name, value.as_bytes()).map(|()| index)
+        });
+        added.collect()
     }
 
     fn add_under_prefix(&mut self, header: Header<'_>) -> Option<()> {
@@ -181,6 +215,25 @@ mod tests {
                 "kafka-header-hop: ",
                 "kafka-header-traceparent: 00%0D%0AHost:%20x",
                 "kafka-null-header: hop",
+            ]
+        );
+    }
+
+    #[test]
+    fn a_cloud_events_attributes_keep_their_meaning() {
+        let headers: [(_, Option<&[u8]>); _] = [
+            ("ce_id", Some(b"old")),
+            ("ce_id", Some(b"a,b+c")),
+            ("ce_subject", Some("é \"1%\"\r\n".as_bytes())),
+            ("ce_no-name", Some(b"1")),
+        ];
+        assert_eq!(
+            lines(HeaderMap::new(), &record(None, &headers)),
+            [
+                "ce-id: a,b+c",
+                "ce-subject: %C3%A9%20%221%25%22%0D%0A",
+                "kafka-header-ce%5fid: old",
+                "kafka-header-ce%5fno-name: 1",
             ]
         );
     }

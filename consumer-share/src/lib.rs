@@ -74,6 +74,10 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     let (settings, lesson) = (ConsumerSettings::read(env)?, env.read::<Lesson>()?);
     let service = Service::new(env, shutdown)?;
     let mut config = settings.config.clone();
+    anyhow::ensure!(
+        !kafka::uses_tokens(&config),
+        "this lesson cannot log in with OAUTHBEARER"
+    );
     // The broker decides these for a share group, and librdkafka refuses them.
     for property in ["heartbeat.interval.ms", "auto.offset.reset"] {
         config.remove(property);

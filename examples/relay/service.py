@@ -17,6 +17,7 @@ parser.add_argument("--host", default="127.0.0.1")
 parser.add_argument("--port", type=int, default=8000)
 parser.add_argument("--token-file", type=Path, required=True, help="holds the callers' token")
 parser.add_argument("--certificate", help="a PEM file with a key and its certificate, for HTTPS")
+parser.add_argument("--client-ca", help="with HTTPS: callers need a certificate from this CA")
 parser.add_argument("--fail-percent", type=float, default=0, help="of the calls, to show retries")
 options = parser.parse_args()
 
@@ -61,6 +62,9 @@ server = Server((options.host, options.port), Handler)
 if options.certificate:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(options.certificate)
+    if options.client_ca:
+        context.load_verify_locations(options.client_ca)
+        context.verify_mode = ssl.CERT_REQUIRED
     server.socket = context.wrap_socket(server.socket, server_side=True)
 say(f"listening on {options.host}:{server.server_port}")
 server.serve_forever()

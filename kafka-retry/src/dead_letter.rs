@@ -67,7 +67,7 @@ pub(crate) fn added_headers(
         ("kafka_dlt-exception-fqcn", class.into()),
         (
             "kafka_dlt-exception-message",
-            reason.message.as_str().into(),
+            reason.message_with_detail().into(),
         ),
         (ATTEMPTS, attempts.to_be_bytes().into()),
     ];

@@ -18,6 +18,17 @@ pub struct Failure {
     pub(crate) kind: FailureKind,
     delay: Option<Duration>,
     cause: Cause,
+    pub(crate) detail: Unlogged,
+}
+
+/// Text for the dead-letter record alone.
+#[derive(Clone, Default)]
+pub(crate) struct Unlogged(pub(crate) String);
+
+impl fmt::Debug for Unlogged {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "({} bytes)", self.0.len())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,6 +85,14 @@ impl Failure {
         self
     }
 
+    /// Adds text to the dead-letter record's message, and to no log: the start of a response's
+    /// body, for example, which may hold a secret.
+    #[must_use]
+    pub fn with_detail(mut self, detail: &str) -> Self {
+        self.detail = Unlogged(detail[..detail.floor_char_boundary(MAX_MESSAGE_BYTES)].into());
+        self
+    }
+
     /// Give this record up: no further attempt can succeed.
     ///
     /// If every record gets this answer, the service may be at fault. Beyond the first three, a
@@ -114,6 +133,7 @@ impl Failure {
             kind,
             delay: None,
             cause: cause.into(),
+            detail: Unlogged::default(),
         }
     }
 
@@ -149,6 +169,22 @@ impl fmt::Display for Failure {
 pub(crate) struct Reason {
     pub(crate) because: GaveUpBecause,
     pub(crate) message: String,
+    pub(crate) detail: Unlogged,
+}
+
+impl Reason {
+    pub(crate) fn bytes(&self) -> usize {
+        self.message.len() + self.detail.0.len()
+    }
+
+    pub(crate) fn message_with_detail(&self) -> String {
+        let mut text = self.message.clone();
+        if !self.detail.0.is_empty() {
+            text.extend([": ", &self.detail.0]);
+            text.truncate(text.floor_char_boundary(MAX_MESSAGE_BYTES));
+        }
+        text
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

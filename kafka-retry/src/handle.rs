@@ -18,6 +18,8 @@ pub struct State {
     pub is_member: bool,
     /// Whether a broker answered the last check. Checks are 3 s apart, and time out after 5 s.
     pub is_broker_in_reach: bool,
+    /// Of the topics that it reads, those that did not exist at the last check.
+    pub missing_topics: Vec<String>,
     /// Its topics and partitions, sorted.
     pub assignment: Vec<(String, i32)>,
     /// Whether [`Handle::pause`] holds.
@@ -69,6 +71,7 @@ impl Handle {
         State {
             is_member: membership.is_member,
             is_broker_in_reach: membership.is_broker_in_reach,
+            missing_topics: membership.missing_topics,
             assignment: membership.assignment,
             backlog: membership.backlog,
             unsaved_records: membership.unsaved_records,

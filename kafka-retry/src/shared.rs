@@ -25,6 +25,7 @@ pub(crate) struct Run {
 pub(crate) struct Membership {
     pub(crate) is_member: bool,
     pub(crate) is_broker_in_reach: bool,
+    pub(crate) missing_topics: Vec<String>,
     pub(crate) assignment: Vec<TopicPartition>,
     /// Whether the last join was refused for that.
     pub(crate) is_group_full: bool,

@@ -12,7 +12,7 @@ pub use budget::log_poll_budget;
 pub use cluster::{
     BAD_CONFIG, BrokerProbe, ClientLog, DEFAULTS, IfMissing, Topic, TopicName, client_config,
     dead_letter_topic, describe, headers_of, lock, offset_list, partitions_of, set_default,
-    with_advice,
+    uses_tokens, with_advice,
 };
 pub use consumer_log::{ConsumerLog, log_close_timed_out};
 pub use consumer_settings::{

@@ -30,9 +30,15 @@ pub enum CallError {
     Disconnected(String),
     /// One side refused the other's certificate or protocol, so the service never saw the record.
     #[error(
-        "no TLS connection to the service (check KAFKA_EXTERNAL_SERVICE_URL and SERVICE_CA_FILE): {0}"
+        "no TLS connection to the service (check KAFKA_EXTERNAL_SERVICE_URL, SERVICE_CA_FILE and SERVICE_CERT_FILE): {0}"
     )]
     Tls(String),
+    /// The call was not made, or not repeated after a refused login.
+    #[error("no token for the service: {0}")]
+    NoToken(String),
+    /// It may have done the work, but has not said so in a way that can be read.
+    #[error("the service's answer cannot be used: {0}")]
+    BadAnswer(String),
     #[error("simulated failure")]
     Simulated,
     #[error("cut short by the shutdown")]

@@ -103,11 +103,26 @@ impl Endpoint {
             .build()
     }
 
+    pub fn is_https(&self) -> bool {
+        self.url.scheme() == "https"
+    }
+
+    /// The same, for a service that asks who calls. Both are PEM.
+    pub fn with_certificate(&self, chain: &[u8], key: &[u8]) -> anyhow::Result<Self> {
+        Ok(Self {
+            trust: self.trust.with_certificate(chain, key)?,
+            ..self.clone()
+        })
+    }
+
     /// A request with no body yet.
+    pub fn request(&self, client: &Client) -> RequestBuilder {
+        (client.post(self.url.clone())).header("X-Consumer-Group", self.group.as_bytes())
+    }
+
+    /// The same for one record.
     pub fn post(&self, client: &Client, idempotency_key: &str) -> RequestBuilder {
-        (client.post(self.url.clone()))
-            .header("Idempotency-Key", idempotency_key)
-            .header("X-Consumer-Group", self.group.as_bytes())
+        (self.request(client)).header("Idempotency-Key", idempotency_key)
     }
 
     /// One call, with a record's key and value.
@@ -120,11 +135,23 @@ impl Endpoint {
         if let Some(key) = key.filter(|key| fits_a_header(key)) {
             request = request.header("X-Record-Key", key);
         }
-        let body = value.unwrap_or_default().to_vec();
+        read_answer(
+            self.send_body(request, value.unwrap_or_default().to_vec())
+                .await?,
+        )
+        .await
+    }
+
+    /// Returns once the answer has begun.
+    pub async fn send_body(
+        &self,
+        request: RequestBuilder,
+        body: Vec<u8>,
+    ) -> Result<Response, CallError> {
         // The client leaves out a length of 0, and some servers answer that with 411.
         let request = request.header(CONTENT_LENGTH, body.len()).body(body);
         let response = request.timeout(self.timeout).send().await;
-        read_answer(response.map_err(|error| self.explain(error))?).await
+        response.map_err(|error| self.explain(error))
     }
 
     fn explain(&self, error: reqwest::Error) -> CallError {
@@ -152,7 +179,7 @@ impl Endpoint {
 }
 
 /// The status alone decides, whatever becomes of the body.
-async fn read_answer(mut response: Response) -> Result<(), CallError> {
+pub async fn read_answer(mut response: Response) -> Result<(), CallError> {
     let mut body = Vec::new();
     let to_its_end = async {
         while body.len() <= MAX_ANSWER_BYTES

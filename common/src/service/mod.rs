@@ -14,7 +14,7 @@ use serde::Deserialize;
 use tokio::runtime::Handle;
 
 pub use self::error::{Answer, CallError};
-pub use self::http::Endpoint;
+pub use self::http::{Endpoint, read_answer};
 use self::simulation::Simulation;
 use crate::Shutdown;
 use crate::settings::{Env, Flag, Millis, Percent};
@@ -107,13 +107,13 @@ impl Service {
     }
 
     /// Makes `real_call` unless calls are simulated, and cuts it short soon after the shutdown.
-    pub async fn attempt(
+    pub async fn attempt<T: Default>(
         &self,
-        real_call: impl Future<Output = Result<(), CallError>>,
-    ) -> Result<(), CallError> {
+        real_call: impl Future<Output = Result<T, CallError>>,
+    ) -> Result<T, CallError> {
         let call = async {
             let result = match self.simulation {
-                Some(simulation) => simulation.call().await,
+                Some(simulation) => simulation.call().await.map(|()| T::default()),
                 None => real_call.await,
             };
             if result.is_err() {

@@ -161,7 +161,7 @@ impl Job {
     }
 
     fn reason_bytes(&self) -> usize {
-        self.reason().map_or(0, |reason| reason.message.len())
+        self.reason().map_or(0, |reason| reason.bytes())
     }
 
     fn max_batch_size(&self) -> usize {

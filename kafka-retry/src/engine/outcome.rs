@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::controller::{Answer, Refusal};
 use super::{Activity, Call, CallId, Engine, JobId, Ticket, Trouble};
-use crate::failure::{FailureKind, GaveUpBecause, Reason};
+use crate::failure::{FailureKind, GaveUpBecause, Reason, Unlogged};
 use crate::policy::{GiveUp, LONGEST_WAIT, Load};
 use crate::record::Record;
 
@@ -22,6 +22,7 @@ pub(crate) struct Failed {
     pub(crate) kind: FailureKind,
     pub(crate) delay: Option<Duration>,
     pub(crate) message: String,
+    pub(crate) detail: Unlogged,
 }
 
 pub(crate) type AttemptResult = Result<(), Box<Failed>>;
@@ -342,7 +343,7 @@ impl Engine {
                         || company == Company::Succeeded
                         || self.blame.draw_on_allowance(call.number, now))))
         {
-            let reason = self.give_up(id, because, &failed.message, now);
+            let reason = self.give_up(id, because, failed, now);
             return Some(RetryDecision::GiveUp { record, reason });
         }
         // A probe's failure says nothing new.
@@ -401,15 +402,21 @@ impl Engine {
         &mut self,
         id: JobId,
         because: GaveUpBecause,
-        mut message: &str,
+        failed: &Failed,
         now: Instant,
     ) -> Arc<Reason> {
+        let (mut message, mut detail) = (&*failed.message, failed.detail.clone());
         if self.reason_bytes > MAX_REASON_BYTES {
             message = &message[..message.floor_char_boundary(SHORT_REASON_BYTES)];
+            detail = Unlogged::default();
         }
-        self.reason_bytes += message.len();
         let message = message.to_owned();
-        let reason = Arc::new(Reason { because, message });
+        let reason = Arc::new(Reason {
+            because,
+            message,
+            detail,
+        });
+        self.reason_bytes += reason.bytes();
         let trouble = self.trouble(id, now);
         (trouble.reason, trouble.is_held) = (Some(Arc::clone(&reason)), false);
         match self.policy.give_up {

@@ -91,6 +91,14 @@ impl<C: Client> Poller<'_, C> {
         let answer = answer.inspect_err(|&code| {
             (self.topics.log).client_error(code, &format!("no answer about the topics: {code}"))
         });
+        if let Ok(topics) = &answer {
+            let missing = topics.iter().filter(|(topic, id)| {
+                *id == Err(RDKafkaErrorCode::UnknownTopicOrPartition)
+                    && topic != ANY_TOPIC
+                    && !dead_letters.contains(topic)
+            });
+            self.shared.membership().missing_topics = missing.map(|it| it.0.clone()).collect();
+        }
         for (topic, id) in answer.unwrap_or_default() {
             let is_dead_letter_topic = dead_letters.contains(&topic);
             match id {

@@ -223,6 +223,7 @@ fn describe(result: Result<(), Failure>) -> AttemptResult {
             kind: failure.kind,
             delay: failure.delay(),
             message: failure.message(),
+            detail: failure.detail,
         })
     })
 }

@@ -86,7 +86,9 @@ pub(crate) fn connect_with(config: &ClientConfig, own: &[(&str, &str)]) -> Kafka
     for &(property, value) in own {
         config.set(property, value);
     }
-    config.create_with_context(ClientLog::silent())
+    let client: Client = config.create_with_context(ClientLog::silent())?;
+    cluster::log_in(client.client());
+    Ok(client)
 }
 
 /// Serves the client's queued errors, which would pile up, and returns the last one's reason.

@@ -30,6 +30,10 @@ pub struct Cluster {
 impl Cluster {
     /// The user's cluster, once it has answered.
     pub async fn connect(config: ClientConfig) -> Result<Self> {
+        anyhow::ensure!(
+            !cluster::uses_tokens(&config),
+            "this command cannot log in with OAUTHBEARER: use another login, or --broker kafka"
+        );
         let (probe, deadline) = (BrokerProbe::new(&config)?, Instant::now() + REQUEST_TIMEOUT);
         let answer = loop {
             let answer = probe.metadata(None).await?;

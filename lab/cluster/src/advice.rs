@@ -43,6 +43,10 @@ static ADVICE: &[Advice] = &[
         "this port takes no login: set KAFKA_SECURITY_PROTOCOL to PLAINTEXT or SSL, or use another port",
     ),
     refusal(
+        "invalid_token",
+        "the broker refuses the token: check its issuer, audience and scope, and the KAFKA_SASL_OAUTHBEARER_ variables",
+    ),
+    refusal(
         "SASL authentication error",
         "check KAFKA_SASL_USERNAME and KAFKA_SASL_PASSWORD, in which quotes, blanks and a CR count",
     ),

@@ -1,9 +1,11 @@
 //! librdkafka's own lines and errors, in our log.
 
+use std::error::Error;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rdkafka::ClientContext;
+use rdkafka::client::OAuthToken;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
@@ -11,6 +13,7 @@ use rdkafka::producer::{DeliveryResult, ProducerContext};
 use tracing::{debug, info, warn};
 
 use crate::advice::{advice_for, with_advice};
+use crate::oauthbearer::oauth_token;
 
 const REMINDER_INTERVAL: Duration = Duration::from_secs(15);
 
@@ -76,6 +79,12 @@ impl ClientLog {
 }
 
 impl ClientContext for ClientLog {
+    const ENABLE_REFRESH_OAUTH_TOKEN: bool = true;
+
+    fn generate_oauth_token(&self, _: Option<&str>) -> Result<OAuthToken, Box<dyn Error>> {
+        oauth_token().map_err(|error| error as _)
+    }
+
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
         // Drops the "[thrd:main]: " that every line starts with.
         let message = message.split_once("]: ").map_or(message, |(_, text)| text);
@@ -136,6 +145,15 @@ macro_rules! impl_client_context {
         }
 
         impl rdkafka::ClientContext for $context {
+            const ENABLE_REFRESH_OAUTH_TOKEN: bool = true;
+
+            fn generate_oauth_token(
+                &self,
+                _: Option<&str>,
+            ) -> std::result::Result<rdkafka::client::OAuthToken, Box<dyn std::error::Error>> {
+                $crate::oauth_token().map_err(|error| error as _)
+            }
+
             fn log(&self, level: rdkafka::config::RDKafkaLogLevel, facility: &str, message: &str) {
                 rdkafka::ClientContext::log(&self.log, level, facility, message);
             }

@@ -6,8 +6,8 @@ use serde::Deserialize;
 use settings::{BadSetting, Env, Name, is_secret, without_secret};
 use tracing::{info, warn};
 
-use crate::login;
 use crate::properties::{OWN, accepted_value, property_for, variable_for, why_unknown};
+use crate::{login, oauthbearer};
 
 /// For every service that talks to the broker.
 pub const DEFAULTS: &[(&str, &str)] = &[
@@ -43,6 +43,9 @@ pub fn client_config(env: &Env) -> Result<ClientConfig, BadSetting> {
                     variable_for(variable)
                 );
             }
+            continue;
+        }
+        if oauthbearer::is_own_variable(variable) {
             continue;
         }
         if OWN.contains(&variable) {

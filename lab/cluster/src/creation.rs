@@ -32,8 +32,9 @@ pub struct TopicCreator {
 impl TopicCreator {
     /// `timeout` is for each request.
     pub fn new(config: &ClientConfig, timeout: Duration) -> KafkaResult<Self> {
-        let admin = (config.clone().set("allow.auto.create.topics", "false"))
+        let admin: AdminClient<_> = (config.clone().set("allow.auto.create.topics", "false"))
             .create_with_context(ClientLog::silent())?;
+        crate::log_in(admin.inner());
         Ok(Self {
             admin: Arc::new(admin),
             timeout,

@@ -10,6 +10,7 @@ mod durability;
 mod group;
 mod headers;
 mod login;
+mod oauthbearer;
 #[cfg(feature = "tls")]
 mod openssl;
 mod probe;
@@ -24,6 +25,7 @@ pub use config::{DEFAULTS, client_config};
 pub use creation::TopicCreator;
 pub use group::{Commits, GroupDescription, GroupMember, GroupState};
 pub use headers::{Header, headers_of};
+pub use oauthbearer::{log_in, oauth_token, uses_tokens};
 pub use probe::{BrokerProbe, coordinator_trouble};
 pub use properties::{
     BAD_CONFIG, is_about_connecting, is_property_variable, nearest_variable, set_default,

@@ -7,11 +7,11 @@ use rdkafka::ClientConfig;
 use rdkafka::producer::BaseProducer;
 use tracing::warn;
 
-use crate::ClientLog;
 use crate::properties::{BAD_CONFIG, NO_TLS, set_default, variable_for};
+use crate::{ClientLog, oauthbearer};
 use settings::{BadSetting, Env, clean};
 
-const MECHANISMS: &str = "PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512";
+const MECHANISMS: &str = "PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER";
 const CREDENTIALS: &str = "KAFKA_SASL_USERNAME and KAFKA_SASL_PASSWORD";
 const PROTOCOLS: [&str; 4] = ["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"];
 
@@ -66,18 +66,12 @@ pub(crate) fn check_servers(env: &Env, variable: &str, servers: &str) -> Result<
 
 /// For the ways to log in that no build has. librdkafka's own refusals would blame TLS or a value.
 pub(crate) fn check_supported(env: &Env) -> Result<(), BadSetting> {
-    let instead = format!(
-        "use {MECHANISMS} or a client certificate, or write a consumer on kafka-retry, whose oauth_token takes any token"
-    );
     if let Some((variable, name)) = mechanism(env).filter(|_| protocol(env).starts_with("SASL")) {
-        let makes_own_token = env.is_given("KAFKA_ENABLE_SASL_OAUTHBEARER_UNSECURE_JWT");
         let refusal = match name.as_str() {
-            "PLAIN" | "SCRAM-SHA-256" | "SCRAM-SHA-512" => None,
-            "OAUTHBEARER" if makes_own_token => None,
-            "OAUTHBEARER" => Some(format!(
-                "this program has no source of tokens, as OIDC needs a librdkafka with libcurl: {instead}"
-            )),
-            "AWS_MSK_IAM" => Some(format!("only the Java client has it: {instead}")),
+            "PLAIN" | "SCRAM-SHA-256" | "SCRAM-SHA-512" | "OAUTHBEARER" => None,
+            "AWS_MSK_IAM" => Some(
+                "only the Java client has it: use SCRAM-SHA-512, or OAUTHBEARER with a signed token in KAFKA_SASL_OAUTHBEARER_TOKEN_FILE".to_owned()
+            ),
             "GSSAPI" => Some(format!("this program has no Kerberos: use {MECHANISMS}")),
             _ => Some(format!("expected {MECHANISMS}")),
         };
@@ -112,6 +106,15 @@ pub(crate) fn complete(env: &Env, config: &mut ClientConfig) -> Result<(), BadSe
             "KAFKA_SASL_USERNAME is ignored: a login needs KAFKA_SECURITY_PROTOCOL=SASL_SSL or SASL_PLAINTEXT, and KAFKA_SASL_MECHANISM"
         );
     }
+    let mut given = env.effective().into_keys();
+    if let Some(variable) =
+        given.find(|it| oauthbearer::is_own_variable(it) && !oauthbearer::uses_tokens(config))
+    {
+        warn!(
+            event = "ignored_variable",
+            "{variable} is ignored: it needs KAFKA_SECURITY_PROTOCOL=SASL_SSL or SASL_PLAINTEXT, and KAFKA_SASL_MECHANISM=OAUTHBEARER"
+        );
+    }
     if !protocol.ends_with("SSL") {
         return Ok(());
     }
@@ -135,7 +138,7 @@ fn check_sasl(env: &Env, protocol: &str) -> Result<(), BadSetting> {
     }
     let given = env.effective();
     let reason = match ["KAFKA_SASL_USERNAME", "KAFKA_SASL_PASSWORD"].map(|it| given.get(it)) {
-        _ if name == "OAUTHBEARER" => return Ok(()),
+        _ if name == "OAUTHBEARER" => return oauthbearer::set_up(env),
         [Some(_), Some(_)] => return Ok(()),
         [None, Some(password)] if password.starts_with("Endpoint=") => {
             "KAFKA_SASL_USERNAME is empty: write '$ConnectionString' in a shell, and $$ConnectionString in a Compose file"
@@ -252,7 +255,14 @@ mod tests {
             ),
             (
                 "sasl.mechanism=OAUTHBEARER\nsasl.oauthbearer.method=oidc",
-                &["KAFKA_SASL_MECHANISM", "no source of tokens"],
+                &[
+                    "KAFKA_SASL_MECHANISM",
+                    if cfg!(feature = "tls") {
+                        "one source of tokens"
+                    } else {
+                        "no TLS"
+                    },
+                ],
             ),
             (
                 "sasl.mechanism=AWS_MSK_IAM\nsasl.jaas.config=IAMLoginModule required;",
@@ -264,7 +274,6 @@ mod tests {
                 "ssl.truststore.location=ca.jks\nssl.truststore.password=hunter2",
                 &["KAFKA_SSL_TRUSTSTORE_LOCATION", "KAFKA_SSL_CA_LOCATION"],
             ),
-            ("sasl.oauthbearer.client.id=app", &["libcurl"]),
         ] {
             let properties = format!("security.protocol=SASL_PLAINTEXT\n{properties}");
             assert_refused(&properties, words);

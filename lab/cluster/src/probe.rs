@@ -11,7 +11,7 @@ use rdkafka::metadata::Metadata;
 use rdkafka::producer::{BaseProducer, Producer};
 use rdkafka::{ClientConfig, TopicPartitionList};
 
-use crate::{BAD_CONFIG, ClientLog, describe, with_advice};
+use crate::{BAD_CONFIG, ClientLog, describe, log_in, with_advice};
 use settings::BadSetting;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
@@ -38,8 +38,10 @@ impl BrokerProbe {
             .set("allow.auto.create.topics", auto_create.to_string())
             .set("reconnect.backoff.max.ms", "1000")
             .create_with_context(ClientLog::silent());
+        let client: BaseProducer<_> = client.context(BAD_CONFIG)?;
+        log_in(client.client());
         Ok(Self {
-            client: Arc::new(client.context(BAD_CONFIG)?),
+            client: Arc::new(client),
             has_answered: AtomicBool::new(false),
             servers: config.get("bootstrap.servers").unwrap_or_default().into(),
         })
@@ -77,6 +79,7 @@ pub fn coordinator_trouble(config: &ClientConfig, topic: &str) -> Option<String>
         .set("allow.auto.create.topics", "false")
         .create_with_context(ClientLog::silent());
     let client: BaseConsumer<ClientLog> = client.ok()?;
+    log_in(client.client());
     let connection_error = || {
         while client.poll(ERRORS_TIMEOUT).is_some() && client.context().last_error().is_none() {}
         client.context().last_error()

@@ -173,7 +173,7 @@ pub(crate) fn accepted_value(
     match try_set(property, &value) {
         Ok(()) => Ok(value),
         Err(KafkaError::ClientConfig(_, reason, ..)) if reason.contains("libcurl") => {
-            Err("this program has no OIDC, which needs a librdkafka with libcurl".to_owned())
+            Err("it needs a librdkafka with libcurl: docs/cluster.md has the OAUTHBEARER settings that work".to_owned())
         }
         Err(KafkaError::ClientConfig(_, reason, ..)) if reason.contains("OpenSSL") => {
             Err(NO_TLS.to_owned())

@@ -137,7 +137,7 @@ impl Cluster {
 }
 
 fn new_client(config: &ClientConfig, isolation_level: &str) -> Result<Client> {
-    config
+    let client: Client = config
         .clone()
         // librdkafka wants one in order to assign. Nothing joins it or commits to it.
         .set("group.id", "retry-lab-dead-letters")
@@ -151,9 +151,13 @@ fn new_client(config: &ClientConfig, isolation_level: &str) -> Result<Client> {
         // A count, since the limit in bytes leaves out headers, and so stack traces.
         .set("queued.min.messages", "2000")
         .set("receive.message.max.bytes", i32::MAX.to_string())
+        // A new client waits half of this between its connections, and each partition has one.
+        .set("reconnect.backoff.ms", "20")
         .set("reconnect.backoff.max.ms", "1000")
         .create_with_context(ClientLog::silent())
-        .context(cluster::BAD_CONFIG)
+        .context(cluster::BAD_CONFIG)?;
+    cluster::log_in(client.client());
+    Ok(client)
 }
 
 /// Repeats a request until `timeout`, since a leader may be changing.
@@ -162,6 +166,8 @@ pub(crate) fn ask<T>(
     timeout: Duration,
     request: impl Fn(Duration) -> KafkaResult<T>,
 ) -> Result<T> {
+    // A client renews its token only when it is polled.
+    client.poll(Duration::from_millis(1));
     let started = Instant::now();
     loop {
         let error = match request(timeout.saturating_sub(started.elapsed()).max(POLL)) {

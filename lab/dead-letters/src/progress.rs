@@ -264,6 +264,7 @@ impl Progress {
 
     async fn ensure_topic(&self, cluster: &Cluster, sources: &[&str]) -> Result<()> {
         let admin: AdminClient<_> = cluster.config.create_with_context(ClientLog::silent())?;
+        cluster::log_in(admin.inner());
         let options = AdminOptions::new().request_timeout(Some(cluster.timeout));
         let (name, policy) = (&self.topic, "cleanup.policy");
         if cluster.find(name.as_bytes()).is_some() {

@@ -80,6 +80,7 @@ impl Rig {
             kind,
             delay: None,
             message: message.to_owned(),
+            detail: Default::default(),
         });
         let result = CallResult::Whole(failed.map_or(Ok(()), |failed| Err(failed.into())));
         let mut decisions = Vec::new();

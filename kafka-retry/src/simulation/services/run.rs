@@ -214,6 +214,7 @@ impl Run<'_> {
         let failed = |kind, delay: Option<f64>| {
             let (delay, message) = (delay.map(Duration::from_secs_f64), String::new());
             Err(Box::new(Failed {
+                detail: Default::default(),
                 kind,
                 delay,
                 message,

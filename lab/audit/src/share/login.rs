@@ -77,9 +77,20 @@ fn authenticate(connection: &mut Connection, config: &ClientConfig) -> Result<()
     };
     match mechanism.as_str() {
         "PLAIN" => exchange(&format!("\0{user}\0{password}")).map(drop),
+        "OAUTHBEARER" => {
+            let token = cluster::oauth_token()
+                .map_err(|error| anyhow!(error))?
+                .token;
+            // RFC 7628: any answer but an empty one is a refusal.
+            let answer = exchange(&format!("n,,\x01auth=Bearer {token}\x01\x01"))?;
+            anyhow::ensure!(answer.is_empty(), "the broker refuses the token: {answer}");
+            Ok(())
+        }
         #[cfg(feature = "tls")]
         "SCRAM-SHA-256" | "SCRAM-SHA-512" => scram(&mechanism, user, password, exchange),
-        _ => bail!("they can be asked for with PLAIN or SCRAM, and not with {mechanism}"),
+        _ => bail!(
+            "they can be asked for with PLAIN, SCRAM or OAUTHBEARER, and not with {mechanism}"
+        ),
     }
 }
 

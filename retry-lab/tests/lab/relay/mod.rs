@@ -1,7 +1,12 @@
 //! `resilient-consumer` as a relay, in front of a service that notes what it is sent.
 
+mod batches;
+mod certificate;
+mod cloud_events;
 mod connections;
 mod faults;
+#[cfg(feature = "tls")]
+mod oauth;
 mod on_call;
 pub(crate) mod progress;
 mod secure;
@@ -27,7 +32,7 @@ use tokio::task::block_in_place;
 
 use self::service::{Call, Service};
 use crate::rig::{Rig, WAIT, real_broker, test_broker};
-use crate::support::{RETRY_LAB, Running, lab, text, wait_until};
+use crate::support::{RETRY_LAB, Running, json_lines, lab, text, wait_until};
 
 /// With no retry, so that a failure that counts against a record dead-letters it.
 fn relay(rig: &Rig, url: &str) -> Command {
@@ -87,6 +92,12 @@ fn wait_until_all_are_delivered(relay: &Running, count: i64) {
         assert_eq!(offsets(relay, "dead_lettered"), [].into());
         offsets(relay, "delivered") == (0..count).collect()
     });
+}
+
+fn errors_of_dead_letters(rig: &Rig) -> Vec<serde_json::Value> {
+    let mut list = lab(["dead-letters", "list", &rig.dead_letter_topic, "--json"]);
+    let records = json_lines(list.env("KAFKA_BOOTSTRAP_SERVER", &rig.broker), 0);
+    records.iter().map(|it| it["error"].clone()).collect()
 }
 
 fn wait_for_dead_letters(rig: &Rig, source: &str, count: i64) {
@@ -205,6 +216,12 @@ async fn either_broker_a_call_has_all_of_the_record_and_no_record_forges_a_heade
     );
     assert_eq!(forger.body, &b"\xff"[..]);
     wait_for_page(&rig, &relay, "/metrics", "relay_incomplete_calls_total 2");
+    wait_for_page(
+        &rig,
+        &relay,
+        "/metrics",
+        r#"relay_call_duration_seconds_bucket{le="+Inf"} 6"#,
+    );
     relay.wait_for(&["headers_omitted", "MAX_HEADER_BYTES"]);
     relay.signal(Signal::SIGTERM);
     assert_eq!(relay.exit_code_within(WAIT), Some(0));

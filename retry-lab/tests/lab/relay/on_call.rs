@@ -5,7 +5,7 @@ use axum::response::IntoResponse;
 use rdkafka::producer::BaseRecord;
 
 use super::service::Service;
-use super::{get, relay, rig_on, wait_for_page};
+use super::{errors_of_dead_letters, get, produce, relay, rig_on, wait_for_page};
 use crate::rig::{WAIT, test_broker};
 use crate::support::{Running, lab, text, wait_until};
 
@@ -65,4 +65,19 @@ async fn either_broker_the_page_shows_what_really_waits_and_its_command_replays_
     relay.wait_for(&["delivered", r#""offset":401"#]);
     wait_for_page(&rig, &page, &record, "<dt>replayed</dt><dd>yes</dd>");
     rig.delete_topics().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_refusals_body_is_in_the_dead_letter_record_on_request_and_never_in_the_log() {
+    for (bytes, error) in [("", "HTTP 422"), ("18", "HTTP 422: hunter2 is no zip")] {
+        let rig = rig_on(None).await;
+        let answer = (StatusCode::UNPROCESSABLE_ENTITY, "hunter2 is no zip code");
+        let service = Service::start(move |_| answer.into_response()).await;
+        produce(&rig, 1);
+        let variables = [("DEAD_LETTER_BODY_BYTES", bytes), ("RUST_LOG", "trace")];
+        let relay = Running::start(relay(&rig, &service.url).envs(variables));
+        relay.wait_for(&[r#""event":"dead_lettered""#]);
+        assert_eq!(errors_of_dead_letters(&rig), [error]);
+        assert_eq!(relay.lines_with("hunter2"), [""; 0]);
+    }
 }

@@ -12,7 +12,7 @@ use crate::rig::WAIT;
 use crate::support::{PrivateKafka, Running, free_port, lab, wait_until};
 
 /// Makes `NAME.crt`, which signs itself, and `NAME.pem`, which has its key too.
-fn make_certificate(folder: &Path, name: &str) {
+pub(super) fn make_certificate(folder: &Path, name: &str) {
     let arguments = format!(
         "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN={name} \
          -addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.crt"

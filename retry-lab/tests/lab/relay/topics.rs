@@ -73,6 +73,28 @@ async fn either_broker_a_missing_source_is_waited_for_and_the_nearest_topic_is_n
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs a real Kafka: make test-kafka"]
+async fn real_kafka_it_is_not_ready_while_a_source_is_deleted() {
+    let rig = rig_on(Some(real_broker())).await;
+    let second = format!("{}-second", rig.topic);
+    rig.create(&second).await;
+    let sources = format!("{},{second}", rig.topic);
+    let relay = Running::start(relay(&rig, &rig.mock_url).env("KAFKA_TOPIC", sources));
+    wait_for_page(&rig, &relay, "/ready", "200 ready");
+    let (admin, options) = (admin(&rig.config), AdminOptions::new());
+    admin.delete_topics(&[&second], &options).await.unwrap();
+    wait_for_page(
+        &rig,
+        &relay,
+        "/ready",
+        &format!("503 no such topic: {second}\n"),
+    );
+    rig.create(&second).await;
+    wait_for_page(&rig, &relay, "/ready", "200 ready");
+    rig.delete_topics().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs a real Kafka: make test-kafka"]
 async fn real_kafka_a_record_keeps_its_idempotency_key_and_a_recreated_topic_has_new_ones() {
     let rig = rig_on(Some(real_broker())).await;
     let service = Service::start(|call| match call.header("kafka-attempt") {
