@@ -153,8 +153,8 @@ impl Builder {
     }
 
     /// How often progress is committed, which bounds what a crash repeats. The default is 1 s.
-    /// After ten intervals in which no commit has landed, or sooner with a short
-    /// `session.timeout.ms`, no call starts until one does.
+    /// A busy member commits up to ten times as often. After ten intervals in which no commit has
+    /// landed, or sooner with a short `session.timeout.ms`, no call starts until one does.
     pub fn commit_interval(mut self, interval: Duration) -> Self {
         self.settings.commit_interval = interval.min(LONGEST_WAIT);
         self

@@ -31,21 +31,23 @@ pub(crate) struct Rebalance {
 }
 
 pub(crate) enum Fetch {
-    Announcement(BTreeMap<TopicPartition, Load>),
     Records(TopicPartition, Records),
-    /// Only a `Rereader` says so, with the offset of the end.
+    /// With the offset of the end. Before it, no record is left to deliver.
     EndOfLog(TopicPartition, i64),
-    /// It has been logged.
-    Error {
-        code: RDKafkaErrorCode,
-        reason: String,
-        is_about_records: bool,
-    },
+    Error(ClientError),
+}
+
+/// It has been logged.
+pub(crate) struct ClientError {
+    pub(crate) code: RDKafkaErrorCode,
+    pub(crate) reason: String,
+    pub(crate) is_about_records: bool,
 }
 
 pub(crate) struct Position {
     pub(crate) partition: TopicPartition,
-    pub(crate) offset: i64,
+    /// Without one, `auto.offset.reset` applies.
+    pub(crate) offset: Option<i64>,
     /// That of the record before. With it, the client notices that the log was truncated.
     pub(crate) leader_epoch: Option<i32>,
 }
@@ -70,30 +72,61 @@ pub(crate) enum Unreadable {
     Gone(String),
 }
 
-/// A source of records.
-pub(crate) trait Fetcher {
-    /// Waits so long for the first record, then delivers all that are at hand, and any errors.
-    async fn fetch(&self, wait: Duration, deliver: impl FnMut(Fetch));
-    /// The partition's first offset, as of the last fetch.
-    fn log_start(&self, partition: &TopicPartition) -> Option<i64>;
+/// The most that one fetch asks for, as the broker stores it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct FetchSize {
+    pub(crate) bytes: usize,
+    pub(crate) partition_bytes: usize,
 }
 
-/// A member of the consumer group.
-pub(crate) trait Client: Fetcher {
-    type Rereader: Rereader;
+impl FetchSize {
+    /// Kafka's default for a fetch.
+    pub(crate) const MOST_BYTES: usize = 50 << 20;
+    /// Kafka's default for a partition, which holds any batch that a broker accepts by default.
+    const PARTITION_BYTES: usize = 1 << 20;
 
-    /// Like `fetch`, but leaves the records where they are, and says how many those are.
-    async fn idle(&self, wait: Duration, deliver: impl FnMut(Fetch)) -> usize;
-    /// Like `fetch` with no wait, but first says how much each partition is about to get. A pause
-    /// just then spares those records, and comes before the client has fetched more.
-    async fn fetch_announced(&self, deliver: impl FnMut(Fetch));
-    /// Throws away what was prefetched. It outlives the assignment.
-    fn pause(&self, partitions: &[TopicPartition]);
-    fn resume(&self, partitions: &[TopicPartition]) -> ClientResult<()>;
-    /// Returns the partitions for which it worked.
-    fn seek(&self, positions: &[Position]) -> Vec<TopicPartition>;
-    /// The offsets after what was delivered, and after any transaction markers behind that.
-    fn positions(&self) -> Vec<(TopicPartition, i64)>;
+    /// So small that even records which are nearly all padding unpack to a part of the buffer.
+    pub(crate) fn least(buffer: Load) -> Self {
+        Self::shared_by((buffer.bytes / 256).clamp(1, 2 << 20), 1)
+    }
+
+    pub(crate) fn shared_by(bytes: usize, partitions: usize) -> Self {
+        Self {
+            bytes,
+            partition_bytes: (bytes / partitions.max(1)).max(bytes.min(Self::PARTITION_BYTES)),
+        }
+    }
+}
+
+/// What a reader is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// The records that have not been read yet.
+    Frontier(FetchSize),
+    /// What was left in the log. Before the log's start, it goes on there.
+    Behind,
+}
+
+/// A source of records, outside the group. Dropping it does not wait.
+pub(crate) trait Reader {
+    /// Waits so long for the first record, then delivers those at hand until they fill `room`, and
+    /// any errors. Says how many are left. While those are many, it fetches no more.
+    async fn fetch(&self, wait: Duration, room: Load, deliver: impl FnMut(Fetch)) -> usize;
+    fn start(&self, positions: &[Position]) -> ClientResult<()>;
+    /// What was prefetched is never delivered.
+    fn stop(&self, partitions: &[TopicPartition]) -> ClientResult<()>;
+    /// The partition's first offset, and the one after its last record, as of the last fetch.
+    fn log_start(&self, partition: &TopicPartition) -> Option<i64>;
+    fn log_end(&self, partition: &TopicPartition) -> Option<i64>;
+}
+
+/// A member of the consumer group. It fetches no records itself.
+pub(crate) trait Client {
+    type Reader: Reader;
+
+    /// Waits so long, then serves the client's events and delivers its errors.
+    async fn poll(&self, wait: Duration, deliver: impl FnMut(ClientError));
+    fn open_reader(&self, role: Role) -> Result<Self::Reader, String>;
 
     fn next_rebalance(&self) -> Option<Rebalance>;
     fn acknowledge(&self, rebalance: &Rebalance) -> Result<(), String>;
@@ -119,9 +152,9 @@ pub(crate) trait Client: Fetcher {
     ) -> Receiver<Result<Place, String>>;
     fn read_progress(&self, place: Place, key: String) -> Receiver<Result<String, Unreadable>>;
 
-    /// The offset after the partition's last record, as last heard.
+    /// The offset after the partition's last record, by the last answer.
     fn log_end(&self, partition: &TopicPartition) -> Option<i64>;
-    /// Refreshes `log_end` in the background, since a paused partition is not fetched.
+    /// Refreshes `log_end` in the background, since a partition without room is not fetched.
     fn ask_for_log_ends(&self, partitions: &[TopicPartition]);
 
     /// Voids any answer that is still under way.
@@ -133,16 +166,7 @@ pub(crate) trait Client: Fetcher {
         wait: Duration,
     ) -> ClientResult<i64>;
 
-    fn open_rereader(&self) -> Result<Self::Rereader, String>;
     fn unix_time(&self) -> Duration;
-}
-
-/// A second reader, outside the group, for what was left in the log.
-pub(crate) trait Rereader: Fetcher {
-    /// From the log's start, if that is later.
-    fn start(&self, partition: &TopicPartition, offset: i64) -> ClientResult<()>;
-    /// What was prefetched is never delivered.
-    fn stop(&self, partition: &TopicPartition) -> ClientResult<()>;
 }
 
 pub(crate) trait DeadLetterWriter: Sync {

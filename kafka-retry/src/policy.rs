@@ -6,9 +6,8 @@ use std::time::Duration;
 /// Stands in for any longer duration, so that adding one to an instant cannot overflow.
 pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
-/// A fetch response is one partition's turn, and is unpacked whole. At this part of the buffer,
-/// hundreds of partitions get a turn without a refetch, and a high compression ratio does no harm.
-pub(crate) const FETCHES_PER_BUFFER: usize = 256;
+/// The unit in which the buffer is spent: see `engine/buffer.rs`.
+pub(crate) const QUARTER: f64 = 0.25;
 
 /// Which records are handled one after another, in the order of their offsets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -108,6 +107,32 @@ pub(crate) struct Load {
 }
 
 impl Load {
+    pub(crate) const UNLIMITED: Self = Self {
+        records: usize::MAX,
+        bytes: usize::MAX,
+    };
+
+    /// Rounded up, and nothing if the share is negative.
+    pub(crate) fn part(self, share: f64) -> Self {
+        Self {
+            records: (self.records as f64 * share).ceil() as usize,
+            bytes: (self.bytes as f64 * share).ceil() as usize,
+        }
+    }
+
+    /// The larger by each measure.
+    pub(crate) fn max(self, other: Self) -> Self {
+        Self {
+            records: self.records.max(other.records),
+            bytes: self.bytes.max(other.bytes),
+        }
+    }
+
+    /// Whether some of `limit` is left, by both measures.
+    pub(crate) fn is_below(self, limit: Self) -> bool {
+        self.records < limit.records && self.bytes < limit.bytes
+    }
+
     /// How much of `limit` this is, by whichever measure gives more.
     pub(crate) fn share_of(self, limit: Self) -> f64 {
         (self.records as f64 / limit.records as f64).max(self.bytes as f64 / limit.bytes as f64)

@@ -25,6 +25,8 @@ pub(crate) struct Group {
     pub(crate) session_timeout: Duration,
     pub(crate) reset_policy: String,
     pub(crate) resets_to_latest: bool,
+    /// Whether the user's properties set the size of a fetch.
+    pub(crate) has_own_fetch_size: bool,
 }
 
 #[derive(Clone)]

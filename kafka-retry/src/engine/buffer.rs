@@ -1,27 +1,19 @@
 //! What the buffer holds, and how its limit is shared among partitions.
 //!
-//! Amounts are shares of the limit, which is spent in quarters. Partitions are paused from two on,
-//! and resumed at one. The third takes what the client has fetched by then, so that it need not be
-//! fetched again. The last is reserved in equal parts, so that partitions that are slow cannot crowd
-//! out one that moves. What is stuck holds none of them for long: see `eviction`.
+//! Amounts are shares of the limit, which is spent in quarters. Any partition may fill two. The
+//! third takes what the reader has when a turn ends, so that it need not be fetched again. The last
+//! is reserved in equal parts, so that partitions that are slow cannot crowd out one that moves.
+//! What is stuck holds none of them for long: see `eviction`.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::{Engine, Job, JobId, PartitionId};
+use super::{Engine, Job, JobId, Partition, PartitionId};
 use crate::block::{Block, Entry};
-use crate::policy::{FETCHES_PER_BUFFER, Load, Ordering};
+use crate::policy::{Load, Ordering, QUARTER};
 use crate::record::Record;
-
-pub(super) const QUARTER: f64 = 0.25;
-const FEW_PARTITIONS: usize = 8;
-/// A seek throws away what the client has prefetched.
-const FETCHES_PER_SEEK: usize = 8;
-/// A partition that holds nothing may take one record beyond the limit, or it would never move.
-/// Many partitions with large records must not add up without bound, though.
-pub(super) const OVERDRAWN: f64 = 2.0;
 
 impl Engine {
     pub(crate) fn load(&self) -> Load {
@@ -64,11 +56,11 @@ impl Engine {
         is_inherited
     }
 
-    /// Whether so many records like these are better passed by a seek than fetched.
+    /// Whether so many records like these are better passed by a seek, which throws away what the
+    /// reader has prefetched.
     pub(crate) fn is_worth_a_seek(&self, records: i64, like: &[Entry]) -> bool {
         let each = Entry::load_of(like).bytes / like.len().max(1) + 1;
-        (records.max(0) as usize).saturating_mul(each)
-            > self.policy.buffer.bytes / FETCHES_PER_BUFFER * FETCHES_PER_SEEK
+        (records.max(0) as usize).saturating_mul(each) > self.policy.buffer.bytes / 32
     }
 
     pub(super) fn share(&self, load: Load) -> f64 {
@@ -84,7 +76,15 @@ impl Engine {
         QUARTER / self.partitions.len() as f64
     }
 
-    /// How many of these records the partition may take.
+    /// The share that the partition may still ask for. That is only half of its reserve, since the
+    /// reader goes a little beyond what is asked.
+    pub(crate) fn room(&self, id: PartitionId) -> f64 {
+        let (total, own) = (self.share(self.load), self.partitions[id].load);
+        let reserve = (self.reserved() / 2.0 - self.share(own)).min(1.0 - total);
+        reserve.max(2.0 * QUARTER - total)
+    }
+
+    /// How many of these records the partition may keep.
     pub(crate) fn room_for(&self, id: PartitionId, entries: &[Entry]) -> usize {
         let own = self.partitions[id].load;
         let fits = |count: usize| {
@@ -93,11 +93,15 @@ impl Engine {
             total <= 3.0 * QUARTER
                 || (total <= 1.0 && self.share_with(own, more) <= self.reserved())
         };
-        // One record of any size, or a large one would never get in.
-        let has_room = own.records == 0 && self.share(self.load) < OVERDRAWN;
-        let least = usize::from(has_room || self.is_buffer_low(Load::default()));
+        // One record of any size, or a large one would never get in. It must be able to start, or
+        // to join a lane from which it can be dropped.
+        let takes_one = || {
+            (own.records == 0 || self.is_buffer_low(Load::default()))
+                && self.share(self.load) < 1.0
+                && self.could_use_more(id)
+        };
         let fitting = (1..=entries.len()).rev().find(|count| fits(*count));
-        fitting.unwrap_or(least)
+        fitting.unwrap_or_else(|| takes_one().into())
     }
 
     pub(crate) fn push(&mut self, id: PartitionId, block: Arc<Block>) {
@@ -133,44 +137,34 @@ impl Engine {
         }
     }
 
-    /// Whether it is time to stop fetching.
-    pub(crate) fn is_buffer_high(&self) -> bool {
-        self.share(self.load) >= 2.0 * QUARTER
-    }
-
     /// Whether it is time to fetch again, even with `expected` on its way.
     pub(crate) fn is_buffer_low(&self, expected: Load) -> bool {
         self.share_with(self.load, expected) <= QUARTER
     }
 
-    pub(crate) fn has_common_room(&self, expected: Load) -> bool {
-        self.share_with(self.load, expected) < 2.0 * QUARTER
+    pub(crate) fn has_had_turn(&self, id: PartitionId) -> bool {
+        self.share(self.partitions[id].load) >= self.reserved() / 2.0 && self.room(id) <= 0.0
     }
 
-    fn exceeds_reserve(&self, id: PartitionId, more: Load) -> bool {
-        self.share_with(self.partitions[id].load, more) >= self.reserved() / 2.0
+    /// Whether the partition is about to run dry, and more of its records could then start.
+    pub(crate) fn is_running_low(&self, id: PartitionId) -> bool {
+        self.share(self.partitions[id].load) < self.reserved() / 2.0 && !self.is_blocked(id)
     }
 
-    pub(crate) fn has_had_turn(&self, id: PartitionId, more: Load) -> bool {
-        self.exceeds_reserve(id, more) && !self.is_running_low(id, more)
-    }
-
-    /// Whether the partition is about to run dry while others fill the buffer. Among many partitions
-    /// that is how they take turns, but each of a few has workers that would stand idle.
-    pub(crate) fn is_running_low(&self, id: PartitionId, more: Load) -> bool {
-        self.partitions.len() <= FEW_PARTITIONS
-            && self.share_with(self.partitions[id].load, more) <= self.reserved()
-    }
-
-    /// Whether the partition has nothing to start, and room for more although the buffer is not low.
-    pub(crate) fn is_starved(&self, id: PartitionId, expected: Load) -> bool {
+    /// Whether to resume a partition, with `expected` on its way for others.
+    pub(crate) fn has_turn(&self, id: PartitionId, expected: Load) -> bool {
         let total = self.share_with(self.load, expected);
-        let has_room = match self.partitions[id].load.records {
-            0 => total < OVERDRAWN,
-            _ => total < 1.0 && !self.exceeds_reserve(id, Load::default()),
-        };
-        // What it has may be what opened the breaker.
-        has_room && (self.has_nothing_to_start(id) || self.controller.is_probing())
+        // What there is may be what opened the breaker.
+        let is_wanted = !self.is_saturated() || self.controller.is_probing();
+        (self.is_buffer_low(Load::default()) && total < 2.0 * QUARTER && !self.is_blocked(id))
+            || (is_wanted && self.is_running_low(id) && total < 1.0)
+    }
+
+    /// Whether all of the partition waits for a record that has failed.
+    fn is_blocked(&self, id: PartitionId) -> bool {
+        let mut last_jobs = self.partitions[id].lanes.values();
+        self.policy.ordering == Ordering::Partition
+            && last_jobs.any(|job| self.jobs[*job].trouble.is_some())
     }
 
     pub(crate) fn has_nothing_to_start(&self, id: PartitionId) -> bool {
@@ -184,7 +178,8 @@ impl Engine {
 
     /// Whether more of the partition's records might be able to start.
     pub(crate) fn could_use_more(&self, id: PartitionId) -> bool {
-        self.policy.ordering != Ordering::Partition || self.partitions[id].load.records == 0
+        let Partition { load, lanes, .. } = &self.partitions[id];
+        self.policy.ordering != Ordering::Partition || (load.records == 0 && lanes.is_empty())
     }
 
     /// The first record of the key that holds most, in the partition that holds most.

@@ -18,7 +18,7 @@ use crate::record::Record;
 const FAILING_FOR: Duration = Duration::from_secs(3);
 const RUNNING_FOR: Duration = Duration::from_secs(30);
 /// Each evicted record, and each key left in the log, still costs a few hundred bytes.
-const MAX_EVICTED: usize = 250_000;
+pub(super) const MAX_EVICTED: usize = 250_000;
 
 impl Engine {
     /// Drops what is stuck. Returns the first record of each key whose later ones are newly left.
@@ -77,8 +77,8 @@ impl Engine {
 
         job.next_in_lane = None;
         partition.lanes.insert(key, last);
-        left.records += dropped.len() as u64;
         let is_new = left.leave(key, job.record.offset(), from);
+        (dropped.iter()).for_each(|id| left.count(self.jobs[*id].record.entry()));
         for id in dropped {
             self.remove_job(id);
         }

@@ -19,8 +19,6 @@ pub(super) struct LeftInLog {
     inherited: VecDeque<(u64, i64)>,
     /// The jobs whose record was evicted and is due, each with its offset. Marks may share one.
     wanted: BTreeSet<(i64, JobId)>,
-    /// How many of the keys' records were seen and dropped. An earlier owner's are not known.
-    pub(super) records: u64,
 }
 
 pub(super) type CohortId = u64;
@@ -29,6 +27,19 @@ struct Key {
     /// The last of its records that had a place in its lane.
     last_in_lane: i64,
     state: State,
+    /// How many of its records were seen and dropped, and the offset after the last of them. An
+    /// earlier owner's are not known.
+    dropped: u64,
+    dropped_end: i64,
+}
+
+impl Key {
+    /// Where they lay is not kept, so they are taken to be evenly spread.
+    fn forget_dropped(&mut self, deleted: Range<i64>) {
+        let after = |offset: i64| (self.dropped_end - offset).max(0) as f64;
+        let kept = after(deleted.end) / after(deleted.start).max(1.0);
+        self.dropped = (self.dropped as f64 * kept).round() as u64;
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,9 +77,17 @@ impl LeftInLog {
             && (self.keys.get(&entry.key_hash)).is_some_and(|key| entry.offset > key.last_in_lane)
     }
 
-    /// Not the record at an earlier owner's mark, which has been tried.
+    /// Notes that a record is dropped.
     pub(super) fn count(&mut self, entry: &Entry) {
-        self.records += u64::from(!self.is_stuck_at(entry.key_hash, entry.offset));
+        if let Some(key) = self.keys.get_mut(&entry.key_hash) {
+            key.dropped += 1;
+            key.dropped_end = key.dropped_end.max(entry.offset + 1);
+        }
+    }
+
+    /// How many untried records are known to wait here.
+    pub(super) fn records(&self) -> u64 {
+        self.keys.values().map(|key| key.dropped).sum()
     }
 
     /// Whether the later records of this one's key do.
@@ -78,9 +97,12 @@ impl LeftInLog {
 
     /// Leaves a key's records from `from` on. Says whether the key is new here.
     pub(super) fn leave(&mut self, hash: u64, last_in_lane: i64, from: i64) -> bool {
+        let earlier = self.keys.get(&hash);
         let key = Key {
             last_in_lane,
             state: State::Stuck(from),
+            dropped: earlier.map_or(0, |it| it.dropped),
+            dropped_end: earlier.map_or(from, |it| it.dropped_end),
         };
         self.keys.insert(hash, key).is_none()
     }
@@ -177,9 +199,13 @@ impl LeftInLog {
 
     /// The record has a place in its lane again.
     pub(super) fn take(&mut self, entry: &Entry) {
-        self.records = self.records.saturating_sub(1);
         if let Some(key) = self.keys.get_mut(&entry.key_hash) {
             key.last_in_lane = entry.offset;
+            key.dropped = key.dropped.saturating_sub(1);
+            // Compaction may have deleted some of them.
+            key.dropped = key
+                .dropped
+                .min((key.dropped_end - entry.offset - 1).max(0) as u64);
         }
     }
 
@@ -196,22 +222,21 @@ impl LeftInLog {
                 }
             }
         }
-        if self.keys.is_empty() {
-            self.records = 0;
-        }
     }
 
     /// Gives up on the keys' records before `end`, and says from which offset on there were any.
     pub(super) fn expire(&mut self, end: i64) -> Option<i64> {
-        let moving = self.next_cohort(0).filter(|from| *from < end);
+        let mut first = self.next_cohort(0).filter(|from| *from < end);
         self.pass(0..=end);
-        let stuck = self
-            .keys
-            .values_mut()
-            .filter_map(|key| match &mut key.state {
-                State::Stuck(from) if *from < end => Some(std::mem::replace(from, end)),
-                _ => None,
-            });
-        stuck.chain(moving).min()
+        for key in self.keys.values_mut() {
+            if let State::Stuck(from) = key.state
+                && from < end
+            {
+                key.forget_dropped(from..end);
+                key.state = State::Stuck(end);
+                first = Some(first.map_or(from, |other| other.min(from)));
+            }
+        }
+        first
     }
 }

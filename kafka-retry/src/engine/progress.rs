@@ -64,12 +64,20 @@ impl Engine {
         partitions
     }
 
+    /// How many records have had a job that is gone: nearly always, since they are finished.
+    pub(crate) fn ended_jobs(&self) -> u64 {
+        self.last_serial - self.jobs.len() as u64
+    }
+
     /// The records that have been fetched and not tried, whether or not they are in memory.
     pub(crate) fn untried(&self) -> u64 {
         let in_memory = self.jobs.iter().filter(|(_, job)| !job.is_evicted);
         let tried =
             in_memory.filter(|(_, job)| job.trouble.is_some() || job.activity == Activity::Attempt);
-        let left = self.partitions.iter().map(|(_, it)| it.left_in_log.records);
+        let left = self
+            .partitions
+            .iter()
+            .map(|(_, it)| it.left_in_log.records());
         (self.load.records - tried.count()) as u64 + left.sum::<u64>()
     }
 

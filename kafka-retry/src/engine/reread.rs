@@ -6,11 +6,10 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::buffer::{OVERDRAWN, QUARTER};
 use super::left_in_log::CohortId;
 use super::{Engine, JobId, Partition, PartitionId};
 use crate::block::Block;
-use crate::policy::Load;
+use crate::policy::{Load, QUARTER};
 use crate::record::Record;
 
 /// The first offsets, from some offset on, at which a scan has something to take.
@@ -65,7 +64,7 @@ impl Engine {
     fn may_reread(&self, own: Load, partitions: usize) -> bool {
         match own.records {
             // What fills the buffer may be waiting for this very record.
-            0 => self.reread.records == 0 || self.share(self.load) < OVERDRAWN,
+            0 => self.reread.records == 0 || self.share(self.load) < 1.0,
             _ => {
                 self.share(self.load) < 1.0
                     && self

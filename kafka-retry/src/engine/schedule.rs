@@ -271,7 +271,11 @@ impl Engine {
                 Some(Next::Finished(record) | Next::Unfinished(record))
                     if partition.left_in_log.leaves(record.entry()) =>
                 {
-                    partition.left_in_log.count(record.entry());
+                    // The record at an earlier owner's mark has been tried.
+                    let (left, entry) = (&mut partition.left_in_log, record.entry());
+                    if !left.is_stuck_at(entry.key_hash, entry.offset) {
+                        left.count(entry);
+                    }
                     self.unload(id, &record);
                 }
                 Some(Next::Finished(record)) => {

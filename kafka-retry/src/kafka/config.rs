@@ -11,7 +11,8 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::KafkaError;
 
 use crate::Error;
-use crate::policy::{FETCHES_PER_BUFFER, Load};
+use crate::client::FetchSize;
+use crate::policy::Load;
 use crate::settings::Group;
 
 /// Properties that the user may override.
@@ -22,7 +23,7 @@ use crate::settings::Group;
 const DEFAULTS: [(&str, &str); 6] = [
     // librdkafka's `latest` would drop whatever was written before the group's first start.
     ("auto.offset.reset", "earliest"),
-    // The client's own prefetch comes on top of our buffer, and has to fit into a quarter of it.
+    // A reader's own prefetch comes on top of our buffer, and has to fit into a quarter of it.
     ("queued.max.messages.kbytes", "2048"),
     ("queued.min.messages", "15000"),
     // So small a queue runs dry if it is refilled only once a second.
@@ -59,12 +60,8 @@ pub(super) fn for_member(user: &ClientConfig, buffer: Load) -> ClientConfig {
             config.set(name, value);
         }
     }
-    let sizes = ["fetch.max.bytes", "queued.max.messages.kbytes"];
-    if sizes.iter().all(|name| user.get(name).is_none()) {
-        let size = (buffer.bytes / FETCHES_PER_BUFFER).clamp(16 << 10, 2 << 20);
-        config.set("fetch.max.bytes", size.to_string());
-        // To a consumer this is only the least `fetch.max.bytes`. Larger records still come.
-        config.set("message.max.bytes", size.to_string());
+    if !has_own_fetch_size(user) {
+        set_fetch_bytes(&mut config, FetchSize::least(buffer).bytes);
     }
     // rdkafka takes the level from the `log` crate, and so would drop the warning of an offset
     // reset. What reaches the log is for the `tracing` subscriber to decide.
@@ -75,12 +72,41 @@ pub(super) fn for_member(user: &ClientConfig, buffer: Load) -> ClientConfig {
     config
 }
 
+fn has_own_fetch_size(user: &ClientConfig) -> bool {
+    let sizes = ["fetch.max.bytes", "queued.max.messages.kbytes"];
+    sizes.iter().any(|name| user.get(name).is_some())
+}
+
+fn set_fetch_bytes(config: &mut ClientConfig, bytes: usize) {
+    let bytes = bytes.max(16 << 10).to_string();
+    config.set("fetch.max.bytes", &bytes);
+    // To a consumer this is only the least `fetch.max.bytes`. Larger records still come.
+    config.set("message.max.bytes", bytes);
+}
+
 /// It keeps `group.id`, without which librdkafka assigns nothing, but never joins or commits.
-pub(super) fn for_rereader(member: &ClientConfig) -> ClientConfig {
+fn for_reader(member: &ClientConfig) -> ClientConfig {
     let mut config = member.clone();
     config.remove("group.instance.id");
-    config.set("auto.offset.reset", "earliest");
     config.set("enable.partition.eof", "true");
+    config
+}
+
+pub(super) fn for_frontier(member: &ClientConfig, size: Option<FetchSize>) -> ClientConfig {
+    let mut config = for_reader(member);
+    if let Some(size) = size {
+        set_fetch_bytes(&mut config, size.bytes);
+        let names = ["max.partition.fetch.bytes", "fetch.message.max.bytes"];
+        if names.iter().all(|name| member.get(name).is_none()) {
+            config.set(names[0], size.partition_bytes.max(16 << 10).to_string());
+        }
+    }
+    config
+}
+
+pub(super) fn for_reader_behind(member: &ClientConfig) -> ClientConfig {
+    let mut config = for_reader(member);
+    config.set("auto.offset.reset", "earliest");
     // Each seek throws the prefetched records away.
     config.set("queued.max.messages.kbytes", "512");
     config
@@ -116,6 +142,7 @@ pub(crate) fn read_group(config: &ClientConfig) -> Result<Group, Error> {
         resets_to_latest: ["latest", "largest", "end"]
             .iter()
             .any(|it| it.eq_ignore_ascii_case(reset)),
+        has_own_fetch_size: has_own_fetch_size(config),
         max_poll_interval: duration("max.poll.interval.ms")?,
         session_timeout: duration("session.timeout.ms")?,
     })
@@ -184,7 +211,7 @@ mod tests {
     #[test]
     fn both_readers_give_tiered_storage_kafkas_usual_time() {
         let member = for_member(&ClientConfig::new(), Load::default());
-        for config in [for_rereader(&member), member] {
+        for config in [for_reader_behind(&member), for_frontier(&member, None)] {
             let wait = config
                 .create_native_config()
                 .unwrap()

@@ -2,27 +2,32 @@
 
 use std::collections::VecDeque;
 use std::error::Error;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use rdkafka::client::OAuthToken;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, RebalanceProtocol};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
+use rdkafka::message::BorrowedMessage;
 use rdkafka::types::RDKafkaRespErr;
-use rdkafka::{ClientContext, TopicPartitionList};
+use rdkafka::{ClientContext, Offset, TopicPartitionList};
 use tracing::{debug, warn};
 
 use super::config::Login;
-use crate::client::{Rebalance, TopicPartition};
+use crate::client::{ClientError, Rebalance, TopicPartition};
 use crate::shared::lock;
 use crate::telemetry::ErrorLog;
+
+/// So that a flood of log lines cannot keep the thread from its other work.
+const MAX_EVENTS: usize = 100;
 
 pub(super) struct Context {
     login: Login,
     rebalances: Mutex<VecDeque<Rebalance>>,
     last_error: Mutex<String>,
-    log: Mutex<ErrorLog>,
+    log: Arc<Mutex<ErrorLog>>,
     was_called: AtomicBool,
     closing: AtomicBool,
 }
@@ -33,9 +38,17 @@ impl Context {
             login: login.clone(),
             rebalances: Mutex::default(),
             last_error: Mutex::default(),
-            log: Mutex::default(),
+            log: Arc::default(),
             was_called: AtomicBool::new(false),
             closing: AtomicBool::new(false),
+        }
+    }
+
+    /// For another client of the same consumer, so that trouble which hits both is logged once.
+    pub(super) fn sibling(&self) -> Self {
+        Self {
+            log: Arc::clone(&self.log),
+            ..Self::new(&self.login)
         }
     }
 
@@ -67,14 +80,58 @@ impl Context {
     }
 }
 
-pub(super) fn acknowledge(consumer: &BaseConsumer<Context>, change: &Rebalance) -> KafkaResult<()> {
-    let list = list_of(&change.partitions);
-    match (consumer.rebalance_protocol(), change.is_assign) {
-        (RebalanceProtocol::Cooperative, true) => consumer.incremental_assign(&list),
-        (RebalanceProtocol::Cooperative, false) => consumer.incremental_unassign(&list),
-        (_, true) => consumer.assign(&list),
-        (_, false) => consumer.unassign(),
+pub(super) fn code_of(error: KafkaError) -> RDKafkaErrorCode {
+    (error.rdkafka_error_code()).unwrap_or(RDKafkaErrorCode::Unknown)
+}
+
+/// Serves the client's own queue, and delivers what comes out of it.
+pub(super) fn serve_events(
+    consumer: &BaseConsumer<Context>,
+    mut deliver: impl FnMut(Result<BorrowedMessage<'_>, ClientError>),
+) {
+    let context = consumer.context();
+    for _ in 0..MAX_EVENTS {
+        match consumer.poll(Duration::ZERO) {
+            // It names no topic. The reader learns of the end from the queue that it forwards to.
+            Some(Err(KafkaError::PartitionEOF(_))) => {}
+            Some(polled) => {
+                deliver(polled.map_err(|it| explain(code_of(it), context.last_error())))
+            }
+            None if context.take_was_called() => {}
+            None => break,
+        }
     }
+}
+
+/// librdkafka has one code for a refused login and for a connection that broke during one.
+fn explain(mut code: RDKafkaErrorCode, mut reason: String) -> ClientError {
+    if code == RDKafkaErrorCode::Authentication {
+        if reason.contains("handshake failed: Local:") || reason.contains("Disconnected") {
+            code = RDKafkaErrorCode::BrokerTransportFailure;
+        } else if reason.contains("handshake failed") {
+            reason += "; check security.protocol and sasl.mechanism";
+        } else if reason.contains("SASL authentication error") {
+            reason += "; check sasl.username and sasl.password, or the token";
+        }
+    }
+    ClientError {
+        code,
+        reason,
+        is_about_records: false,
+    }
+}
+
+/// The member's own partitions stay paused, at an offset that cannot be out of range.
+pub(super) fn acknowledge(consumer: &BaseConsumer<Context>, change: &Rebalance) -> KafkaResult<()> {
+    let mut list = list_of(&change.partitions);
+    list.set_all_offsets(Offset::End)?;
+    match (consumer.rebalance_protocol(), change.is_assign) {
+        (RebalanceProtocol::Cooperative, true) => consumer.incremental_assign(&list)?,
+        (RebalanceProtocol::Cooperative, false) => return consumer.incremental_unassign(&list),
+        (_, true) => consumer.assign(&list)?,
+        (_, false) => return consumer.unassign(),
+    }
+    consumer.pause(&list)
 }
 
 /// A list that has been through the client holds on to its partitions, and makes closing hang for

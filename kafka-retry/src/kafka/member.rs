@@ -5,56 +5,55 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
-use rdkafka::error::{KafkaResult, RDKafkaErrorCode};
+use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use tokio::sync::oneshot::Receiver;
 
 use super::config::{self, Login};
-use super::connection::{Connection, code_of};
-use super::context::{Context, acknowledge, list_of};
+use super::context::{Context, acknowledge, code_of, list_of, serve_events};
 use super::log_ends::LogEnds;
 use super::native::{self, Requests};
 use super::progress::ProgressTopic;
+use super::reader::KafkaReader;
 use super::topic_check::TopicCheck;
 use crate::client::{
-    Client, ClientResult, CommitAnswer, CommitSet, Fetch, Fetcher, Place, Position, Rebalance,
+    Client, ClientError, ClientResult, CommitAnswer, CommitSet, Place, Rebalance, Role,
     TopicAnswer, TopicPartition, Unreadable,
 };
-
-/// A seek waits only for the client's own thread.
-const SEEK_TIMEOUT: Duration = Duration::from_millis(200);
+use crate::settings::Group;
 
 pub(super) struct Member {
     commits: Requests<Context>,
     topics: RefCell<Option<TopicCheck>>,
     log_ends: RefCell<LogEnds>,
     progress: ProgressTopic,
-    connection: Connection,
+    consumer: Arc<BaseConsumer<Context>>,
     config: ClientConfig,
-    login: Login,
+    group: Group,
 }
 
 impl Member {
-    pub(super) fn new(consumer: BaseConsumer<Context>, config: ClientConfig, login: Login) -> Self {
-        let connection = Connection::new(consumer);
+    pub(super) fn new(
+        consumer: BaseConsumer<Context>,
+        config: ClientConfig,
+        login: Login,
+        group: &Group,
+    ) -> Self {
+        let consumer = Arc::new(consumer);
         Self {
-            commits: Requests::new(&connection.consumer),
+            commits: Requests::new(&consumer),
             topics: RefCell::default(),
-            log_ends: RefCell::new(LogEnds::new(&connection.consumer)),
+            log_ends: RefCell::new(LogEnds::new(&consumer)),
             progress: ProgressTopic::new(&config, &login),
-            connection,
+            consumer,
             config,
-            login,
+            group: group.clone(),
         }
-    }
-
-    fn consumer(&self) -> &BaseConsumer<Context> {
-        &self.connection.consumer
     }
 
     /// Leaves the group.
     pub(super) fn close(self) {
-        let consumer = Arc::clone(&self.connection.consumer);
+        let consumer = Arc::clone(&self.consumer);
         drop(self);
         consumer.context().begin_closing(&consumer);
         if consumer.client().fatal_error().is_some()
@@ -65,92 +64,51 @@ impl Member {
     }
 }
 
-impl Fetcher for Member {
-    async fn fetch(&self, wait: Duration, deliver: impl FnMut(Fetch)) {
-        self.connection.fetch(wait, deliver).await;
-    }
-
-    fn log_start(&self, partition: &TopicPartition) -> Option<i64> {
-        self.connection.log_start(partition)
-    }
-}
-
 impl Client for Member {
-    type Rereader = Connection;
+    type Reader = KafkaReader;
 
-    async fn idle(&self, wait: Duration, mut deliver: impl FnMut(Fetch)) -> usize {
+    async fn poll(&self, wait: Duration, mut deliver: impl FnMut(ClientError)) {
         std::thread::sleep(wait);
-        self.connection.serve_events(&mut deliver);
-        self.connection.inbox.len()
+        serve_events(&self.consumer, |polled| _ = polled.map_err(&mut deliver));
     }
 
-    async fn fetch_announced(&self, deliver: impl FnMut(Fetch)) {
-        self.connection.fetch_announced(deliver);
-    }
-
-    fn pause(&self, partitions: &[TopicPartition]) {
-        // Should the client not pause, the poller drops its records, and fetches them again later.
-        let _ = self.consumer().pause(&list_of(partitions));
-    }
-
-    fn resume(&self, partitions: &[TopicPartition]) -> ClientResult<()> {
-        (self.consumer().resume(&list_of(partitions))).map_err(code_of)
-    }
-
-    fn seek(&self, positions: &[Position]) -> Vec<TopicPartition> {
-        let seek = || -> KafkaResult<TopicPartitionList> {
-            let mut list = TopicPartitionList::new();
-            for position in positions {
-                let (topic, partition) = &position.partition;
-                list.add_partition_offset(topic, *partition, Offset::Offset(position.offset))?;
-                if let Some(epoch) = position.leader_epoch {
-                    native::set_last_leader_epoch(&mut list, epoch);
-                }
+    fn open_reader(&self, role: Role) -> Result<KafkaReader, String> {
+        let config = match role {
+            Role::Frontier(size) => {
+                let size = (!self.group.has_own_fetch_size).then_some(size);
+                config::for_frontier(&self.config, size)
             }
-            self.consumer().seek_partitions(list, SEEK_TIMEOUT)
+            Role::Behind => config::for_reader_behind(&self.config),
         };
-        let list = seek().unwrap_or_default();
-        let sought = list.elements().into_iter().filter(|it| it.error().is_ok());
-        sought
-            .map(|element| (element.topic().to_owned(), element.partition()))
-            .collect()
-    }
-
-    fn positions(&self) -> Vec<(TopicPartition, i64)> {
-        let list = self.consumer().position().unwrap_or_default();
-        let known = list
-            .elements()
-            .into_iter()
-            .filter_map(|it| match it.offset() {
-                Offset::Offset(offset) => Some(((it.topic().to_owned(), it.partition()), offset)),
-                _ => None,
-            });
-        known.collect()
+        let consumer = config.create_with_context(self.consumer.context().sibling());
+        let consumer = consumer.map_err(|error| config::config_error(error).to_string())?;
+        let reset = match self.group.resets_to_latest {
+            true => Offset::End,
+            // The reader finds no commit either, and then has the error to report.
+            false if self.group.reset_policy.eq_ignore_ascii_case("error") => Offset::Stored,
+            false => Offset::Beginning,
+        };
+        Ok(KafkaReader::new(consumer, reset))
     }
 
     fn next_rebalance(&self) -> Option<Rebalance> {
-        self.consumer().context().next_rebalance()
+        self.consumer.context().next_rebalance()
     }
 
     fn acknowledge(&self, rebalance: &Rebalance) -> Result<(), String> {
-        let assigned = rebalance.partitions.iter().filter(|_| rebalance.is_assign);
-        let forward = |partition| self.connection.inbox.forward(partition);
-        assigned.clone().for_each(forward);
-        acknowledge(self.consumer(), rebalance).map_err(|error| error.to_string())?;
-        assigned.for_each(forward);
-        Ok(())
+        acknowledge(&self.consumer, rebalance).map_err(|error| error.to_string())
     }
 
     fn has_generation(&self) -> bool {
-        native::generation(self.consumer()) > 0
+        native::generation(&self.consumer) > 0
     }
 
     fn is_assignment_lost(&self) -> bool {
-        self.consumer().assignment_lost()
+        self.consumer.assignment_lost()
     }
 
     fn fatal_error(&self) -> Option<(RDKafkaErrorCode, String)> {
-        self.consumer().client().fatal_error()
+        self.consumer.client().fatal_error()
     }
 
     async fn committed(
@@ -159,7 +117,7 @@ impl Client for Member {
         timeout: Duration,
     ) -> ClientResult<Vec<(TopicPartition, i64, Vec<u8>)>> {
         let list = self
-            .consumer()
+            .consumer
             .committed_offsets(list_of(partitions), timeout);
         let list = list.map_err(code_of)?;
         let mut offsets = Vec::new();
@@ -193,7 +151,7 @@ impl Client for Member {
     }
 
     fn describe_topics(&self, topics: &[&str]) {
-        let requests = Requests::new(&self.connection.consumer);
+        let requests = Requests::new(&self.consumer);
         *self.topics.borrow_mut() = Some(TopicCheck::start(requests, topics));
     }
 
@@ -206,7 +164,9 @@ impl Client for Member {
         partition: &TopicPartition,
         wait: Duration,
     ) -> ClientResult<i64> {
-        let watermarks = (self.consumer()).fetch_watermarks(&partition.0, partition.1, wait);
+        let watermarks = self
+            .consumer
+            .fetch_watermarks(&partition.0, partition.1, wait);
         watermarks.map(|(low, _)| low).map_err(code_of)
     }
 
@@ -229,13 +189,6 @@ impl Client for Member {
 
     fn read_progress(&self, place: Place, key: String) -> Receiver<Result<String, Unreadable>> {
         self.progress.read(place, key)
-    }
-
-    fn open_rereader(&self) -> Result<Connection, String> {
-        let config = config::for_rereader(&self.config);
-        let consumer = config.create_with_context(Context::new(&self.login));
-        let consumer = consumer.map_err(|error| config::config_error(error).to_string())?;
-        Ok(Connection::new(consumer))
     }
 
     fn unix_time(&self) -> Duration {

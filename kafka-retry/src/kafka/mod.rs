@@ -1,7 +1,6 @@
 //! The real Kafka, through librdkafka, and the thread on which the poller uses it.
 
 mod config;
-mod connection;
 mod context;
 mod log_ends;
 mod member;
@@ -10,6 +9,7 @@ mod native;
 mod openssl;
 mod producer;
 mod progress;
+mod reader;
 mod topic_check;
 mod unassigned;
 
@@ -49,13 +49,13 @@ pub(crate) fn spawn_poller(
         let PollerSignals { committed, closed } = signals;
         let watch = unassigned::watch(&config, &login, &run);
         // Dropping the client in a panic could hang before the runner hears of it.
-        let member = ManuallyDrop::new(Member::new(consumer, config, login));
+        let member = ManuallyDrop::new(Member::new(consumer, config, login, &run.group));
         // This client blocks where it waits, so the future is ready at its first poll.
-        if let Some(rereader) = Poller::new(&*member, &run).run().now_or_never() {
+        if let Some(()) = Poller::new(&*member, &run).run().now_or_never() {
             drop(watch);
             let _ = committed.send(());
             ManuallyDrop::into_inner(member).close();
-            drop((closed, rereader));
+            drop(closed);
         }
     };
     // Not Tokio's blocking pool, for which a runtime waits at exit however long a close takes.

@@ -25,7 +25,11 @@ const ANY_TOPIC: &str = "__consumer_offsets";
 /// Watches until the result is dropped, on a thread of its own, since its questions block.
 pub(super) fn watch(member: &ClientConfig, login: &Login, run: &Run) -> Sender<Infallible> {
     let (running, ended) = mpsc::channel();
-    let (config, login, run) = (config::for_rereader(member), login.clone(), run.clone());
+    let (config, login, run) = (
+        config::for_reader_behind(member),
+        login.clone(),
+        run.clone(),
+    );
     let subscriber = tracing::dispatcher::get_default(Clone::clone);
     let span = tracing::Span::current();
     let watch = move || {

@@ -12,6 +12,7 @@ pub(crate) struct Log {
     /// Beyond the last record if a gap follows it.
     pub(crate) end: i64,
     pub(crate) commit: Option<Commit>,
+    pub(crate) refuses_commits: bool,
 }
 
 impl Log {

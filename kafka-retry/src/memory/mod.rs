@@ -1,10 +1,11 @@
 //! A Kafka in memory, on Tokio's clock, for the test kit and the simulation.
 //!
-//! It has librdkafka's traps: a pause throws prefetched records away and outlives the assignment,
-//! and a commit is accepted from anyone.
+//! It has librdkafka's traps: a stop throws prefetched records away, a reader that had to wait
+//! favours its first partitions, and a commit is accepted from anyone.
 
 mod client;
 mod log;
+mod reader;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -14,8 +15,9 @@ use rdkafka::Timestamp;
 use rdkafka::error::RDKafkaErrorCode;
 use tokio::time::Instant;
 
-use self::client::{Connection, MemoryClient};
+use self::client::MemoryClient;
 pub(crate) use self::log::Log;
+use self::reader::Connection;
 use crate::Error;
 use crate::block::{Fetched, Source};
 use crate::client::{DeadLetterWriter, Rebalance, TopicPartition};
@@ -51,8 +53,10 @@ pub(crate) struct Cluster {
     pub(crate) progress_topic: Option<Vec<Option<(String, String)>>>,
     /// While the broker is away, nothing is fetched and every request times out.
     pub(crate) is_away: bool,
-    /// How many bytes of a partition one fetch brings, but at least one record.
+    /// How many bytes a fetch of the least size unpacks to, but at least one record.
     pub(crate) fetch_bytes: usize,
+    /// The time from one fetch to the next.
+    pub(crate) round_trip: Duration,
     /// Where nothing can change from outside, idle members may sleep longer than they ask to.
     pub(crate) least_idle_wait: Duration,
     started: (Instant, Duration),
@@ -85,6 +89,7 @@ impl<O: Observer> Broker<O> {
             progress_topic: Some(Vec::new()),
             is_away: false,
             fetch_bytes: 128 << 10,
+            round_trip: Duration::ZERO,
             least_idle_wait: Duration::ZERO,
             started: (Instant::now(), unix_time),
         };
@@ -118,7 +123,7 @@ impl<O: Observer> Broker<O> {
         shutdown: impl Future,
     ) -> Result<(), Error> {
         self.lock().0.members[member].resets_to_latest = run.group.resets_to_latest;
-        let client = MemoryClient::new(self.clone(), member);
+        let client = MemoryClient::new(self.clone(), member, run.settings.clone());
         let producer = Producer(self.clone(), run.group.id.clone());
         let (PollerSignals { committed, closed }, watch) = watch_poller();
         let poller = async {

@@ -6,37 +6,34 @@ use rdkafka::error::RDKafkaErrorCode;
 use tokio::time::Instant;
 use tracing::{debug, info, warn};
 
-use super::intake::Skip;
-use super::{Assigned, Flow, Poller};
+use super::Poller;
+use super::pace::{Mark, Pace};
 use crate::client::{Client, CommitAnswer, CommitSet, TopicPartition};
+use crate::shared::Run;
 use crate::telemetry::LogLimit;
 
 /// The default of the broker's `offset.metadata.max.bytes`.
 const MAX_METADATA_BYTES: usize = 4096;
-/// After so many commit intervals with no commit landing, no call starts. An interval counts as
-/// so long at least, since a commit takes a round trip however often it is due.
-const OVERDUE_AFTER: (u32, Duration) = (10, Duration::from_millis(100));
+/// A busy member's calls may wait for a commit for a moment. Only a longer wait is news.
+const WARN_AFTER: Duration = Duration::from_secs(2);
 
 pub(super) struct Commits {
     /// The request that awaits its answer.
     sent: Option<CommitSet>,
-    next_due: Instant,
-    /// All that was finished by then is committed, and when the request under way was made.
-    settled_at: Instant,
-    sent_at: Instant,
+    pace: Pace,
     is_overdue: bool,
+    has_warned: bool,
     pub(super) max_metadata_bytes: usize,
     log: LogLimit,
 }
 
 impl Commits {
-    pub(super) fn new(now: Instant, interval: Duration) -> Self {
+    pub(super) fn new(now: Instant, run: &Run) -> Self {
         Self {
             sent: None,
-            next_due: now + interval,
-            settled_at: now,
-            sent_at: now,
+            pace: Pace::new(now, run.settings.commit_interval, run.group.session_timeout),
             is_overdue: false,
+            has_warned: false,
             max_metadata_bytes: MAX_METADATA_BYTES,
             log: LogLimit::new(Duration::from_secs(10)),
         }
@@ -59,23 +56,28 @@ impl<C: Client> Poller<'_, C> {
         let mut result = self.collect_commit(Duration::ZERO).await;
         for assigned in self.assigned.values_mut() {
             if assigned.overflow.collect() {
-                self.commits.next_due = now;
+                self.commits.pace.hurry(now);
             }
         }
+        let ended = self.shared.engine().ended_jobs();
+        let mark = Mark {
+            at: Instant::now(),
+            ended,
+        };
         // With `group.protocol=consumer` the broker would accept a commit even from a lost member.
-        if now >= self.commits.next_due
+        if self.commits.pace.is_due(mark)
             && !self.commits.awaits_answer()
             && !self.client.is_assignment_lost()
         {
-            self.commits.next_due = now + self.run.settings.commit_interval;
             // A partition that is always refused must not be the only one that is sent.
             let changes = self.uncommitted(now, self.commits.is_overdue);
+            self.commits.pace.note_made(mark);
             if changes.is_empty() {
-                self.commits.settled_at = now;
+                self.commits.pace.settle(mark);
             }
             result = result.and(self.send_commit(changes));
         }
-        self.hold_calls_if_overdue(now);
+        self.hold_calls_if_overdue(mark);
         match result {
             Ok(()) => {}
             // Every rebalance can cause these, and the next commit makes up for them.
@@ -103,34 +105,35 @@ impl<C: Client> Poller<'_, C> {
         }
     }
 
-    fn hold_calls_if_overdue(&mut self, now: Instant) {
+    fn hold_calls_if_overdue(&mut self, now: Mark) {
         if self.assigned.values().all(|it| it.awaited.is_some()) {
-            self.commits.settled_at = now;
+            self.commits.pace.settle(now);
         }
-        let interval = self.run.settings.commit_interval.max(OVERDUE_AFTER.1);
-        // When the session ends, another member may get the partitions and repeat it all.
-        let limit =
-            (self.run.group.session_timeout / 4).clamp(interval * 2, interval * OVERDUE_AFTER.0);
-        let is_overdue = now.saturating_duration_since(self.commits.settled_at) > limit;
+        let overdue = self.commits.pace.overdue(now);
+        let is_overdue = overdue.is_some();
         if std::mem::replace(&mut self.commits.is_overdue, is_overdue) != is_overdue {
             self.shared.engine().set_commit_overdue(is_overdue);
             self.shared.runner.wake();
-            match is_overdue {
-                true => warn!(
-                    event = "commits_overdue",
-                    "no commit has landed for {limit:?}: starting no calls until one does, since each might be repeated"
-                ),
-                false => info!(
-                    event = "commits_resumed",
-                    "nothing finished is left uncommitted: calls go on"
-                ),
-            }
+        }
+        let long = overdue.filter(|waited| *waited >= WARN_AFTER);
+        match (
+            std::mem::replace(&mut self.commits.has_warned, long.is_some()),
+            long,
+        ) {
+            (false, Some(waited)) => warn!(
+                event = "commits_overdue",
+                "no commit has landed for {waited:.0?}: starting no calls until one does, since each might be repeated"
+            ),
+            (true, None) => info!(
+                event = "commits_resumed",
+                "nothing finished is left uncommitted: calls go on"
+            ),
+            _ => {}
         }
     }
 
     /// The progress of each partition of which the broker knows less, or something else.
     pub(super) fn uncommitted(&mut self, now: Instant, with_unchanged: bool) -> CommitSet {
-        self.pass_gaps();
         let progress = self.shared.engine().progress(now);
         let known = self
             .assigned
@@ -146,30 +149,6 @@ impl<C: Client> Poller<'_, C> {
         changes.collect()
     }
 
-    /// A transaction's marker and its aborted records are never delivered. Only the client's
-    /// position shows that they are behind us, and without it the lag would never reach 0.
-    fn pass_gaps(&mut self) {
-        // After an error, what the client stepped over may have been records.
-        if self.has_failed {
-            return;
-        }
-        for (key, position) in self.client.positions() {
-            let is_fetching =
-                |it: &&mut Assigned| it.flow == Flow::Fetching && it.awaited.is_none();
-            let Some(assigned) = self.assigned.get_mut(&key).filter(is_fetching) else {
-                continue;
-            };
-            match assigned.skip {
-                Skip::Landing(end) if position < end => {}
-                // No record came that could vouch for the log.
-                Skip::Landing(end) => {
-                    (assigned.skip, assigned.flow) = (Skip::NotBefore(end), Flow::Seeking)
-                }
-                _ => self.shared.engine().advance(assigned.id, position),
-            }
-        }
-    }
-
     pub(super) fn send_commit(&mut self, changes: CommitSet) -> Result<(), RDKafkaErrorCode> {
         if changes.is_empty() {
             return Ok(());
@@ -182,7 +161,7 @@ impl<C: Client> Poller<'_, C> {
                 assigned.may_be_committed.push(commit);
             }
         }
-        (self.commits.sent, self.commits.sent_at) = (Some(changes), Instant::now());
+        self.commits.sent = Some(changes);
         Ok(())
     }
 
@@ -203,12 +182,12 @@ impl<C: Client> Poller<'_, C> {
                     .commits
                     .max_metadata_bytes
                     .min(commit.metadata.len() / 2);
-                self.commits.next_due = Instant::now();
+                self.commits.pace.hurry(Instant::now());
             }
             if let Some(assigned) = self.assigned.get_mut(&key) {
                 if error.is_none() {
                     // One partition that is always refused must not stop the others.
-                    self.commits.settled_at = self.commits.sent_at;
+                    self.commits.pace.note_landed();
                     assigned.may_be_committed = vec![Some(commit.clone())];
                     assigned.overflow.note_committed(&commit);
                 }

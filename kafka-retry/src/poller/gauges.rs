@@ -44,19 +44,23 @@ impl Gauges {
 impl<C: Client> Poller<'_, C> {
     pub(super) fn publish_gauges(&mut self, now: Instant) {
         self.gauges.next = now + INTERVAL;
+        // The reader fetches nothing meanwhile, and so would not learn that a partition is behind.
+        if self.round.is_held {
+            self.ask_for_log_ends();
+        }
         let mut engine = self.shared.engine();
         engine.set_wall_clock(now, self.client.unix_time());
         let (load, in_flight, keys) =
             (engine.load(), engine.in_flight(), engine.keys_left_in_log());
         let (oldest, rate) = (engine.oldest_unfinished(), engine.throttled_rate());
-        let is_kept_waiting = |key| engine.could_use_more(self.assigned[key].id);
-        let waits_for_room = self.paused.iter().any(is_kept_waiting) || self.rereading.lacks_room();
+        let waits_for_room = self.kept_waiting().any(|it| engine.could_use_more(it.id))
+            || self.rereading.lacks_room();
         let is_held_up = waits_for_room && !engine.is_saturated() && !self.assigned.is_empty();
         let held = engine.held_records();
         let unread = self
             .assigned
             .iter()
-            .filter_map(|(key, it)| Some(engine.unread(it.id, self.client.log_end(key)?)));
+            .filter_map(|(key, it)| Some(engine.unread(it.id, self.log_end(key)?)));
         let backlog = engine.untried() + unread.sum::<u64>();
         drop(engine);
 
@@ -97,7 +101,7 @@ impl<C: Client> Poller<'_, C> {
             partition = record.partition(),
             offset = record.offset(),
             key = key_text(&record),
-            paused = self.paused.len(),
+            paused = self.assigned.values().filter(|it| it.is_paused()).count(),
             "workers are idle while records wait for room in the buffer, and this key holds the most of it"
         );
         let gauge = self.run.metrics.buffer_held_by(&record);

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use super::progress_topic::{Overflow, Snapshot};
-use super::{Assigned, Flow, Poller, names};
+use super::{Assigned, Poller, names};
 use crate::client::{Client, TopicPartition, Unreadable};
 use crate::engine::{Checkpoint, Commit};
 use crate::telemetry::LogLimit;
@@ -24,8 +24,6 @@ type Answer = Receiver<Result<String, Unreadable>>;
 pub(super) struct Awaited {
     /// The commit, once that is known, and the snapshot that it points to.
     snapshot: Option<(Commit, Snapshot, Answer)>,
-    /// Where the client has begun by itself. Its records are dropped meanwhile.
-    pub(super) first_fetched: Option<i64>,
 }
 
 /// What this member had finished of a partition that it could not commit.
@@ -179,8 +177,6 @@ impl<C: Client> Poller<'_, C> {
             .await
     }
 
-    /// The client reads the commit again for itself, and later, so it cannot begin before that
-    /// offset unless the log has jumped back.
     async fn start(
         &mut self,
         key: &TopicPartition,
@@ -188,7 +184,7 @@ impl<C: Client> Poller<'_, C> {
         checkpoint: Option<Checkpoint>,
         snapshot: Option<Snapshot>,
     ) -> Option<()> {
-        // A stuck key can hold the commit until retention passes it. The client would then
+        // A stuck key can hold the commit until retention passes it. The reader would then
         // reset the offset to the end, and so skip the other keys' backlog too.
         let may_be_stuck = commit.as_ref().is_some_and(|it| !it.metadata.is_empty())
             || checkpoint
@@ -199,10 +195,7 @@ impl<C: Client> Poller<'_, C> {
             false => 0,
         };
 
-        let first_fetched = self.assigned.get(key)?.awaited.as_ref()?.first_fetched;
         self.remembered.remove(key);
-        let must_seek = first_fetched.is_some() || (commit.is_none() && checkpoint.is_some());
-        let checkpoint = checkpoint.or(first_fetched.map(Checkpoint::at));
         let offset = checkpoint.as_ref().map(|it| it.offset);
         let assigned: &mut Assigned = self.track(key, checkpoint);
         assigned.began_at = offset.filter(|_| commit.is_none());
@@ -211,9 +204,6 @@ impl<C: Client> Poller<'_, C> {
         let expired = offset
             .map(|offset| offset..log_start)
             .filter(|it| !it.is_empty());
-        if must_seek || expired.is_some() {
-            assigned.flow = Flow::Seeking;
-        }
         if let Some(expired) = expired {
             let id = assigned.id;
             self.shared.engine().pass_expired(id, log_start);

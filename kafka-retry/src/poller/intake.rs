@@ -1,4 +1,4 @@
-//! Moves records from the client into the engine, as far as there is room.
+//! Moves records from the reader at the frontier into the engine, as far as there is room.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,21 +7,19 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tracing::warn;
 
-use super::{Flow, Poller};
+use super::fetch_size::Haul;
+use super::turns::RoundEnd;
+use super::{BUSY_POLL, Flow, Poller};
 use crate::block::{Block, Entry, Records};
-use crate::client::{Client, Fetch, TopicPartition};
-use crate::engine::{Checkpoint, Progress};
+use crate::client::{Client, Fetch, Reader, TopicPartition};
+use crate::engine::{Checkpoint, Engine, PartitionId, Progress};
 use crate::policy::Load;
-
-/// Long enough for the client to fill its own queue and fall silent, so that a pause throws no
-/// fetch away.
-const SETTLE: Duration = Duration::from_millis(10);
 
 /// So many offsets before the end of a finished range, there is a record even where transactions
 /// have left gaps.
 const SKIP_MARGIN: i64 = 32;
 
-/// The client seeks past what an earlier owner finished. It lands just short of the end, since
+/// The reader seeks past what an earlier owner finished. It lands just short of the end, since
 /// only a record from there shows that the log has not been truncated and written anew.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Skip {
@@ -42,62 +40,108 @@ impl Skip {
 }
 
 impl<C: Client> Poller<'_, C> {
-    /// One round: takes in the records that are at hand or come within `wait`, serves the client's
-    /// events, and pauses the partitions that have had their turn.
+    /// Takes in the records that are at hand or come within `wait`, and serves the member's events.
     pub(super) async fn fetch(&mut self, mut wait: Duration) {
-        let client = self.client;
-        self.round += 1;
-        let mut ends_turns = false;
-        let mut takes_records = true;
-        if self.is_room_short() {
-            wait = Duration::ZERO;
-            let prefetched = client.idle(SETTLE, |fetch| self.take_in(fetch)).await;
-            ends_turns = self.is_room_short();
-            takes_records = !self.puts_off_fetch(prefetched);
-        }
-        if takes_records {
-            self.last_taken = self.round;
-            match ends_turns {
-                true => client.fetch_announced(|fetch| self.take_in(fetch)).await,
-                false => client.fetch(wait, |fetch| self.take_in(fetch)).await,
+        let now = Instant::now();
+        let ends_turns = match self.end_round(now) {
+            Some(RoundEnd::Crowded) => {
+                !(self.sizing.larger(now)).is_some_and(|bytes| self.resize_fetch(bytes))
             }
+            end => end.is_some(),
+        };
+        self.steer_frontier();
+        let room = match ends_turns {
+            true => Load::UNLIMITED,
+            false => self.room(),
+        };
+        if let Some(haul) = self.haul(wait, room).await {
+            self.round.is_held = haul.left > 0;
+            self.round.supply += haul.taken;
+            self.round.has_taken |= haul.taken.records > 0;
+            wait = match haul.left > 0 || room.records == 0 {
+                true => wait.min(BUSY_POLL),
+                false => Duration::ZERO,
+            };
+            if ends_turns {
+                self.end_turns(&haul);
+            }
+            if let Some(bytes) = self.sizing.review(&haul, now) {
+                self.resize_fetch(bytes);
+            }
+            // At once, since the reader is about to fetch more.
+            self.steer_frontier();
         }
-        self.end_round();
+        let client = self.client;
+        client.poll(wait, |error| self.on_error(error)).await;
         for (key, offset) in std::mem::take(&mut self.rewound) {
             self.jump_back(&key, offset).await;
         }
     }
 
-    fn take_in(&mut self, fetch: Fetch) {
-        match fetch {
-            Fetch::Announcement(loads) => self.end_turns(&loads),
-            Fetch::Error {
-                code,
-                reason,
-                is_about_records,
-            } => self.on_error(code, reason, is_about_records),
+    async fn haul(&mut self, wait: Duration, room: Load) -> Option<Haul> {
+        let reader = self.frontier.take()?;
+        let mut haul = Haul {
+            is_fresh: !self.round.is_held,
+            ..Haul::default()
+        };
+        let mut last: Option<(TopicPartition, i64)> = None;
+        let take_in = |fetch| match fetch {
+            Fetch::Error(error) => self.on_error(error),
             // After an error that ends the run, a record may lie beyond some that were unreadable.
-            Fetch::Records(key, records) if !self.has_failed => _ = self.take_records(key, records),
-            Fetch::Records(..) | Fetch::EndOfLog(..) => {}
-        }
+            _ if self.has_failed => {}
+            Fetch::EndOfLog(key, end) => _ = self.reach_end(&reader, &key, end),
+            Fetch::Records(key, records) => {
+                haul.buffered
+                    .get_or_insert_with(|| self.shared.engine().load());
+                let end = records.entries.last().map_or(0, |it| it.offset + 1);
+                self.take_records(&reader, &key, records, &mut haul);
+                last = Some((key, end));
+            }
+        };
+        let left = reader.fetch(wait, room, take_in).await;
+        haul.left = left;
+        haul.is_backlog = last.is_some_and(|(key, end)| reader.log_end(&key) > Some(end));
+        self.frontier = Some(reader);
+        Some(haul)
     }
 
-    fn take_records(&mut self, key: TopicPartition, mut records: Records) -> Option<()> {
-        let assigned = self.assigned.get_mut(&key)?;
+    /// A transaction's marker and its aborted records are never delivered. Only the log's end
+    /// shows that they are behind us, and without it the lag would never reach 0.
+    fn reach_end(&mut self, reader: &C::Reader, key: &TopicPartition, end: i64) -> Option<()> {
+        let assigned = (self.assigned.get_mut(key)).filter(|it| it.flow == Flow::Fetching)?;
+        let mut engine = self.shared.engine();
+        assigned.reached_end = Some(end);
+        if let Skip::Landing(end) = assigned.skip {
+            // No record came that could vouch for the log.
+            (assigned.skip, assigned.flow) = (Skip::NotBefore(end), Flow::Seeking);
+        } else if let Some(position) = engine.position(assigned.id) {
+            let expired = pass_gap(&mut engine, assigned.id, position..end, || {
+                reader.log_start(key)
+            });
+            drop(engine);
+            self.report_expired(key, expired);
+        } else if self.run.group.resets_to_latest {
+            engine.advance(assigned.id, *assigned.began_at.insert(end));
+        }
+        Some(())
+    }
+
+    fn take_records(
+        &mut self,
+        reader: &C::Reader,
+        key: &TopicPartition,
+        mut records: Records,
+        haul: &mut Haul,
+    ) -> Option<()> {
+        let assigned = self.assigned.get_mut(key)?;
         let (id, first) = (assigned.id, records.entries.first()?.offset);
-        if assigned
-            .last_turn
-            .is_none_or(|(round, _)| round < self.round)
-        {
-            assigned.last_turn = Some((self.round, Load::default()));
-        }
-        assigned.last_turn.as_mut()?.1 += Entry::load_of(&records.entries);
-        if !matches!(assigned.flow, Flow::Fetching | Flow::LastRound) {
-            return None;
-        }
-        assigned.resumed_at = None;
-        if let Some(awaited) = &mut assigned.awaited {
-            (awaited.first_fetched, assigned.flow) = (Some(first), Flow::Overflowed);
+        let (load, turn) = (Entry::load_of(&records.entries), &mut assigned.turn);
+        haul.run.take_if(|(other, _)| *other != id);
+        let (_, run) = haul.run.get_or_insert((id, Load::default()));
+        *run += load;
+        haul.taken += load;
+        (turn.is_served, turn.size) = (true, turn.size.max(*run));
+        if assigned.flow != Flow::Fetching {
             return None;
         }
 
@@ -105,30 +149,22 @@ impl<C: Client> Poller<'_, C> {
         if let Skip::Landing(end) = assigned.skip {
             assigned.skip = Skip::NotBefore(end);
             if first < end - SKIP_MARGIN || !engine.skip_to(id, &records.entries[0]) {
-                assigned.seek();
+                assigned.flow = Flow::Seeking;
                 return None;
             }
         }
         let expected = (engine.position(id)).unwrap_or_else(|| *assigned.began_at.insert(first));
         if first < expected {
-            assigned.flow = Flow::Overflowed;
-            self.rewound.push((key, first));
+            assigned.flow = Flow::Paused(Instant::now());
+            self.rewound.push((key.clone(), first));
             return None;
         }
         let fitting = engine.room_for(id, &records.entries);
         if fitting < records.entries.len() {
-            assigned.flow = Flow::Overflowed;
+            assigned.pause(key);
+            haul.has_dropped = true;
         }
-        engine.advance(id, first);
-        // Any other gap is from compaction or a transaction.
-        let log_start = (first > expected)
-            .then(|| self.client.log_start(&key))
-            .flatten();
-        let expired = expected..log_start.map_or(expected, |start| start.min(first));
-        let left = (!expired.is_empty())
-            .then(|| engine.expire(id, expired.end))
-            .flatten();
-        let expired = left.map_or(expired.start, |it| it.start.min(expired.start))..expired.end;
+        let expired = pass_gap(&mut engine, id, expected..first, || reader.log_start(key));
         if let Some(last) = records.entries[..fitting].last() {
             assigned.last_fetched = Some((last.offset, last.leader_epoch));
             if fitting < records.entries.len() {
@@ -136,19 +172,20 @@ impl<C: Client> Poller<'_, C> {
             }
             let block = Block::new(&assigned.source, Instant::now(), records);
             engine.push(id, Arc::clone(&block));
-            // Beyond the log's end, `auto.offset.reset` would decide where the client goes.
+            // Beyond the log's end, `auto.offset.reset` would decide where the reader goes.
             if let Some(Range { start, end }) = engine.finished_ahead(id)
                 && assigned.skip != Skip::NotBefore(end)
                 && engine.is_worth_a_seek(end - SKIP_MARGIN - start, &block.records.entries)
-                && self.client.log_end(&key) >= Some(end)
+                && reader.log_end(key) >= Some(end)
             {
                 assigned.skip = Skip::Landing(end);
-                assigned.seek();
+                // One that is paused seeks when it is resumed.
+                assigned.flow = assigned.flow.max(Flow::Seeking);
             }
         }
         drop(engine);
         self.shared.runner.wake();
-        self.report_expired(&key, expired);
+        self.report_expired(key, expired);
         Some(())
     }
 
@@ -195,8 +232,21 @@ impl<C: Client> Poller<'_, C> {
         );
         // What is unfinished before that offset is still in the log, and has to be fetched again.
         let kept = progress.map_or(Checkpoint::at(offset), |progress| progress.before(offset));
-        // Taking messages in batches never lowers the client's position. A seek does.
-        self.track(key, Some(kept)).flow = Flow::Seeking;
+        self.track(key, Some(kept));
         Some(())
     }
+}
+
+/// Returns the offsets that retention has deleted. Any other gap is from compaction or a transaction.
+fn pass_gap(
+    engine: &mut Engine,
+    id: PartitionId,
+    gap: Range<i64>,
+    log_start: impl FnOnce() -> Option<i64>,
+) -> Range<i64> {
+    engine.advance(id, gap.end);
+    let log_start = (!gap.is_empty()).then(log_start).flatten();
+    let end = log_start.map_or(gap.start, |start| start.min(gap.end));
+    let left = (gap.start < end).then(|| engine.expire(id, end)).flatten();
+    left.map_or(gap.start, |it| it.start.min(gap.start))..end
 }

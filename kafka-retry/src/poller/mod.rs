@@ -1,16 +1,19 @@
 //! Drives the Kafka client. It never waits for a handler, so it always polls.
 
 mod commits;
+mod fetch_size;
+mod frontier;
 mod gauges;
 mod inherit;
 mod intake;
+mod pace;
 mod progress_topic;
 mod rebalance;
 mod reread;
 mod topics;
 mod turns;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +22,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use self::commits::Commits;
+use self::fetch_size::Sizing;
 use self::gauges::Gauges;
 use self::inherit::{Awaited, Lookups, Remembered};
 use self::intake::Skip;
@@ -27,11 +31,11 @@ use self::progress_topic::Overflow;
 pub(crate) use self::progress_topic::Snapshot;
 use self::reread::{Rereading, Scan};
 use self::topics::TopicWatch;
+use self::turns::{Round, Turn};
 use crate::Error;
 use crate::block::Source;
-use crate::client::{Client, TopicPartition};
+use crate::client::{Client, ClientError, Reader, TopicPartition};
 use crate::engine::{Checkpoint, Commit, PartitionId};
-use crate::policy::Load;
 use crate::shared::{Membership, Run, Shared};
 
 /// How long the last commit may go on beyond the drain's deadline.
@@ -54,14 +58,15 @@ struct Assigned {
     id: PartitionId,
     source: Arc<Source>,
     flow: Flow,
+    /// Whether the reader at the frontier has been told to fetch it.
+    is_in_reader: bool,
     /// Where it began, if no commit said so.
     began_at: Option<i64>,
     /// The offset and leader epoch of the last record taken in.
     last_fetched: Option<(i64, i32)>,
-    /// The last round of fetching that had records for it, and how many.
-    last_turn: Option<(u64, Load)>,
-    /// When it was resumed, until its records come.
-    resumed_at: Option<Instant>,
+    /// Where the reader last found the log's end.
+    reached_end: Option<i64>,
+    turn: Turn,
     scan: Scan,
     skip: Skip,
     /// Until its committed progress is known.
@@ -72,28 +77,14 @@ struct Assigned {
     overflow: Overflow,
 }
 
-impl Assigned {
-    /// Drops the rest of this round's records, and has the client go where they should continue.
-    fn seek(&mut self) {
-        self.flow = match self.flow {
-            Flow::Fetching => Flow::Seeking,
-            // It seeks when it is resumed.
-            _ => Flow::Overflowed,
-        };
-    }
-}
-
-/// Unless a partition is fetching, its records are dropped and the client's position is ignored.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// Unless a partition is fetching, its records are dropped.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Flow {
     Fetching,
-    /// The client has paused it, but the records of this round are still taken.
-    LastRound,
-    /// Some of its records could not be taken. It is paused at the end of this round.
-    Overflowed,
-    Paused,
-    /// The client has yet to go to the engine's position.
+    /// The reader has yet to go to the engine's position.
     Seeking,
+    /// It has waited for its turn since then.
+    Paused(Instant),
 }
 
 pub(crate) struct Poller<'a, C: Client> {
@@ -101,16 +92,10 @@ pub(crate) struct Poller<'a, C: Client> {
     run: &'a Run,
     shared: &'a Shared,
     assigned: BTreeMap<TopicPartition, Assigned>,
-    /// The paused partitions, in the order in which they get their next turn.
-    paused: VecDeque<TopicPartition>,
-    /// Counts the fetches.
-    round: u64,
-    /// The last round whose fetch was not put off.
-    last_taken: u64,
-    /// How often a fetch was put off since the last pause.
-    put_off: u32,
-    last_assigned: Instant,
-    last_resumed: Instant,
+    /// Opened with the first assignment.
+    frontier: Option<C::Reader>,
+    sizing: Sizing,
+    round: Round,
     /// Partitions whose log has jumped back, each with the offset that came.
     rewound: Vec<(TopicPartition, i64)>,
     has_joined: bool,
@@ -120,7 +105,7 @@ pub(crate) struct Poller<'a, C: Client> {
     lookups: Lookups,
     commits: Commits,
     topics: TopicWatch,
-    rereading: Rereading<C::Rereader>,
+    rereading: Rereading<C::Reader>,
     gauges: Gauges,
 }
 
@@ -132,28 +117,24 @@ impl<'a, C: Client> Poller<'a, C> {
             run,
             shared: &run.shared,
             assigned: BTreeMap::new(),
-            paused: VecDeque::new(),
-            round: 0,
-            last_taken: 0,
-            put_off: 0,
-            last_assigned: now,
-            last_resumed: now,
+            frontier: None,
+            sizing: Sizing::new(run.settings.policy.buffer, now),
+            round: Round::new(now),
             rewound: Vec::new(),
             has_joined: false,
             has_failed: false,
             next_chores: now,
             remembered: BTreeMap::new(),
             lookups: Lookups::new(now),
-            commits: Commits::new(now, run.settings.commit_interval),
+            commits: Commits::new(now, run),
             topics: TopicWatch::new(now),
             rereading: Rereading::new(now),
             gauges: Gauges::new(now),
         }
     }
 
-    /// Polls until the run is stopped, then drains and commits. Returns the second reader, if it
-    /// has one, since closing that can wait.
-    pub(crate) async fn run(mut self) -> Option<C::Rereader> {
+    /// Polls until the run is stopped, then drains and commits.
+    pub(crate) async fn run(mut self) {
         self.do_chores().await;
         while self.shared.stopped_at().is_none() {
             let is_held = |it: &Assigned| {
@@ -176,7 +157,6 @@ impl<'a, C: Client> Poller<'a, C> {
         self.publish_gauges(Instant::now());
         // Those that are left are being dropped.
         self.run.metrics.in_flight.set(0);
-        self.rereading.into_reader()
     }
 
     async fn do_chores(&mut self) {
@@ -186,7 +166,7 @@ impl<'a, C: Client> Poller<'a, C> {
         }
         self.next_chores = now + BUSY_POLL / 2;
         self.inherit(false).await;
-        self.restore_flow(now);
+        self.begin_turns();
         self.reread(now).await;
         self.watch_topics(now).await;
         self.commit_if_due(now).await;
@@ -202,11 +182,12 @@ impl<'a, C: Client> Poller<'a, C> {
         self.assigned.entry(key.clone()).or_insert(Assigned {
             id: self.shared.engine().assign(from),
             source: Source::new(&key.0, key.1),
-            flow: Flow::Fetching,
+            flow: Flow::Seeking,
+            is_in_reader: false,
             began_at: None,
             last_fetched: None,
-            last_turn: None,
-            resumed_at: None,
+            reached_end: None,
+            turn: Turn::default(),
             scan: Scan::default(),
             skip: Skip::No,
             awaited: None,
@@ -223,17 +204,16 @@ impl<'a, C: Client> Poller<'a, C> {
             self.shared.engine().release(assigned.id);
             self.shared.runner.wake();
             self.commits.forget(key);
-            if assigned.flow == Flow::Paused {
-                self.paused.retain(|other| other != key);
-                // A pause outlives the assignment, and would silence the partition if it came back.
-                let _ = self.client.resume(std::slice::from_ref(key));
+            if assigned.is_in_reader {
+                self.tell_frontier(|reader| reader.stop(std::slice::from_ref(key)));
             }
         }
     }
 
     /// The client has logged the error. This decides whether to ride it out.
-    fn on_error(&mut self, code: RDKafkaErrorCode, reason: String, is_about_records: bool) {
+    fn on_error(&mut self, error: ClientError) {
         use RDKafkaErrorCode as Code;
+        let code = error.code;
         if let Some((code, reason)) = self.client.fatal_error() {
             return self.fail(code, reason);
         }
@@ -242,7 +222,7 @@ impl<'a, C: Client> Poller<'a, C> {
             // The client would step over records that it cannot read, or stop fetching.
             Code::BadCompression | Code::NotImplemented | Code::AutoOffsetReset => true,
             // Otherwise it may be any garbled response.
-            Code::BadMessage => is_about_records,
+            Code::BadMessage => error.is_about_records,
             Code::TopicAuthorizationFailed | Code::GroupAuthorizationFailed => true,
             Code::InvalidSessionTimeout
             | Code::InconsistentGroupProtocol
@@ -263,7 +243,7 @@ impl<'a, C: Client> Poller<'a, C> {
             _ => "",
         };
         if is_fatal {
-            self.fail(code, reason + advice);
+            self.fail(code, error.reason + advice);
         } else if code == Code::GroupMaxSizeReached {
             self.shared.membership().is_group_full = true;
         }

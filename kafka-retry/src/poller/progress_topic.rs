@@ -1,7 +1,8 @@
 //! What a commit's metadata cannot hold goes to the progress topic, and the commit points to it.
 //!
 //! A commit never waits for that write: it points to the last snapshot that was written, which
-//! stays true. While writes fail, it holds what fits instead. Two keys take turns, so that compaction spares the one that the broker points to.
+//! stays true. While writes fail, it holds what fits instead. Two keys take turns, so that
+//! compaction spares the one that the broker points to.
 
 use std::time::Duration;
 
@@ -121,6 +122,16 @@ impl Overflow {
     pub(super) fn hurry(&mut self) {
         (self.next_write, self.is_hurried) = (None, true);
         self.log = LogLimit::new(WARN_EVERY);
+    }
+
+    /// The topic that the commit relies on.
+    pub(super) fn topic(&self) -> Option<&str> {
+        Some(&self.latest.as_ref()?.place.topic)
+    }
+
+    /// That topic has gone, or is a new one, so the snapshot has to be written again.
+    pub(super) fn lose_topic(&mut self, topic: &str) {
+        self.latest.take_if(|it| it.place.topic == topic);
     }
 
     pub(super) fn note_committed(&mut self, commit: &Commit) {

@@ -37,7 +37,6 @@ impl<C: Client> Poller<'_, C> {
         membership.is_group_full = false;
         membership.assignment = self.assigned.keys().cloned().collect();
         drop(membership);
-        self.realign();
         if let Err(error) = self.client.acknowledge(rebalance) {
             let unexpected = (
                 RDKafkaErrorCode::Fail,
@@ -69,13 +68,16 @@ impl<C: Client> Poller<'_, C> {
         {
             return self.shared.fail(error);
         }
+        // It connects while the commits are looked up.
+        if self.frontier.is_none() {
+            self.open_frontier();
+        }
         let deadline = Instant::now() + self.run.group.max_poll_interval / 4;
         self.check_topics_now(partitions, deadline).await;
         for key in partitions {
             self.track(key, None).awaited = Some(Awaited::default());
         }
         let without_commit = names(&self.inherit(true).await);
-        self.last_assigned = Instant::now();
         self.run.metrics.assigned.increment(1);
 
         // The broker deletes an idle group's offsets, which then look like those of a new group.

@@ -1,6 +1,5 @@
 //! Evicts what is stuck when room is short, and drives the second reader that brings it back.
 
-use std::mem::ManuallyDrop;
 use std::time::Duration;
 
 use rdkafka::error::RDKafkaErrorCode;
@@ -9,7 +8,8 @@ use tracing::{debug, warn};
 
 use super::{Assigned, Poller};
 use crate::block::Block;
-use crate::client::{Client, Fetch, Fetcher, Rereader, TopicPartition};
+use crate::client::{Client, Fetch, Position, Reader, Role, TopicPartition};
+use crate::policy::Load;
 use crate::telemetry::{LogLimit, key_text};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -19,8 +19,8 @@ const SHORTEST_SCAN: Duration = Duration::from_secs(1);
 const MAX_SCANS: usize = 16;
 
 pub(super) struct Rereading<R> {
-    /// Opened when it is first needed. Dropping it in a panic could hang.
-    reader: Option<ManuallyDrop<R>>,
+    /// Opened when it is first needed.
+    reader: Option<R>,
     /// How many partitions have keys that wait for a scan.
     partitions: usize,
     lacks_room: bool,
@@ -61,18 +61,14 @@ impl<R> Rereading<R> {
     pub(super) fn lacks_room(&self) -> bool {
         self.lacks_room
     }
-
-    pub(super) fn into_reader(self) -> Option<R> {
-        self.reader.map(ManuallyDrop::into_inner)
-    }
 }
 
 impl<C: Client> Poller<'_, C> {
     pub(super) async fn reread(&mut self, now: Instant) {
         if let Some(reader) = self.rereading.reader.take() {
             let mut ended = Vec::new();
-            let take = |fetch| ended.extend(self.take_reread(&*reader, fetch));
-            reader.fetch(Duration::ZERO, take).await;
+            let take = |fetch| ended.extend(self.take_reread(&reader, fetch));
+            reader.fetch(Duration::ZERO, Load::UNLIMITED, take).await;
             self.rereading.reader = Some(reader);
             ended.iter().for_each(|key| self.stop_reader(key));
         }
@@ -86,8 +82,8 @@ impl<C: Client> Poller<'_, C> {
 
     fn make_room(&mut self, now: Instant) {
         let mut engine = self.shared.engine();
-        let is_idle = |key: &TopicPartition| engine.has_nothing_to_start(self.assigned[key].id);
-        let is_room_wanted = self.rereading.lacks_room || self.paused.iter().any(is_idle);
+        let is_room_wanted = self.rereading.lacks_room
+            || (self.kept_waiting()).any(|it| engine.has_nothing_to_start(it.id));
         let stuck = match is_room_wanted {
             true => engine.make_room(now),
             false => Vec::new(),
@@ -108,30 +104,25 @@ impl<C: Client> Poller<'_, C> {
                 "a key is stuck: its later records stay in the log until it moves again"
             );
         }
-        if has_left_any {
-            (self.assigned.keys()).for_each(|key| _ = self.expire(key, self.client));
+        if has_left_any && let Some(reader) = &self.frontier {
+            (self.assigned.keys()).for_each(|key| _ = self.expire(key, reader));
         }
     }
 
-    fn expire(&self, key: &TopicPartition, fetcher: &impl Fetcher) -> Option<()> {
-        let (id, log_start) = (self.assigned.get(key)?.id, fetcher.log_start(key)?);
+    fn expire(&self, key: &TopicPartition, reader: &C::Reader) -> Option<()> {
+        let (id, log_start) = (self.assigned.get(key)?.id, reader.log_start(key)?);
         let expired = self.shared.engine().expire(id, log_start)?;
         self.report_expired(key, expired);
         Some(())
     }
 
     /// Returns the partition if the reader is to stop reading it.
-    fn take_reread(&mut self, reader: &C::Rereader, fetch: Fetch) -> Option<TopicPartition> {
+    fn take_reread(&mut self, reader: &C::Reader, fetch: Fetch) -> Option<TopicPartition> {
         let (key, first, records) = match fetch {
-            Fetch::Error {
-                code,
-                reason,
-                is_about_records,
-            } => {
-                self.on_error(code, reason, is_about_records);
+            Fetch::Error(error) => {
+                self.on_error(error);
                 return None;
             }
-            Fetch::Announcement(_) => return None,
             Fetch::Records(key, records) => (key, records.entries.first()?.offset, Some(records)),
             Fetch::EndOfLog(key, end) => (key, end, None),
         };
@@ -144,7 +135,7 @@ impl<C: Client> Poller<'_, C> {
         let (assigned, mut engine) = (self.assigned.get_mut(&key)?, self.shared.engine());
         let (id, scan, now) = (assigned.id, &mut assigned.scan, Instant::now());
         scan.position = match records {
-            // The log has jumped back, which the member is about to see too.
+            // The log has jumped back, which the frontier is about to see too.
             _ if first < from => None,
             Some(records) => {
                 let block = Block::new(&assigned.source, now, records);
@@ -239,11 +230,14 @@ impl<C: Client> Poller<'_, C> {
             |reason: String| format!("could not read records from the log again: {reason}");
         let reader = match &mut self.rereading.reader {
             Some(reader) => reader,
-            none => none.insert(ManuallyDrop::new(
-                self.client.open_rereader().map_err(failed)?,
-            )),
+            none => none.insert(self.client.open_reader(Role::Behind).map_err(failed)?),
         };
-        (reader.start(key, from)).map_err(|code| failed(code.to_string()))?;
+        let position = Position {
+            partition: key.clone(),
+            offset: Some(from),
+            leader_epoch: None,
+        };
+        (reader.start(&[position])).map_err(|code| failed(code.to_string()))?;
         debug!(
             event = "rereading",
             topic = key.0,
@@ -272,7 +266,7 @@ impl<C: Client> Poller<'_, C> {
             .rereading
             .reader
             .as_ref()
-            .map(|reader| reader.stop(key))
+            .map(|reader| reader.stop(std::slice::from_ref(key)))
         {
             self.fail(
                 code,

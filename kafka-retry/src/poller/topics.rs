@@ -3,14 +3,14 @@
 //! The client does not: it would carry its old position over to the new log, and skip whatever had
 //! been written before that offset.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use rdkafka::error::RDKafkaErrorCode;
 use tokio::time::Instant;
 use tracing::{error, warn};
 
-use super::{Flow, Poller};
+use super::Poller;
 use crate::client::{Client, TopicId, TopicPartition};
 use crate::engine::Checkpoint;
 use crate::telemetry::{ErrorLog, LogLimit};
@@ -23,9 +23,16 @@ const ANY_TOPIC: &str = "__consumer_offsets";
 /// What brokers before Kafka 2.8 answer.
 const NO_ID: TopicId = (0, 0);
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Source,
+    DeadLetters,
+    Progress,
+}
+
 pub(super) struct TopicWatch {
-    /// While an answer is awaited: those of the topics asked about that are dead-letter topics.
-    asked: Option<BTreeSet<String>>,
+    /// While an answer is awaited: the topics asked about.
+    asked: Option<BTreeMap<String, Purpose>>,
     next_check: Instant,
     /// Every id that a topic has had. A broker that lags may still answer with an old one.
     ids: HashMap<String, Vec<TopicId>>,
@@ -51,9 +58,12 @@ impl<C: Client> Poller<'_, C> {
             self.collect_topics(Duration::ZERO).await;
         } else if now >= self.topics.next_check {
             self.ask_for_topics(&[]);
-            self.client
-                .ask_for_log_ends(&Vec::from_iter(self.assigned.keys().cloned()));
+            self.ask_for_log_ends();
         }
+    }
+
+    pub(super) fn ask_for_log_ends(&self) {
+        (self.client).ask_for_log_ends(&Vec::from_iter(self.assigned.keys().cloned()));
     }
 
     /// Checks the topics that are subscribed or assigned, and those of `more`, and waits a little.
@@ -67,25 +77,31 @@ impl<C: Client> Poller<'_, C> {
     fn ask_for_topics(&mut self, more: &[TopicPartition]) {
         let settings = &self.run.settings;
         let assigned = self.assigned.keys().chain(more).map(|key| key.0.as_str());
-        let mut topics: BTreeSet<&str> = settings.named_topics().chain(assigned).collect();
-        let dead_letters = topics
-            .iter()
-            .filter_map(|it| settings.dead_letter_topic(it));
-        let dead_letters: BTreeSet<String> = dead_letters.collect();
-        topics.extend(dead_letters.iter().map(String::as_str));
-        if topics.is_empty() {
-            topics.insert(ANY_TOPIC);
+        let mut topics = BTreeMap::new();
+        for topic in settings.named_topics().chain(assigned) {
+            if topics.insert(topic.to_owned(), Purpose::Source).is_none() {
+                topics.extend(
+                    (settings.dead_letter_topic(topic)).map(|it| (it, Purpose::DeadLetters)),
+                );
+            }
         }
-        self.client.describe_topics(&Vec::from_iter(topics));
+        // Only while it is in use, since the user may lack its ACLs otherwise.
+        let progress = self.assigned.values().filter_map(|it| it.overflow.topic());
+        topics.extend(progress.map(|it| (it.to_owned(), Purpose::Progress)));
+        let mut names = Vec::from_iter(topics.keys().map(String::as_str));
+        if names.is_empty() {
+            names.push(ANY_TOPIC);
+        }
+        self.client.describe_topics(&names);
         self.topics.next_check = Instant::now() + CHECK_INTERVAL;
-        self.topics.asked = Some(dead_letters);
+        self.topics.asked = Some(topics);
     }
 
     async fn collect_topics(&mut self, wait: Duration) {
         let Some(answer) = self.client.topics_answer(wait).await else {
             return;
         };
-        let dead_letters = self.topics.asked.take().unwrap_or_default();
+        let asked = self.topics.asked.take().unwrap_or_default();
         self.shared.membership().is_broker_in_reach = answer.is_ok();
         // The client itself takes most of a minute to notice a broker that has gone silent.
         let answer = answer.inspect_err(|&code| {
@@ -94,28 +110,31 @@ impl<C: Client> Poller<'_, C> {
         if let Ok(topics) = &answer {
             let missing = topics.iter().filter(|(topic, id)| {
                 *id == Err(RDKafkaErrorCode::UnknownTopicOrPartition)
-                    && topic != ANY_TOPIC
-                    && !dead_letters.contains(topic)
+                    && asked.get(topic) == Some(&Purpose::Source)
             });
             self.shared.membership().missing_topics = missing.map(|it| it.0.clone()).collect();
         }
         for (topic, id) in answer.unwrap_or_default() {
-            let is_dead_letter_topic = dead_letters.contains(&topic);
+            let Some(&purpose) = asked.get(&topic) else {
+                continue;
+            };
             match id {
-                _ if topic == ANY_TOPIC => {}
                 Ok(id) => {
                     self.topics.missing.remove(&topic);
                     let ids = self.topics.ids.entry(topic.clone()).or_default();
-                    if id != NO_ID && !is_dead_letter_topic && !ids.contains(&id) {
+                    if id != NO_ID && !ids.contains(&id) {
                         ids.push(id);
-                        if ids.len() > 1 {
-                            self.start_over(&topic);
+                        match (purpose, ids.len()) {
+                            (Purpose::Source, 2..) => self.start_over(&topic),
+                            (Purpose::Progress, 2..) => self.lose_progress(&topic),
+                            _ => {}
                         }
                     }
                 }
-                Err(RDKafkaErrorCode::UnknownTopicOrPartition) => {
-                    self.report_missing(&topic, is_dead_letter_topic);
-                }
+                Err(RDKafkaErrorCode::UnknownTopicOrPartition) => match purpose {
+                    Purpose::Progress => self.lose_progress(&topic),
+                    _ => self.report_missing(&topic, purpose == Purpose::DeadLetters),
+                },
                 Err(code) => {
                     (self.topics.log).client_error(code, &format!("topic {topic}: {code}"))
                 }
@@ -140,6 +159,10 @@ impl<C: Client> Poller<'_, C> {
         }
     }
 
+    fn lose_progress(&mut self, topic: &str) {
+        (self.assigned.values_mut()).for_each(|it| it.overflow.lose_topic(topic));
+    }
+
     fn start_over(&mut self, topic: &str) {
         warn!(
             event = "topic_recreated",
@@ -154,7 +177,7 @@ impl<C: Client> Poller<'_, C> {
             .collect();
         for key in &partitions {
             // Committing 0 undoes any commit of ours that reached the new topic before we knew.
-            self.track(key, Some(Checkpoint::at(0))).flow = Flow::Seeking;
+            self.track(key, Some(Checkpoint::at(0)));
         }
     }
 }

@@ -2,8 +2,10 @@
 //! clock. Only the client is replaced.
 
 mod blame;
+mod commits;
 mod events;
 mod features;
+mod fetching;
 mod histories;
 mod oracle;
 mod progress;

@@ -199,6 +199,61 @@ fn without_the_topic_records_flow_and_a_warning_says_what_a_restart_would_repeat
     });
 }
 
+/// Its commit points to the progress topic.
+async fn member_with_a_snapshot(world: &mut World) -> MemberId {
+    produce(world, 30_000, 4, 10, true);
+    let member = world.join([0]);
+    expect_healthy_records_done(world, 60).await;
+    sleep(secs(10)).await;
+    assert!(metadata(world).starts_with("kr3"));
+    member
+}
+
+#[test]
+fn a_deleted_progress_topic_is_noticed_with_or_without_new_progress() {
+    for new_records in [0, 1000] {
+        simulate(async {
+            let mut world = world(builder());
+            let member = member_with_a_snapshot(&mut world).await;
+            world.broker.lock().0.progress_topic = None;
+            world.oracle(|oracle| oracle.has_room_for_progress = false);
+            (0..new_records).for_each(|_| world.produce(0, None, 10));
+            sleep(secs(if new_records == 0 { 6 } else { 2 })).await;
+            let before = state(&world, member);
+            assert!(before.needs_progress_topic && before.unsaved_records > 0);
+
+            world.crash(member).await;
+            world.join([0]);
+            expect_healthy_records_done(&world, 60).await;
+            assert_eq!(repeats(&world) as u64, before.unsaved_records);
+        });
+    }
+}
+
+#[test]
+fn a_member_that_comes_back_does_not_write_over_the_snapshot_that_is_committed() {
+    // The commit points to each of the two keys in one of these.
+    for more_snapshots in 0..2 {
+        let (events, _guard) = Events::capture();
+        simulate(async {
+            let mut world = world(builder());
+            let member = member_with_a_snapshot(&mut world).await;
+            (0..more_snapshots).for_each(|_| world.produce(0, None, 10));
+            sleep(secs(3)).await;
+            world.lose_assignment(member).await;
+            world.log(0, |log| log.refuses_commits = true);
+            world.rebalance(member, true, &[0]).await;
+            world.produce(0, None, 10);
+            sleep(secs(3)).await;
+            world.crash(member).await;
+            world.join([0]);
+            expect_healthy_records_done(&world, 5).await;
+            assert_eq!(repeats(&world), 1);
+        });
+        assert_eq!(events.named("metadata_ignored"), [""; 0]);
+    }
+}
+
 #[test]
 fn a_snapshot_that_is_gone_or_corrupt_and_a_reset_start_at_the_committed_offset() {
     type Change = fn(&World);

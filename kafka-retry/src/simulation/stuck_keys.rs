@@ -116,6 +116,49 @@ fn records_that_retention_deletes_while_they_wait_are_reported_and_passed() {
 }
 
 #[test]
+fn the_backlog_leaves_out_waiting_records_that_retention_has_deleted() {
+    simulate(async {
+        let (mut world, _) = stuck_world(4, 400);
+        let member = world.join([0]);
+        expect_healthy_records_done(&world).await;
+        for (start, waiting) in [(0, 3996), (9000, 1000), (12_000, 0)] {
+            world.delete_before(0, start);
+            sleep(secs(1)).await;
+            let backlog = world.members[&member].handle.state().backlog;
+            assert!(backlog.abs_diff(waiting) <= waiting / 100, "{backlog}");
+        }
+    });
+}
+
+#[test]
+fn the_backlog_leaves_out_a_cured_keys_records_that_compaction_has_deleted() {
+    simulate(async {
+        let cure = tokio::time::Instant::now() + secs(30);
+        let answer = move |record: &Record| match record.key() {
+            Some(b"stuck0") => Err("500".into()),
+            Some(b"stuck1") if tokio::time::Instant::now() < cure => Err("500".into()),
+            _ => Ok(()),
+        };
+        let builder = builder()
+            .max_buffered_records(400)
+            .backoff(ms(100), secs(2));
+        let mut world = World::new(builder, 1, 0, service(ms(2), answer));
+        produce(&world, 2, RECORDS);
+        let member = world.join([0]);
+        expect_healthy_records_done(&world).await;
+        world.log(0, |log| {
+            (log.records).retain(|it| it.key() != Some(b"stuck1"))
+        });
+        world.oracle(|oracle| {
+            let truths = oracle.partitions[0].records.iter_mut();
+            truths.for_each(|it| it.is_compacted = it.record.key() == Some(b"stuck1"));
+        });
+        tokio::time::sleep_until(cure + secs(20)).await;
+        assert_eq!(world.members[&member].handle.state().backlog, 1999);
+    });
+}
+
+#[test]
 fn a_key_whose_records_are_given_up_one_by_one_does_not_hold_the_buffer() {
     simulate(async {
         let (mut world, _) = stuck_world(1, 400);

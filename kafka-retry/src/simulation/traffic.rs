@@ -341,7 +341,7 @@ fn every_partition_gets_a_call_and_little_is_fetched_twice() {
 }
 
 #[test]
-fn large_records_on_many_partitions_stay_within_twice_the_buffer() {
+fn large_records_on_many_partitions_exceed_the_buffer_by_two_records_at_most() {
     simulate(async {
         let is_down = Rc::new(Cell::new(true));
         let down = Rc::clone(&is_down);
@@ -356,7 +356,7 @@ fn large_records_on_many_partitions_stay_within_twice_the_buffer() {
         (0..900).for_each(|number| world.produce(number % 300, Some(&number.to_string()), 1000));
         let member = world.join(0..300);
         sleep(secs(60)).await;
-        assert!(world.members[&member].handle.0.engine().load().bytes <= 65_000);
+        assert!(world.members[&member].handle.0.engine().load().bytes <= 34_006);
         is_down.set(false);
         world.expect_no_lag(secs(20)).await;
     });

@@ -14,9 +14,8 @@ use tokio::time::{Instant, sleep};
 
 use super::oracle::{Oracle, Partition, Seen};
 use crate::block::{Fetched, Source};
-use crate::client::{Rebalance, TopicPartition};
+use crate::client::{FetchSize, Rebalance, TopicPartition};
 use crate::memory::{Broker, Log, MemberId};
-use crate::policy::FETCHES_PER_BUFFER;
 use crate::shared::Shared;
 use crate::{BatchResult, Builder, Consumer, Failure, Handle, Handler, Ordering, Record, testing};
 
@@ -89,7 +88,7 @@ impl World {
             cluster.logs = (0..partitions)
                 .map(|it| (key_of(it), Log::default()))
                 .collect();
-            cluster.fetch_bytes = (policy.buffer.bytes / FETCHES_PER_BUFFER).max(1);
+            cluster.fetch_bytes = FetchSize::least(policy.buffer).bytes;
         }
         Self {
             broker,

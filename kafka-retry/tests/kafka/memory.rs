@@ -103,7 +103,7 @@ fn long_an_outage_stays_under_150_mb_with_compressed_or_large_records() {
         || Process::rerun(long_an_outage_stays_under_150_mb_with_compressed_or_large_records);
     let backlogs = [Backlog::zstd(800), Backlog::of(300, 900, 1_000_000)];
     let peaks = backlogs.map(|backlog| backlog.peak_mb(member(), 20));
-    assert!(peaks.iter().all(|peak| *peak < 150));
+    assert!(peaks[0] < 100 && peaks[1] < 150);
 }
 
 /// Without the breaker every record is tried and waits for a retry, which takes the most memory.

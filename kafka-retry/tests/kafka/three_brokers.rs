@@ -137,7 +137,7 @@ fn survive(protocol: Protocol, member: impl Fn() -> Command) {
     members.into_iter().for_each(Process::stop);
     let repeats = deliveries.assert_complete_in_key_order(0..RECORDS);
     println!("{protocol:?}: 0 lost, 0 reordered, {repeats} repeated");
-    assert!(repeats < RECORDS / 20, "{protocol:?}");
+    assert!(repeats < RECORDS / 50, "{protocol:?}");
     drop(cluster);
     // The last of them could not stop cleanly without a quorum.
     brokers.iter().for_each(kill);

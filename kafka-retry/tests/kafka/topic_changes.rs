@@ -100,6 +100,37 @@ fn real_kafka_records_deleted_before_they_were_fetched_are_logged_and_passed() {
 
 #[test]
 #[ignore = "needs a real broker: make test-kafka"]
+fn real_kafka_a_backlog_that_was_deleted_whole_is_logged_although_no_record_follows() {
+    let cluster = Cluster::real(1);
+    cluster.produce(0..100, 10);
+    cluster.commit(20, "");
+    cluster.delete_records_before(100);
+
+    let member = Member::noting(cluster.builder(), &Ledger::default());
+    let expired = member.wait_for_event("records_expired");
+    assert!(expired.contains("from=20 to=99"), "{expired}");
+    cluster.wait_for_no_lag();
+}
+
+#[test]
+#[ignore = "needs a real broker: make test-kafka"]
+fn real_kafka_with_the_reset_to_latest_what_arrives_between_two_owners_is_delivered() {
+    let (cluster, ledger) = (Cluster::real(1), Ledger::default());
+    cluster.produce(0..10, 10);
+    let mut config = cluster.config(Protocol::Consumer);
+    config.set("auto.offset.reset", "latest");
+    let mut member = Member::noting(cluster.builder_with(config.clone()), &ledger);
+    cluster.wait_for_no_lag();
+    member.stop();
+
+    cluster.produce(10..20, 10);
+    let _member = Member::noting(cluster.builder_with(config), &ledger);
+    cluster.wait_for_no_lag();
+    assert_eq!(ledger.numbers(), all(10..20));
+}
+
+#[test]
+#[ignore = "needs a real broker: make test-kafka"]
 fn real_kafka_a_log_that_ends_before_the_commit_is_read_again_without_its_metadata() {
     let cluster = Cluster::real(1);
     cluster.produce(0..50, 10);

@@ -23,7 +23,7 @@ use tokio::sync::oneshot;
 use tracing::subscriber::{NoSubscriber, with_default};
 
 use super::config::Login;
-use super::connection::code_of;
+use super::context::code_of;
 use crate::client::{ClientResult, Place, Unreadable};
 
 const TIMEOUT: Duration = Duration::from_secs(3);

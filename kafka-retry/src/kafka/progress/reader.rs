@@ -12,8 +12,8 @@ use tokio::sync::oneshot;
 use super::{TIMEOUT, part_key, partition_count};
 use crate::client::{ClientResult, Place, Unreadable};
 use crate::kafka::config::{self, Login};
-use crate::kafka::connection::code_of;
 use crate::kafka::context::Context;
+use crate::kafka::context::code_of;
 
 /// A broker may lag behind the cluster, so what seems gone has to stay so for this long.
 const GONE_AFTER: Duration = Duration::from_secs(2);
@@ -46,7 +46,7 @@ impl Job {
 }
 
 pub(super) fn serve(member: &ClientConfig, login: &Login, jobs: &mpsc::Receiver<Job>) {
-    let mut config = config::for_rereader(member);
+    let mut config = config::for_reader_behind(member);
     config.set("auto.offset.reset", "error");
     // The next read waits for the fetch that the last one left under way.
     config.set("fetch.wait.max.ms", "10");

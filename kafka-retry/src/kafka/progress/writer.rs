@@ -16,7 +16,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::{TIMEOUT, part_key, partition_count};
 use crate::client::Place;
 use crate::kafka::config::{Login, config_error};
-use crate::kafka::connection::code_of;
+use crate::kafka::context::code_of;
 use crate::kafka::producer::producer_config;
 use crate::shared::lock;
 
