@@ -11,6 +11,7 @@ class Explanation(NamedTuple):
 
 OUTAGES = ["outage", "quiet-outage"]
 POISON = ["poison", "dead-letters-refused"]
+KILLS = ["sigkill", "sigkill-in-retry"]
 DEAD_LETTER = "Write it to a dead-letter topic, and wait for the acknowledgement."
 
 LATEST = Explanation(["steady"], "`auto.offset.reset=latest`", "`earliest`")
@@ -28,7 +29,7 @@ BLOCKED = Explanation(["poison"], "The loop retries it without end.", DEAD_LETTE
 LIBRDKAFKA = [
     LATEST,
     Explanation(
-        ["sigkill"],
+        KILLS,
         "`enable.auto.offset.store=true`: the commit passes the record in hand.",
         "`false`, and store the offset after the call.",
     ),
@@ -45,7 +46,7 @@ EXPLANATIONS = {
         LATEST,
         LARGE_POLLS,
         Explanation(
-            OUTAGES,
+            [*OUTAGES, "scale-in-outage"],
             "`DefaultErrorHandler` makes ten calls, logs the record and commits past it.",
             "`FixedBackOff.UNLIMITED_ATTEMPTS`",
         ),
@@ -58,6 +59,15 @@ EXPLANATIONS = {
         Explanation(POISON, "The same, and the loop retries it without end.", DEAD_LETTER),
     ],
     "python": LIBRDKAFKA,
+    "aiokafka": [
+        Explanation(["steady"], '`auto_offset_reset="latest"`', '`"earliest"`'),
+        Explanation(
+            KILLS,
+            "`enable_auto_commit=True`: the commit passes the record in hand.",
+            "`False`, and commit after the call.",
+        ),
+        *LIBRDKAFKA[2:],
+    ],
     "rdkafka": LIBRDKAFKA,
     "kafkajs": [
         Explanation(["steady"], "`fromBeginning: false`", "`true`"),
@@ -67,7 +77,7 @@ EXPLANATIONS = {
             "Catch errors in `eachMessage`.",
         ),
         Explanation(
-            [*OUTAGES, "throttle"],
+            [*OUTAGES, "scale-in-outage", "throttle"],
             "`retry.retries: 5`: then it leaves the group, and starts again.",
             "Retry in `eachMessage`, with `heartbeat()` between attempts.",
         ),
@@ -77,5 +87,13 @@ EXPLANATIONS = {
     "sarama": [
         Explanation(["steady"], "`Consumer.Offsets.Initial = OffsetNewest`", "`OffsetOldest`"),
         BLOCKED,
+    ],
+    "kafka-go": [
+        Explanation(
+            ["sigterm", *KILLS],
+            "`ReadMessage` commits a record before it returns it.",
+            "`FetchMessage`, and commit after the call, through the group's generation.",
+        ),
+        Explanation(POISON, "The same, and the loop retries it without end.", DEAD_LETTER),
     ],
 }

@@ -24,6 +24,7 @@ TARGET = Path(os.getenv("CARGO_TARGET_DIR", ROOT / "target")).resolve()
 REPORTS = TARGET / "clients"
 # All but broker-restart: a broker that all programs share cannot be restarted.
 TRIALS = ["steady", "flaky", "slow", "outage", "poison", "scale", "sigterm", "sigkill", "freeze"]
+TRIALS += ["scale-in-outage", "sigkill-in-retry"]
 TRIALS += ["throttle", "quiet-outage", "dead-letters-refused", "odd-records"]
 # Many JVMs start at once.
 JAVA = ["java", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx128m", "-cp"]
@@ -52,6 +53,11 @@ CLIENTS = {
         [sys.executable, "python/defaults.py"],
         [sys.executable, "python/careful.py"],
     ),
+    "aiokafka": Client(
+        "aiokafka",
+        [sys.executable, "python/aiokafka_defaults.py"],
+        [sys.executable, "python/aiokafka_careful.py"],
+    ),
     "rdkafka": Client(
         "rdkafka", [f"{TARGET}/debug/billing-defaults"], [f"{TARGET}/debug/billing-careful"]
     ),
@@ -60,6 +66,7 @@ CLIENTS = {
     ),
     "franz-go": Client("franz-go", ["go/target/franz-go-defaults"], ["go/target/franz-go-careful"]),
     "sarama": Client("Sarama", ["go/target/sarama-defaults"], ["go/target/sarama-careful"]),
+    "kafka-go": Client("kafka-go", ["go/target/kafka-go-defaults"], ["go/target/kafka-go-careful"]),
 }
 PROGRAMS = [f"{name}-{variant}" for name in CLIENTS for variant in ("defaults", "careful")]
 
