@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::Call;
+
 /// How long a success speaks for the service, and so how long a record waits for one.
 pub(super) const WITNESS_LIFETIME: Duration = Duration::from_secs(3);
 const ALLOWANCE: usize = 3;
@@ -22,6 +24,8 @@ pub(super) struct Blame {
     /// How many calls one success speaks for: a fault may begin just after it.
     calls_per_witness: usize,
     witness: Option<Witness>,
+    /// How many calls have had a witness.
+    witnessed_calls: u64,
     successes: u64,
     allowance: usize,
     /// The call that last drew on the allowance, and since when that has been coming back.
@@ -33,7 +37,8 @@ pub(super) struct Blame {
 struct Witness {
     call: u64,
     ended: Instant,
-    calls_left: usize,
+    /// How many calls had had a witness when it started.
+    witnessed_before: u64,
 }
 
 impl Blame {
@@ -41,6 +46,7 @@ impl Blame {
         Self {
             calls_per_witness,
             witness: None,
+            witnessed_calls: 0,
             successes: 0,
             allowance: ALLOWANCE,
             last_drawn: None,
@@ -49,38 +55,53 @@ impl Blame {
     }
 
     #[inline]
-    pub(super) fn accepted(&mut self, call: u64, earlier_failures: u32, now: Instant) {
+    pub(super) fn accepted(&mut self, call: &Call, earlier_failures: u32, now: Instant) {
         // The least keeps an average that only decays from ending in slow, subnormal numbers.
         let failures = f64::from(earlier_failures).max(f64::EPSILON);
         self.usual_failures += (failures - self.usual_failures) / USUAL_OVER;
         self.successes += 1;
+        let latest = self
+            .witness
+            .as_ref()
+            .map(|it| (it.call, it.witnessed_before));
+        let (latest, witnessed_before) = latest
+            .unwrap_or_default()
+            .max((call.number, call.witnessed_before));
         self.witness = Some(Witness {
-            call: self.witness.as_ref().map_or(call, |it| it.call.max(call)),
+            call: latest,
             ended: now,
-            calls_left: self.calls_per_witness,
+            witnessed_before,
         });
         // A call that was already running may be the last to pass before a fault.
-        let is_news = self.last_drawn.is_none_or(|(drawn, _)| call > drawn);
+        let is_news = self.last_drawn.is_none_or(|(drawn, _)| call.number > drawn);
         self.allowance = ALLOWANCE.min(self.allowance + if is_news { ALLOWANCE } else { 1 });
     }
 
-    /// Whether a retry that starts now has a witness, if its record last failed in this call.
-    pub(super) fn has_witness(&self, failed_call: u64, now: Instant) -> bool {
-        let speaks = |witness: &Witness| witness.call > failed_call && witness.calls_left > 0;
+    /// Whether a retry that starts now has a witness, if its record last failed in this call. If
+    /// healthy records fail as often, many of them may be on trial, and a success speaks only for
+    /// as many as are in flight.
+    pub(super) fn has_witness(
+        &self,
+        failed_call: u64,
+        failures: u32,
+        in_flight: usize,
+        now: Instant,
+    ) -> bool {
+        let most = match self.chance_explains(failures) {
+            true => in_flight + 1,
+            false => self.calls_per_witness,
+        };
+        let speaks = |it: &Witness| {
+            it.call > failed_call && self.witnessed_calls - it.witnessed_before < most as u64
+        };
         self.witness.as_ref().is_some_and(speaks) && !self.is_in_the_dark(now)
     }
 
-    /// A retry that has a witness starts, after so many failures. If healthy records fail that
-    /// often too, many of them may be on trial, and it speaks only for those in flight.
-    pub(super) fn use_witness(&mut self, failures: u32, in_flight: usize) {
-        let most = if self.chance_explains(failures) {
-            in_flight
-        } else {
-            usize::MAX
-        };
-        if let Some(witness) = &mut self.witness {
-            witness.calls_left = most.min(witness.calls_left.saturating_sub(1));
-        }
+    /// A call starts. Returns how many have had a witness, itself included.
+    #[inline]
+    pub(super) fn started(&mut self, has_witness: bool) -> u64 {
+        self.witnessed_calls += u64::from(has_witness);
+        self.witnessed_calls
     }
 
     pub(super) fn allowance(&self, now: Instant) -> usize {
@@ -96,6 +117,10 @@ impl Blame {
             self.last_drawn = Some((call, now));
         }
         is_allowed
+    }
+
+    pub(super) fn has_succeeded_since(&self, call: u64) -> bool {
+        self.witness.as_ref().is_some_and(|it| it.call > call)
     }
 
     pub(super) fn successes(&self) -> u64 {

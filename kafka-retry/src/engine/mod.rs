@@ -1,15 +1,16 @@
 //! The pure core: which record runs next, what follows from its outcome, and what may be committed.
 //!
 //! It does no I/O and reads no clock. This file has its state and the life of a partition.
-//! `schedule`, `retries` and `outcome` are the side that the runner sees, and they ask `blame` whose
-//! fault a failure is and `controller` when a call may start. `buffer`, `eviction`, `reread` and
-//! `progress` are the side that the poller sees.
+//! `schedule`, `retries` and `outcome` are the side that the runner sees, and they ask `trial` and
+//! `blame` whose fault a failure is and `controller` when a call may start. `buffer`, `eviction`,
+//! `reread` and `progress` are the side that the poller sees.
 
 mod blame;
 mod buffer;
 mod checkpoint;
 mod controller;
 mod eviction;
+mod halving;
 mod inheritance;
 mod left_in_log;
 mod metadata;
@@ -21,6 +22,7 @@ mod schedule;
 #[cfg(test)]
 mod tests;
 mod tracker;
+mod trial;
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -36,7 +38,8 @@ use tokio::time::Instant;
 use self::blame::Blame;
 pub(crate) use self::checkpoint::Checkpoint;
 use self::checkpoint::MAX_HASH_BITS;
-use self::controller::Controller;
+use self::controller::{Controller, Failures};
+use self::halving::Halving;
 use self::left_in_log::LeftInLog;
 pub(crate) use self::metadata::Commit;
 pub(crate) use self::outcome::{AttemptResult, CallResult, Failed, RetryDecision};
@@ -132,14 +135,16 @@ struct Trouble {
     /// What its backoff grows with.
     failures: u32,
     /// How often it failed outside an outage: in all, and since its batch was last halved.
-    failed_calls: u32,
+    failed_calls: Failures,
     failed_at_size: u32,
     /// The count of successes at its first failure.
     successes_before: u64,
     /// The number of the call in which it last failed.
     last_call: u64,
-    /// Whether it has failed again after another call succeeded.
-    has_failed_alone: bool,
+    /// How often it has failed again after another call succeeded.
+    failures_alone: u32,
+    /// Whether it has failed in a batch whose other records had results of their own.
+    has_failed_in_batch: bool,
     /// Whether its last failure spends an attempt only once it has a witness.
     owes_attempt: bool,
     /// Whether its last call had a witness, and how often it was unavailable beside one.
@@ -149,8 +154,8 @@ struct Trouble {
     is_held: bool,
     /// Whether it failed for an earlier owner.
     is_inherited: bool,
-    /// Halved whenever a batch with this record fails as a whole.
-    max_batch_size: usize,
+    /// The call whose batch failed as a whole and was halved, and the size of a half.
+    half: Option<(u64, usize)>,
     /// Set once the record is given up.
     reason: Option<Arc<Reason>>,
 }
@@ -160,12 +165,18 @@ impl Job {
         self.trouble.as_ref()?.reason.as_ref()
     }
 
-    fn reason_bytes(&self) -> usize {
-        self.reason().map_or(0, |reason| reason.bytes())
+    /// No record follows one into its call that is likely to fail, since it would be sent in vain.
+    fn next_in_call(&self) -> Option<JobId> {
+        let is_suspect = self.key_failing_since.is_some()
+            || self
+                .trouble
+                .as_ref()
+                .is_some_and(|it| it.has_failed_in_batch && it.failures > 1);
+        self.next_in_lane.filter(|_| !is_suspect)
     }
 
-    fn max_batch_size(&self) -> usize {
-        (self.trouble.as_ref()).map_or(usize::MAX, |trouble| trouble.max_batch_size)
+    fn reason_bytes(&self) -> usize {
+        self.reason().map_or(0, |reason| reason.bytes())
     }
 }
 
@@ -181,6 +192,8 @@ struct Call {
     /// Calls are numbered in the order in which they start.
     number: u64,
     started: Instant,
+    /// How many calls had had a witness by then.
+    witnessed_before: u64,
     tickets: Tickets,
     is_retry: bool,
     is_probe: bool,
@@ -207,6 +220,7 @@ pub(crate) struct Engine {
     /// The untried records of the next call.
     gathered: Vec<JobId>,
     retries: Retries,
+    halving: Halving,
     due_dead_letters: VecDeque<JobId>,
     calls: Slab<Call>,
     last_call: u64,
@@ -242,6 +256,7 @@ impl Engine {
             last_serial: 0,
             gathered: Vec::new(),
             retries: Retries::default(),
+            halving: Halving::default(),
             due_dead_letters: VecDeque::new(),
             calls: Slab::new(),
             last_call: 0,

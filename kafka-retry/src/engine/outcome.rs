@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::controller::{Answer, Refusal};
+use super::controller::{Answer, Failures, Refusal};
 use super::{Activity, Call, CallId, Engine, JobId, Ticket, Trouble};
 use crate::failure::{FailureKind, GaveUpBecause, Reason, Unlogged};
 use crate::policy::{GiveUp, LONGEST_WAIT, Load};
@@ -85,6 +85,9 @@ impl Engine {
 
         let failed_as_one = call.tickets.len() > 1 && matches!(result, CallResult::Whole(_));
         let has_success = results.iter().any(Result::is_ok);
+        if has_success && call.is_retry {
+            self.count_accepted_half(&call);
+        }
         for (index, ticket) in call.tickets.iter().enumerate() {
             if !self.end_attempt(*ticket) {
                 continue;
@@ -105,7 +108,7 @@ impl Engine {
                         _ => Company::None,
                     };
                     let half = (company == Company::Failed && self.splits(ticket.job, failed.kind))
-                        .then(|| call.tickets.len().div_ceil(2));
+                        .then(|| self.halving.halve(call.number, call.tickets.len()));
                     self.hold_back_lane(ticket.job, half, now);
                     decisions.extend(self.fail(ticket.job, failed, &call, company, now));
                     if half.is_some() {
@@ -146,11 +149,11 @@ impl Engine {
     }
 
     /// Voids the results of what follows a failed record in its lane and its call.
-    fn hold_back_lane(&mut self, failed: JobId, max_batch_size: Option<usize>, now: Instant) {
+    fn hold_back_lane(&mut self, failed: JobId, half: Option<(u64, usize)>, now: Instant) {
         let mut next = Some(failed);
         while let Some(id) = next.filter(|id| *id == failed || self.leave_call(*id)) {
-            if let Some(size) = max_batch_size {
-                self.trouble(id, now).max_batch_size = size;
+            if half.is_some() {
+                self.trouble(id, now).half = half;
             }
             self.jobs[id].record.detach();
             next = self.jobs[id].next_in_lane;
@@ -172,38 +175,24 @@ impl Engine {
         let refusal = results[index].as_ref().err().map(|failed| Refusal {
             key: self.jobs[id].record.entry().key_hash,
             kind: failed.kind,
-            has_failed_alone: trouble.is_some_and(|it| it.has_failed_alone || self.stands_out(it)),
+            has_failed_alone: trouble
+                .is_some_and(|it| it.failures_alone > 0 || self.stands_out(it)),
         });
         let answer = Answer {
             took: now - call.started,
             in_flight: self.calls.len() + 1,
-            earlier_failures: trouble.map_or(0, |it| it.failed_calls),
+            earlier_failures: trouble.map(|it| it.failed_calls).unwrap_or_default(),
             refusal,
         };
         let has_long_failed = self.has_long_failed(id);
         if refusal.is_none() {
             // What a halving has cured was not chance.
             let by_chance = trouble.map_or(0, |it| it.failed_at_size);
-            self.blame.accepted(call.number, by_chance, now);
+            self.blame.accepted(call, by_chance, now);
         }
         if refusal.is_none() || !has_long_failed {
             self.retries.earn(has_long_failed, self.policy.concurrency);
             self.controller.answered(answer, now);
-        }
-    }
-
-    /// Whether a batch that failed as one is halved, in search of a bad record.
-    fn splits(&self, id: JobId, kind: FailureKind) -> bool {
-        match kind {
-            FailureKind::Throttled | FailureKind::Cancelled => false,
-            FailureKind::Filtered => true,
-            _ => {
-                let failures = self.jobs[id]
-                    .trouble
-                    .as_ref()
-                    .map_or(0, |it| it.failed_at_size);
-                !self.blame.chance_explains(failures + 1)
-            }
         }
     }
 
@@ -212,78 +201,26 @@ impl Engine {
             Box::new(Trouble {
                 since: now,
                 failures: 0,
-                failed_calls: 0,
+                failed_calls: Failures::default(),
                 failed_at_size: 0,
                 successes_before: self.blame.successes(),
                 last_call: self.last_call,
-                has_failed_alone: false,
+                failures_alone: 0,
+                has_failed_in_batch: false,
                 owes_attempt: false,
                 has_witness: false,
                 witnesses: 0,
                 is_held: false,
                 is_inherited: false,
-                max_batch_size: usize::MAX,
+                half: None,
                 reason: None,
             })
         })
     }
 
-    fn spend_attempt(&mut self, id: JobId) {
+    pub(super) fn spend_attempt(&mut self, id: JobId) {
         let attempt = &mut self.jobs[id].record.attempt;
         *attempt = (attempt.saturating_add(1)).min(self.policy.max_attempts.unwrap_or(u32::MAX));
-    }
-
-    /// Whether the record's next call should have a witness.
-    pub(super) fn is_on_trial(&self, id: JobId, now: Instant) -> bool {
-        let job = &self.jobs[id];
-        let is_last_call = |trouble: &Trouble| {
-            let is_alone = self.policy.max_batch_size.min(trouble.max_batch_size) == 1;
-            trouble.is_held || (is_alone && self.exceeded_limit(&job.record, now).is_some())
-        };
-        (job.trouble.as_deref())
-            .is_some_and(|it| it.owes_attempt || (self.policy.breaker && is_last_call(it)))
-    }
-
-    /// Whether it has gone on failing while as many calls succeeded as it takes to open the breaker.
-    pub(super) fn stands_out(&self, trouble: &Trouble) -> bool {
-        self.blame.successes() - trouble.successes_before >= self.policy.failures_to_open.into()
-            && !self.blame.chance_explains(trouble.failed_calls)
-    }
-
-    fn has_witness(&self, trouble: &Trouble, now: Instant) -> bool {
-        let any_will_do =
-            trouble.has_failed_alone && !trouble.owes_attempt && self.stands_out(trouble);
-        self.blame.has_witness(trouble.last_call, now)
-            || (any_will_do && !self.blame.is_in_the_dark(now))
-    }
-
-    /// Whether a failure of a call that starts now would count, with a witness or by the allowance.
-    pub(super) fn can_be_judged(&self, id: JobId, now: Instant) -> bool {
-        self.jobs[id].trouble.as_ref().is_none_or(|trouble| {
-            self.has_witness(trouble, now)
-                || (!trouble.owes_attempt && self.retries.running < self.blame.allowance(now))
-        })
-    }
-
-    /// Notes which of a retry's records have a witness.
-    pub(super) fn call_witness(&mut self, tickets: &[Ticket], now: Instant) {
-        let mut witnessed = None;
-        for ticket in tickets {
-            let trouble = self.jobs[ticket.job].trouble.as_ref();
-            let has_witness = trouble
-                .is_some_and(|it| self.has_witness(it, now) && self.is_on_trial(ticket.job, now));
-            let Some(trouble) = &mut self.jobs[ticket.job].trouble else {
-                continue;
-            };
-            trouble.has_witness = has_witness;
-            witnessed = witnessed.or(trouble.has_witness.then_some(trouble.failed_calls));
-            if std::mem::take(&mut trouble.owes_attempt) && trouble.has_witness {
-                self.spend_attempt(ticket.job);
-            }
-        }
-        if let Some(failures) = witnessed {
-            self.blame.use_witness(failures, self.calls.len());
-        }
     }
 
     fn fail(
@@ -302,32 +239,39 @@ impl Engine {
         let was_reread = self.jobs[id].is_reread;
         self.count_as_ordinary(id);
         let record = self.jobs[id].record.clone();
-        let successes_before = self.trouble(id, now).successes_before;
+        let last_call = self.trouble(id, now).last_call;
         let has_failed_alone =
-            company == Company::Succeeded || self.blame.successes() > successes_before;
+            company == Company::Succeeded || self.blame.has_succeeded_since(last_call);
         // Neither an outage nor the search for a batch's bad record is a reason to back off further.
         let is_telling =
             company != Company::Failed && !call.is_probe && !self.controller.is_probing();
-        let may_be_load = !call.is_probe && (company, failed.kind) != (Company::Failed, Permanent);
         let has_limit = self.policy.max_attempts.is_some() || self.policy.max_age.is_some();
-        let may_be_overload =
-            self.controller.suspects_overload() && !self.blame.is_in_the_dark(now);
+        let failed_before = self.trouble(id, now).failed_calls.total();
+        let may_be_overload = self.controller.suspects_overload(failed.kind)
+            && !self.blame.is_in_the_dark(now)
+            && self.blame.chance_explains(failed_before)
+            && (failed.kind != Permanent || failed_before == 0);
         let trouble = self.trouble(id, now);
+        // A witness vouches for a failure that is repeated, and this one may be new.
+        let is_repeated =
+            trouble.is_held || (failed.kind != Permanent && trouble.failed_calls[failed.kind] > 0);
         let is_witnessed = trouble.has_witness && failed.kind == Unavailable;
         trouble.witnesses =
             trouble.witnesses.saturating_add(is_witnessed.into()) * u8::from(!may_be_overload);
         trouble.failures = trouble.failures.saturating_add(is_telling.into());
-        trouble.failed_calls = trouble.failed_calls.saturating_add(may_be_load.into());
-        trouble.failed_at_size = trouble
-            .failed_at_size
-            .saturating_add((!call.is_probe).into());
-        (trouble.last_call, trouble.has_failed_alone) = (call.number, has_failed_alone);
+        if !call.is_probe {
+            trouble.failed_calls.add(failed.kind);
+            trouble.failed_at_size = trouble.failed_at_size.saturating_add(1);
+        }
+        trouble.last_call = call.number;
+        trouble.has_failed_in_batch |= company != Company::Failed && call.tickets.len() > 1;
+        trouble.failures_alone = trouble
+            .failures_alone
+            .saturating_add(has_failed_alone.into());
         trouble.owes_attempt = is_telling && has_limit && failed.kind == Unavailable;
         let (failures, owes_attempt, witnesses) =
             (trouble.failures, trouble.owes_attempt, trouble.witnesses);
-        // A witness vouches for a failure that is repeated, and this one may be new.
-        let has_witness = std::mem::take(&mut trouble.has_witness)
-            && (failed.kind != Permanent || trouble.is_held);
+        let has_witness = std::mem::take(&mut trouble.has_witness) && is_repeated;
 
         let because = match failed.kind {
             Permanent if company != Company::Failed => Some(GaveUpBecause::Permanent),
@@ -381,7 +325,7 @@ impl Engine {
         })
     }
 
-    fn exceeded_limit(&self, record: &Record, now: Instant) -> Option<GaveUpBecause> {
+    pub(super) fn exceeded_limit(&self, record: &Record, now: Instant) -> Option<GaveUpBecause> {
         if (self.policy.max_attempts).is_some_and(|max| record.attempt >= max) {
             return Some(GaveUpBecause::AttemptsExhausted);
         }

@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use super::blame::WITNESS_LIFETIME;
 use super::controller::PROBE_INTERVAL;
+use super::schedule::Probe;
 use super::{Engine, JobId, Tickets};
 use crate::policy::Ordering;
 
@@ -19,7 +20,7 @@ const LONG_FAILED_SHARE: f64 = 0.1;
 pub(super) struct Retries {
     backoffs: BinaryHeap<Reverse<(Instant, JobId)>>,
     /// By `Queue`, each with the time when its backoff ended.
-    queues: [VecDeque<(JobId, Instant)>; 3],
+    queues: [VecDeque<(JobId, Instant)>; 4],
     turn: usize,
     /// The calls that records which have long failed are owed, and when one may go regardless.
     credit: f64,
@@ -32,11 +33,19 @@ pub(super) struct Retries {
 enum Queue {
     /// Its next failure could give it up, so it waits a while for a witness.
     OnTrial,
+    /// On trial too, but it does not wait while there is nothing else to do: with few keys, that
+    /// would stop them all.
+    HoldingBack,
     Due,
     LongFailed,
 }
 
-const QUEUES: [Queue; 3] = [Queue::OnTrial, Queue::Due, Queue::LongFailed];
+const QUEUES: [Queue; 4] = [
+    Queue::OnTrial,
+    Queue::HoldingBack,
+    Queue::Due,
+    Queue::LongFailed,
+];
 
 impl Retries {
     pub(super) fn back_off(&mut self, job: JobId, until: Instant) {
@@ -84,8 +93,12 @@ impl Engine {
                 continue;
             } else if self.has_long_failed(id) {
                 Queue::LongFailed
-            } else if self.is_on_trial(id, now) && !self.holds_back_others(id) {
-                Queue::OnTrial
+            } else if self.is_on_trial(id, now) {
+                if self.holds_back_others(id) {
+                    Queue::HoldingBack
+                } else {
+                    Queue::OnTrial
+                }
             } else {
                 Queue::Due
             };
@@ -96,13 +109,12 @@ impl Engine {
     pub(super) fn has_long_failed(&self, id: JobId) -> bool {
         self.jobs[id].trouble.as_ref().is_some_and(|trouble| {
             trouble.is_inherited
-                || (trouble.has_failed_alone
+                || (trouble.failures_alone > 0
                     && trouble.failures >= LONG_FAILED
                     && !self.blame.chance_explains(trouble.failures))
         })
     }
 
-    /// Then it does not wait for a witness: with few keys, that would stop them all.
     fn holds_back_others(&self, id: JobId) -> bool {
         let job = &self.jobs[id];
         job.next_in_lane.is_some()
@@ -112,23 +124,26 @@ impl Engine {
             || self.policy.ordering == Ordering::Partition
     }
 
-    fn may_go(&self, queue: Queue, now: Instant) -> Option<JobId> {
+    /// The first record of a queue, if it may go, and whether that is on the small share of the
+    /// calls that is left to those which will hardly succeed and cannot be judged.
+    fn may_go(&self, queue: Queue, now: Instant) -> Option<(JobId, bool)> {
         let &(id, since) = self.retries.queues[queue as usize].front()?;
-        let may_go = match queue {
-            Queue::OnTrial => {
-                now >= since + WITNESS_LIFETIME
-                    || self.holds_back_others(id)
-                    || self.can_be_judged(id, now)
-            }
-            Queue::Due => true,
-            Queue::LongFailed => {
-                let has_others = !self.rotation.is_empty()
-                    || !self.retries.queues[Queue::Due as usize].is_empty();
-                let is_free = !has_others || self.controller.is_probing();
-                self.retries.credit >= 1.0 || (is_free && self.retries.next_free_call <= Some(now))
-            }
+        let is_long_failed = queue == Queue::LongFailed;
+        if queue == Queue::Due || (!is_long_failed && self.can_be_judged(id, now)) {
+            return Some((id, false));
+        }
+        let due = &self.retries.queues[Queue::Due as usize];
+        let is_free = (self.rotation.is_empty() && due.is_empty()) || self.controller.is_probing();
+        let has_credit = self.retries.credit >= 1.0;
+        let may_go = if is_long_failed {
+            has_credit || (is_free && self.retries.next_free_call <= Some(now))
+        } else if now >= since + WITNESS_LIFETIME {
+            // Straight after a success, as with a witness, a rate limit would refuse every retry.
+            has_credit || is_free
+        } else {
+            is_free && self.holds_back_others(id)
         };
-        may_go.then_some(id)
+        may_go.then_some((id, true))
     }
 
     /// Takes due retries and what follows them in their lanes, into a batch that suits them all.
@@ -139,11 +154,21 @@ impl Engine {
             // They take turns, or the one with the bad records could get every probe.
             self.retries.turn = (self.retries.turn + 1) % QUEUES.len();
             let queue = QUEUES[self.retries.turn];
-            while let Some(first) = self.may_go(queue, now) {
+            // Some probes take any record, since the neighbours of a bad one may be bad too.
+            let takes_any = self.probe() == Some(Probe::AnyUntried);
+            let waiting = &mut self.retries.queues[queue as usize];
+            if takes_any
+                && let Some(any) = waiting.remove(self.random.usize(..waiting.len().max(1)))
+            {
+                waiting.push_front(any);
+            }
+            while let Some((first, is_on_credit)) = self.may_go(queue, now) {
                 if !self.partitions[self.jobs[first].partition].draining {
                     let (before, is_evicted) = (tickets.len(), self.asks_for_record(first));
-                    for id in self.lane_from(first).filter(|_| !is_evicted) {
-                        max_size = max_size.min(self.jobs[id].max_batch_size());
+                    let lane =
+                        std::iter::successors(Some(first), |id| self.jobs[*id].next_in_call());
+                    for id in lane.filter(|_| !is_evicted) {
+                        max_size = max_size.min(self.max_batch_size(id));
                         if tickets.len() >= max_size {
                             break;
                         }
@@ -152,11 +177,10 @@ impl Engine {
                     if tickets.len() == before && !is_evicted {
                         return false;
                     }
-                    if queue == Queue::LongFailed {
-                        match self.retries.credit >= 1.0 {
-                            true => self.retries.credit -= 1.0,
-                            false => self.retries.next_free_call = Some(now + PROBE_INTERVAL),
-                        }
+                    if is_on_credit && self.retries.credit >= 1.0 {
+                        self.retries.credit -= 1.0;
+                    } else if queue == Queue::LongFailed {
+                        self.retries.next_free_call = Some(now + PROBE_INTERVAL);
                     }
                 }
                 self.retries.queues[queue as usize].pop_front();

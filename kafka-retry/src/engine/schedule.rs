@@ -19,7 +19,7 @@ const RECORDS_PER_START: usize = 128;
 
 /// Which record a probe takes. One that has failed may be a bad one, and so may its neighbours.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Probe {
+pub(super) enum Probe {
     Newest,
     AnyUntried,
     Retry,
@@ -94,7 +94,7 @@ impl Engine {
         times.filter(|due| *due > now).min()
     }
 
-    fn probe(&self) -> Option<Probe> {
+    pub(super) fn probe(&self) -> Option<Probe> {
         let turns = [
             Probe::Newest,
             Probe::AnyUntried,
@@ -132,9 +132,7 @@ impl Engine {
             return false;
         }
 
-        if is_retry {
-            self.call_witness(&tickets, now);
-        }
+        let has_witness = is_retry && self.call_witness(&tickets, now);
         for ticket in &tickets {
             let job = &mut self.jobs[ticket.job];
             job.activity = Activity::Attempt;
@@ -150,6 +148,7 @@ impl Engine {
         self.calls.insert(Call {
             number: self.last_call,
             started: now,
+            witnessed_before: self.blame.started(has_witness),
             tickets,
             is_retry,
             is_probe: self.controller.is_probing(),
@@ -188,7 +187,7 @@ impl Engine {
                 while let Some(id) = next.filter(|_| self.gathered.len() < max_size) {
                     self.gathered.push(id);
                     self.jobs[id].activity = Activity::Gathered;
-                    next = self.jobs[id].next_in_lane;
+                    next = self.jobs[id].next_in_call();
                 }
             }
             if tickets.is_empty()

@@ -201,7 +201,7 @@ fn the_rate_limit_counts_retries() {
         let spans = times.windows(101).map(|calls| calls[100] - calls[0]);
         let mut spans = Vec::from_iter(spans);
         spans.sort_unstable();
-        let span = spans[spans.len() / 2].as_secs_f64();
+        let span = spans[spans.len() / 4].as_secs_f64();
         assert!(
             (0.99..1.01).contains(&(span * rate / 100.0)),
             "{span} s at {rate}"

@@ -93,7 +93,7 @@ impl Halt {
         if refusal.has_failed_alone {
             return;
         }
-        self.failing.get_or_insert((now, false)).1 |= answer.earlier_failures > 0;
+        self.failing.get_or_insert((now, false)).1 |= answer.earlier_failures.total() > 0;
         if self.next_probe.is_some() {
             self.is_throttled &= is_throttled;
             return;

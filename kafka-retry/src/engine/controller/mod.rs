@@ -5,6 +5,7 @@
 //! when calls only fail. Failures that no lower load cures pull none of them.
 
 mod halt;
+mod history;
 mod rate;
 mod round;
 mod window;
@@ -16,6 +17,7 @@ use tokio::time::Instant;
 use self::halt::Halt;
 pub(super) use self::halt::PROBE_INTERVAL;
 use self::rate::Rate;
+pub(super) use self::round::Failures;
 use self::window::Window;
 use crate::failure::FailureKind;
 use crate::policy::Policy;
@@ -30,7 +32,7 @@ pub(super) struct Answer {
     /// How many calls were running, itself included.
     pub(super) in_flight: usize,
     /// How often its record had failed before, outages apart.
-    pub(super) earlier_failures: u32,
+    pub(super) earlier_failures: Failures,
     pub(super) refusal: Option<Refusal>,
 }
 
@@ -46,9 +48,7 @@ pub(super) struct Controller {
     concurrency: usize,
     max_calls_per_second: Option<f64>,
     halt: Halt,
-    /// One for each way to refuse a call, so that bad records and failures by chance do not blur
-    /// what another kind of failure says.
-    rates: [Rate; 3],
+    rate: Rate,
     window: Window,
     /// Whether the call that ended last timed out in a queue.
     has_timed_out_in_queue: bool,
@@ -62,12 +62,7 @@ impl Controller {
             concurrency: policy.concurrency,
             max_calls_per_second: policy.max_calls_per_second,
             halt: Halt::new(policy),
-            rates: [
-                FailureKind::Throttled,
-                FailureKind::Retry,
-                FailureKind::Permanent,
-            ]
-            .map(Rate::new),
+            rate: Rate::new(),
             window: Window::new(policy.concurrency),
             has_timed_out_in_queue: false,
             next_call: None,
@@ -93,9 +88,9 @@ impl Controller {
     #[inline]
     pub(super) fn started(&mut self, now: Instant, running: impl Iterator<Item = Instant>) {
         let rates = self
-            .rates
-            .iter()
-            .filter_map(Rate::limit)
+            .rate
+            .limit()
+            .into_iter()
             .chain(self.max_calls_per_second);
         self.next_call = rates.reduce(f64::min).map(|rate| {
             let missed = (now - self.next_call.unwrap_or(now)).min(TIMER_SLACK);
@@ -109,12 +104,10 @@ impl Controller {
         let was_outage = self.halt.is_outage(now);
         self.halt.answered(answer, now);
         self.has_timed_out_in_queue = self.window.answered(answer);
-        for rate in &mut self.rates {
-            if was_outage {
-                rate.void_round();
-            } else if !self.has_timed_out_in_queue {
-                rate.answered(answer, now);
-            }
+        if was_outage {
+            self.rate.void_round(now);
+        } else if !self.has_timed_out_in_queue {
+            self.rate.answered(answer, now);
         }
     }
 
@@ -134,8 +127,8 @@ impl Controller {
     }
 
     /// Whether the last failure may come from too much load.
-    pub(super) fn suspects_overload(&self) -> bool {
-        self.has_timed_out_in_queue || self.rates.iter().any(Rate::suspects_overload)
+    pub(super) fn suspects_overload(&self, kind: FailureKind) -> bool {
+        self.has_timed_out_in_queue || self.rate.suspects_overload(kind)
     }
 
     /// The calls a second that the service has slowed the consumer to.
@@ -144,7 +137,7 @@ impl Controller {
         let probes = halted.then(|| PROBE_INTERVAL.as_secs_f64().recip());
         probes
             .into_iter()
-            .chain(self.rates.iter().filter_map(Rate::capacity))
+            .chain(self.rate.capacity())
             .reduce(f64::min)
     }
 }

@@ -1,317 +1,256 @@
 //! How many calls may start in a second, for a service that refuses what is too much.
 //!
-//! When more calls fail than is usual, a lower rate is tried. What fails there too fails at any
-//! rate, and the rest gives the capacity. From time to time a higher rate is tried.
+//! Time passes in rounds, each under one limit. The limit rises from round to round, but stays
+//! under those that had more failures than lower ones. Failures that even the lowest limit has get
+//! a trial at a lower rate, and if that does not cure them, they are the service's usual ones.
 
+use std::cmp::Ordering;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::round::{Round, SIGNIFICANT};
+use super::history::{ALIKE, ByLimit, History};
+use super::round::{ByKind, KINDS, Odds, Round, SIGNIFICANT};
 use super::{Answer, PROBE_INTERVAL};
-use crate::failure::FailureKind;
+use crate::failure::FailureKind::{self, Permanent, Throttled};
 
 /// Services count their limits by the second.
 const ROUND: Duration = Duration::from_secs(1);
-/// The largest step shows at once, and there may be many to take.
-const LEAP: Duration = Duration::from_millis(250);
-/// A round goes on until it has this many calls.
 const LEAST_CALLS: f64 = 8.0;
-/// So many accepted calls end a round early.
-const AMPLE_CALLS: f64 = 2000.0;
-/// The smallest and the largest factor between two rates.
-const SMALL_STEP: f64 = 1.09;
+/// A limit that is too low also makes answers rare, so no round waits longer than at this rate.
+const LEAST_HOPED_RATE: f64 = 20.0;
+/// The share of a service's capacity to aim at.
+const MARGIN: f64 = 0.95;
+/// The limit rises by a factor between these: slowly near an overload, and ever faster without.
+const SMALL_STEP: f64 = 1.1;
 const LARGE_STEP: f64 = 2.0;
-/// After so many rounds at the capacity, a higher rate is tried.
-const ROUNDS_TO_STAY: u32 = 10;
-/// Failures have to show again that they do not depend on the rate, after that many rounds at
-/// first, and then after twice as many each time, up to this.
-const ROUNDS_TO_FORGET: u32 = 320;
-
-#[derive(Clone, Copy, Debug)]
-enum Phase {
-    /// At the capacity, or with no limit if none is known.
-    Steady { rounds_left: u32 },
-    /// One bad round may be the start of an outage, or a run of bad records.
-    Doubtful(Round),
-    /// A lower rate is on trial, with the round that led to the first such trial, and the last round.
-    Lower { first: Round, last: Round },
-    /// The capacity times `step` is on trial.
-    Higher,
-}
+/// Rounds at a lower rate that may leave open whether it helps, before it is taken not to.
+const MOST_TRIALS: usize = 5;
+/// How long the limit stays under an overload before it looks for more capacity.
+const STAY: Duration = Duration::from_secs(12);
 
 pub(super) struct Rate {
-    /// The failures that it takes for refusals. `Retry` stands for all that may be retried.
-    kind: FailureKind,
-    /// The limit between trials, and the rounds at it.
-    capacity: Option<f64>,
-    at_capacity: Round,
-    trial: Option<f64>,
-    phase: Phase,
     step: f64,
-    /// What the service accepts when it is not overloaded, and for how many rounds that has stood.
-    usual: Round,
-    usual_for: u32,
-    forget_after: u32,
-    round: Round,
-    /// Answers before this time are to calls at the rate before.
-    round_start: Option<Instant>,
+    history: History,
+    /// The first begins with the first answer.
+    round: Option<Round>,
+    /// The failures that no lower rate is known to cure.
+    usual: ByKind<Odds>,
+    is_suspect: ByKind<bool>,
+    has_capacity: bool,
 }
 
 impl Rate {
-    pub(super) fn new(kind: FailureKind) -> Self {
+    pub(super) fn new() -> Self {
         Self {
-            kind,
-            capacity: None,
-            at_capacity: Round::default(),
-            trial: None,
-            phase: Phase::Steady { rounds_left: 0 },
             step: LARGE_STEP,
-            usual: Round::FLAWLESS,
-            usual_for: 0,
-            forget_after: ROUNDS_TO_STAY,
-            round: Round::default(),
-            round_start: None,
+            history: History::default(),
+            round: None,
+            usual: ByKind([Odds::default().with_share(0.0); KINDS.len()]),
+            is_suspect: ByKind::default(),
+            has_capacity: false,
         }
     }
 
     #[inline]
     pub(super) fn limit(&self) -> Option<f64> {
-        self.trial.or(self.capacity)
+        let limit = self.round.as_ref()?.limit;
+        limit.is_finite().then_some(limit)
     }
 
+    /// The limit, once more than a trial speaks for it.
     pub(super) fn capacity(&self) -> Option<f64> {
-        self.capacity
+        self.limit().filter(|_| self.has_capacity)
     }
 
-    pub(super) fn suspects_overload(&self) -> bool {
-        let is_at_edge = self.capacity.is_some() && self.round.healthy.is_below(self.usual.healthy);
-        matches!(self.phase, Phase::Lower { .. })
-            || is_at_edge
-            || self.round.is_worse_than(&self.usual)
+    pub(super) fn suspects_overload(&self, kind: FailureKind) -> bool {
+        let has_surged = |round: Round| round.odds(kind).worse_than(self.usual[kind]) > SIGNIFICANT;
+        self.is_suspect[kind] || (kind != Permanent && self.round.is_some_and(has_surged))
     }
 
     /// An outage says nothing of the capacity.
-    pub(super) fn void_round(&mut self) {
-        (self.trial, self.phase) = (None, Phase::Steady { rounds_left: 0 });
-        (self.round, self.round_start) = (Round::default(), None);
+    pub(super) fn void_round(&mut self, now: Instant) {
+        self.round = self.round.map(|it| Round::new(now, it.limit, it.is_trial));
     }
 
     #[inline]
     pub(super) fn answered(&mut self, answer: Answer, now: Instant) {
-        let start = *self.round_start.get_or_insert(now);
-        if now < start {
+        let round = (self.round).get_or_insert_with(|| Round::new(now, f64::INFINITY, false));
+        if now < round.start {
             return;
         }
-        let is_refused = match answer.refusal.map(|refusal| refusal.kind) {
-            None => false,
-            Some(kind @ (FailureKind::Throttled | FailureKind::Permanent)) => kind == self.kind,
-            Some(_) => self.kind == FailureKind::Retry,
+        // So long without a success is an outage, also where long runs of failures are usual.
+        if (now - round.start).as_secs_f64() > round.seconds + STAY.as_secs_f64() {
+            *round = Round::new(now, round.limit, round.is_trial);
+        }
+        round.note(answer);
+        if answer.refusal.is_some() || now - round.start < ROUND / 4 {
+            return;
+        }
+        round.seconds = (now - round.start).as_secs_f64();
+        let round = *round;
+        if !self.is_over(&round) {
+            return;
+        }
+        self.history.push(round);
+        let (limit, is_trial) = self.next_limit(&round, now);
+        let warm_up = match limit.total_cmp(&round.limit) {
+            Ordering::Equal => Duration::ZERO,
+            Ordering::Greater => answer.took,
+            // The service may still count the calls of the last second against us.
+            Ordering::Less => answer.took.max(ROUND),
         };
-        self.round.note(answer, is_refused);
-        let has_lasted = now >= start + self.round_length()
-            || (self.round.share.accepted >= AMPLE_CALLS && now > start);
-        if has_lasted && answer.refusal.is_none() && self.has_enough_calls() {
-            self.round.seconds = (now - start).as_secs_f64();
-            let limit = self.limit();
-            self.end_round();
-            let warm_up = match self.phase {
-                // The service may still count the calls of the last second against us.
-                Phase::Lower { .. } => answer.took.max(ROUND.min(now - start)),
-                _ if self.limit() != limit => answer.took,
-                _ => Duration::ZERO,
+        self.round = Some(Round::new(now + warm_up, limit, is_trial));
+    }
+
+    /// A round lasts until its share of failures is known well enough, or is clearly a new one.
+    fn is_over(&self, round: &Round) -> bool {
+        let rise = |kind| round.odds(kind).worse_than(self.usual[kind]);
+        // While the limit doubles and no failure is new, there is nothing to wait for.
+        let is_leap = || {
+            let has_doubled = |last: &Round| last.limit * LARGE_STEP * MARGIN < round.limit;
+            self.step == LARGE_STEP
+                && round.limit.is_finite()
+                && self.history.last().is_some_and(has_doubled)
+                && KINDS
+                    .into_iter()
+                    .all(|kind| rise(kind) <= SIGNIFICANT / 4.0)
+        };
+        if round.calls < LEAST_CALLS || (round.seconds < ROUND.as_secs_f64() && !is_leap()) {
+            return false;
+        }
+        let shares = KINDS.map(|kind| round.odds(kind).share().max(self.usual[kind].share()));
+        let enough = 10.0 * LEAST_CALLS * shares.into_iter().fold(0.0, f64::max).sqrt();
+        // A round at a low limit must not cost more time than one at the best.
+        let rates = self.history.iter().map(|it| it.accepted / it.seconds);
+        let possible = rates.fold(LEAST_HOPED_RATE, f64::max) * round.seconds;
+        let possible = possible / if round.is_trial { LARGE_STEP } else { 1.0 };
+        let is_clear = |kind| {
+            rise(kind) < -2.0 * SIGNIFICANT
+                || (rise(kind) > 2.0 * SIGNIFICANT && round.odds(kind).hits_healthy_records())
+        };
+        round.accepted.max(possible) >= enough || KINDS.into_iter().any(is_clear)
+    }
+
+    /// The limit after this round, and whether that is a trial.
+    fn next_limit(&mut self, round: &Round, now: Instant) -> (f64, bool) {
+        let (mut limit, mut trial, mut is_near_overload) = (f64::INFINITY, f64::INFINITY, false);
+        for kind in KINDS {
+            let rounds = self.history.by_limit(kind);
+            let highest = rounds.passed[rounds.passed.len() - 1].limit;
+            let before = std::mem::replace(&mut self.usual[kind], Odds::of(&rounds.passed, kind));
+            let says_so = kind == Throttled && before.share() * 2.0 < self.usual[kind].share();
+            let has_helped = round.is_trial && !rounds.overloaded.is_empty();
+            if let Some(lower) = self.trial(&rounds.passed, kind, says_so || has_helped) {
+                trial = trial.min(lower);
+                self.is_suspect[kind] = true;
+            }
+            let Some(overload) = rounds.overloaded.first().map(|it| it.limit) else {
+                // A limit far above the calls holds none back.
+                if highest <= round.odds(kind).rate() * LARGE_STEP.powi(2) {
+                    limit = limit.min(highest * self.step);
+                }
+                continue;
             };
-            self.round_start = Some(now + warm_up);
-        }
-    }
-
-    #[inline]
-    fn round_length(&self) -> Duration {
-        match self.phase {
-            Phase::Higher if self.step == LARGE_STEP => LEAP,
-            Phase::Steady { .. } if self.is_plainly_throttled(self.round) => ROUND / 2,
-            _ => ROUND,
-        }
-    }
-
-    /// The more calls fail by chance, and the smaller the change of rate, the more it takes to tell.
-    fn has_enough_calls(&self) -> bool {
-        let share = self.round.share;
-        let (noise, change) = match self.phase {
-            Phase::Steady { .. } | Phase::Doubtful(_) => (self.usual.share, LARGE_STEP),
-            // Enough for a round without a refusal to be no luck.
-            Phase::Lower { first, .. } if !self.is_plainly_throttled(self.round) => {
-                let expected = share.calls() * (1.0 - first.share.value());
-                return share.accepted.min(expected * 2.0) >= 2.0 * LEAST_CALLS;
+            if round.limit >= overload || (round.is_trial && overload.is_finite()) {
+                self.step = SMALL_STEP;
             }
-            Phase::Lower { .. } => (self.usual.share, LARGE_STEP),
-            Phase::Higher if share.is_below(self.at_capacity.share) => return true,
-            Phase::Higher => (self.usual.share, self.step),
-        };
-        let by_chance =
-            (SIGNIFICANT / (1.0 - change.recip())).powi(2) * noise.refused / noise.accepted;
-        share.calls() >= LEAST_CALLS + by_chance
-    }
-
-    fn end_round(&mut self) {
-        let round = std::mem::take(&mut self.round);
-        self.phase = match (self.phase, self.trial.take()) {
-            (Phase::Lower { first, last }, Some(tried)) => {
-                self.judge_lower(tried, first, last, round)
-            }
-            (Phase::Higher, Some(tried)) => self.judge_higher(tried, round),
-            (Phase::Doubtful(doubtful), _) if self.is_worse(round) => {
-                // Either may have caught a limit that counts by the second at its worst moment.
-                let accepted = doubtful.accepted_rate().max(round.accepted_rate());
-                self.try_lower(accepted, round, round)
-            }
-            (Phase::Steady { rounds_left }, _) => self.judge_steady(rounds_left, round),
-            _ => self.judge_steady(0, round),
-        };
-    }
-
-    /// Then there is no doubt, and waiting would only waste more calls.
-    fn is_plainly_throttled(&self, round: Round) -> bool {
-        self.kind == FailureKind::Throttled
-            && self.capacity.is_none()
-            && self.usual.share.refused == 0.0
-            && round.share.refused > round.share.accepted * LARGE_STEP
-    }
-
-    /// A slight overload shows only over many rounds.
-    fn is_worse(&self, round: Round) -> bool {
-        round.is_worse_than(&self.usual)
-            || (self.capacity.is_some()
-                && round.share.value() < self.usual.share.value()
-                && self.at_capacity.is_worse_than(&self.usual))
-    }
-
-    fn judge_steady(&mut self, rounds_left: u32, round: Round) -> Phase {
-        self.at_capacity += round;
-        if self.is_worse(round) {
-            if self.is_plainly_throttled(round) {
-                // What was accepted may be a burst, or next to nothing where no burst is allowed.
-                let accepted = round.share.accepted / round.seconds.max(ROUND.as_secs_f64());
-                return self.try_lower(
-                    accepted.max(LEAST_CALLS / LEAP.as_secs_f64()),
-                    round,
-                    round,
-                );
-            }
-            return Phase::Doubtful(round);
-        }
-        self.usual_for += 1;
-        if self.usual_for >= self.forget_after {
-            (self.usual, self.usual_for) = (Round::FLAWLESS, 0);
-        } else if self.usual.share.is_below(round.share) {
-            self.usual = round;
-        }
-        match rounds_left.checked_sub(1) {
-            Some(rounds_left) => Phase::Steady { rounds_left },
-            None => self.try_higher(round),
-        }
-    }
-
-    /// A little under what the service has just accepted. If it does not say that it is the rate,
-    /// the failures may have any cause, and a trial must not cost much.
-    fn try_lower(&mut self, accepted: f64, first: Round, last: Round) -> Phase {
-        let least = match self.kind == FailureKind::Throttled {
-            true => ROUND.as_secs_f64().recip(),
-            false => (last.rate() / LARGE_STEP.powi(2)).max(PROBE_INTERVAL.as_secs_f64().recip()),
-        };
-        self.trial = Some((accepted / SMALL_STEP).max(least));
-        Phase::Lower { first, last }
-    }
-
-    fn judge_lower(&mut self, tried: f64, first: Round, last: Round, round: Round) -> Phase {
-        // While as many are accepted as before, the service may still be overloaded.
-        let is_saturated = round.accepted_rate() * LARGE_STEP.sqrt() > last.accepted_rate();
-        // A burst that was allowed at first makes it seem that fewer are accepted now.
-        let may_be_burst = self.kind == FailureKind::Throttled
-            && last.share.value() * LARGE_STEP.sqrt() < round.share.value();
-        if (is_saturated || may_be_burst) && round.share.value() < SMALL_STEP.powi(-2) {
-            let accepted = round.accepted_rate().min(round.rate() / LARGE_STEP);
-            let next = self.try_lower(accepted, first, round);
-            if self
-                .trial
-                .take_if(|next| *next * SMALL_STEP > tried)
-                .is_none()
+            let next = self.under_overload(&rounds, round, kind);
+            limit = limit.min(next);
+            is_near_overload |= next < highest * self.step;
+            self.is_suspect[kind] = true;
+            self.has_capacity |= overload.is_finite();
+            let mut last_rounds = self.history.iter().rev().take(6);
+            if rounds.overloaded.iter().all(|it| now - it.start > STAY)
+                && last_rounds.all(|it| it.limit < overload)
             {
-                return next;
+                self.history.forget_from(overload);
             }
         }
-
-        let mut usual = round;
-        if !last.share.is_below(round.share) && !round.share.is_below(last.share) {
-            usual += last;
-        }
-        (self.usual, self.usual_for, self.at_capacity) = (Round::FLAWLESS, 0, round);
-        self.forget_after = (self.forget_after * 2).min(ROUNDS_TO_FORGET);
-        if round.share.refused == 0.0 {
-            // Only a service that accepted most calls has shown where its capacity is.
-            self.step = if self.is_plainly_throttled(last) {
-                LARGE_STEP
-            } else {
-                SMALL_STEP
-            };
-            (self.capacity, self.forget_after) = (Some(tried), ROUNDS_TO_STAY);
-            return self.try_higher(round);
-        } else if first.share.is_below(round.share) {
-            let capacity = last.accepted_rate() / usual.share.value() / SMALL_STEP;
-            self.capacity = Some(capacity.max(tried));
-            (self.usual.share, self.usual.healthy) = (usual.share, usual.share);
-            (self.at_capacity, self.step) = (usual, LARGE_STEP.sqrt());
-            self.forget_after = self.forget_after.min(2 * ROUNDS_TO_STAY);
-        } else {
-            (self.usual, self.at_capacity, self.step) = (usual, usual, LARGE_STEP);
-        }
-        Phase::Steady { rounds_left: 0 }
-    }
-
-    fn try_higher(&mut self, round: Round) -> Phase {
-        // A limit so far above the calls holds none back.
-        self.capacity
-            .take_if(|limit| *limit > round.rate() * LARGE_STEP.powi(3));
-        self.step = self.step.max(self.least_step());
-        self.trial = self.capacity.map(|limit| limit * self.step);
-        match self.trial {
-            Some(_) => Phase::Higher,
-            None => Phase::Steady { rounds_left: 0 },
-        }
-    }
-
-    /// A small step is lost among failures by chance.
-    fn least_step(&self) -> f64 {
-        SMALL_STEP + (1.0 - self.usual.share.value()) / 2.0
-    }
-
-    fn judge_higher(&mut self, tried: f64, round: Round) -> Phase {
-        // Halfway between the shares if all of the added calls are accepted, and if none is.
-        let enough = self.at_capacity.share.value() * 1f64.midpoint(self.step.recip());
-        // With few keys, a handful of refusals blocks them all, and so hardly lowers the share.
-        let is_blocked = self.usual.share.refused == 0.0
-            && round.share.refused > 0.0
-            && round.accepted_rate() < self.at_capacity.accepted_rate();
-        if round.share.value() >= enough && !is_blocked && !round.is_worse_than(&self.usual) {
-            if self.usual.share.refused > 0.0 {
-                self.usual.share += self.at_capacity.share;
-            }
-            (self.capacity, self.at_capacity) = (Some(tried), round);
+        if is_near_overload {
+            self.step = SMALL_STEP;
+        } else if trial.is_infinite() {
             self.step = self.step.powi(2).min(LARGE_STEP);
-            return self.try_higher(round);
         }
-        let is_measured = round.seconds >= ROUND.as_secs_f64();
-        let rounds_left = if !is_measured { 0 } else { ROUNDS_TO_STAY };
-        self.step = self.step.sqrt().sqrt();
-        // The trial has measured the capacity too, if roughly.
-        let shown = tried * round.share.value() / self.usual.share.value() / SMALL_STEP;
-        // Bad records spoil trials at any rate, and would drag the capacity down with each one.
-        let most_fall = match round.healthy.is_below(self.usual.healthy) {
-            true => LARGE_STEP.sqrt(),
-            false => 1.0,
+        if limit.min(trial).is_infinite() {
+            (self.is_suspect, self.has_capacity) = (ByKind::default(), false);
+        }
+        (limit.min(trial), trial < limit)
+    }
+
+    /// Closes in on the capacity, which is what the service admitted when it was overloaded.
+    fn under_overload(&self, rounds: &ByLimit, round: &Round, kind: FailureKind) -> f64 {
+        let (usual, overloaded) = (self.usual[kind], rounds.overloaded[0].odds(kind));
+        let highest = rounds.passed[rounds.passed.len() - 1].limit;
+        let overload = rounds.overloaded[0].limit;
+        // With few keys, each refusal leaves the service idle, so it admits less than it could.
+        let at_least = overloaded.rate() * overloaded.admitted(usual) * MARGIN;
+        let admitted = |it: &Round| it.limit * it.odds(kind).admitted(usual);
+        let at_most = rounds
+            .overloaded
+            .iter()
+            .map(admitted)
+            .fold(f64::INFINITY, f64::min)
+            * MARGIN;
+        let is_refuted = at_most * LARGE_STEP.sqrt() < highest;
+        let at_most = if is_refuted {
+            overload * MARGIN
+        } else {
+            at_most
         };
-        let near = |limit: f64| shown.min(tried / SMALL_STEP).max(limit / most_fall);
-        self.capacity = self.capacity.map(near);
-        Phase::Steady { rounds_left }
+        let mut next = (highest * self.step)
+            .min((highest * at_most).sqrt())
+            .max(at_least.min(overload * MARGIN))
+            .max(highest * MARGIN);
+        if round.limit >= overload {
+            next = next.min(highest.max(at_least));
+        }
+        match next < round.limit * ALIKE && round.limit < next * ALIKE {
+            true => round.limit,
+            false => next,
+        }
+    }
+
+    /// The rate to try, while it is open whether a lower one cures the usual failures.
+    fn trial(&self, passed: &[Round], kind: FailureKind, expects_cure: bool) -> Option<f64> {
+        let usual = self.usual[kind];
+        if usual.refused < LEAST_CALLS / 2.0 || !usual.hits_healthy_records() {
+            return None;
+        }
+        let highest = passed.last()?.limit;
+        let is_high = |it: &&Round| it.limit * SMALL_STEP >= highest;
+        let sent = Odds::of(passed.iter().filter(is_high), kind).rate();
+        // If the rate causes all failures, this one has none. If it causes only some, half the
+        // rate shows that sooner, since it makes more calls.
+        let cure = sent * (1.0 - usual.share()) / SMALL_STEP;
+        let lower = match expects_cure {
+            // The service may have let a burst pass, or refused all of one.
+            true => (cure / SMALL_STEP.powi(3)).max(LEAST_HOPED_RATE.min(sent / 4.0)),
+            false => (sent / LARGE_STEP).clamp(cure, cure * 5.5),
+        };
+        let longest_gap = if kind == Throttled {
+            ROUND
+        } else {
+            PROBE_INTERVAL
+        };
+        // Refusals that leave keys idle hold `sent` under limits that had no failure at all.
+        let clean = passed
+            .iter()
+            .take_while(|it| !is_high(it) && it.odds(kind).refused == 0.0);
+        let clean = clean.last().map_or(0.0, |it| it.limit);
+        let lower = lower.max(clean).max(longest_gap.as_secs_f64().recip());
+
+        let is_low = |it: &&Round| {
+            !is_high(it) && it.limit < lower * SMALL_STEP.powi(if it.is_trial { 4 } else { 1 })
+        };
+        let (low, high): (Vec<&Round>, Vec<&Round>) = passed.iter().partition(is_low);
+        let trials = low.iter().filter(|it| it.is_trial).count();
+        let (low, high) = (Odds::of(low, kind), Odds::of(high, kind));
+        let is_no_cure = low.calls > 0.0 && {
+            let if_cured = 1.0 - (1.0 - high.share()) * (sent / low.rate()).min(LARGE_STEP);
+            let against_cure = low.worse_than(low.with_share(if_cured.max(0.0)));
+            against_cure > high.worse_than(low).max(0.0) + SIGNIFICANT / 4.0
+        };
+        (!is_no_cure && trials < MOST_TRIALS && lower * SMALL_STEP < highest).then_some(lower)
     }
 }

@@ -1,100 +1,185 @@
-//! The answers at one rate, and whether they differ from others by more than chance.
+//! The answers at one rate, and whether some differ from others by more than chance.
 
-use std::ops::AddAssign;
+use std::iter::Sum;
+use std::ops::{Index, IndexMut};
+
+use tokio::time::Instant;
 
 use super::Answer;
-use crate::failure::FailureKind;
+use crate::failure::FailureKind::{self, Permanent, Retry, Throttled, Unavailable};
 
-/// A difference counts from this many standard errors on.
-pub(super) const SIGNIFICANT: f64 = 3.0;
+/// Chance gives a likelihood ratio statistic above this about once in 2,000 comparisons.
+pub(super) const SIGNIFICANT: f64 = 12.0;
+
+/// Failures are counted by kind, so that one kind's noise does not hide what another says.
+pub(super) const KINDS: [FailureKind; 4] = [Throttled, Unavailable, Permanent, Retry];
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Round {
-    pub(super) seconds: f64,
-    pub(super) share: Share,
-    /// The accepted calls, against the earlier failures of their records. That leaves out bad
-    /// records, which are never accepted, but shows a change only a backoff later, unless the
-    /// service throttles.
-    pub(super) healthy: Share,
+pub(crate) struct ByKind<T>(pub(super) [T; KINDS.len()]);
+
+fn place(kind: FailureKind) -> usize {
+    let place = KINDS.iter().position(|it| *it == kind);
+    place.unwrap_or(KINDS.len() - 1)
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Share {
+impl<T> Index<FailureKind> for ByKind<T> {
+    type Output = T;
+
+    fn index(&self, kind: FailureKind) -> &T {
+        &self.0[place(kind)]
+    }
+}
+
+impl<T> IndexMut<FailureKind> for ByKind<T> {
+    fn index_mut(&mut self, kind: FailureKind) -> &mut T {
+        &mut self.0[place(kind)]
+    }
+}
+
+/// How often a record has failed in each way.
+pub(crate) type Failures = ByKind<u8>;
+
+impl Failures {
+    pub(crate) fn add(&mut self, kind: FailureKind) {
+        self[kind] = self[kind].saturating_add(1);
+    }
+
+    pub(crate) fn total(self) -> u32 {
+        self.0.into_iter().map(u32::from).sum()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Round {
+    pub(super) start: Instant,
+    pub(super) seconds: f64,
+    /// The calls a second that were allowed.
+    pub(super) limit: f64,
+    /// Whether the limit was lowered only to see what that does.
+    pub(super) is_trial: bool,
+    pub(super) calls: f64,
     pub(super) accepted: f64,
+    refused: ByKind<f64>,
+    /// The failures that are known not to be their records' fault.
+    pub(super) innocent: ByKind<f64>,
+}
+
+/// The calls that failed in one way, beside all calls.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Odds {
+    pub(super) seconds: f64,
+    pub(super) calls: f64,
     pub(super) refused: f64,
+    accepted: f64,
+    innocent: f64,
 }
 
 impl Round {
-    /// What is assumed of a service at first.
-    pub(super) const FLAWLESS: Self = {
-        let share = Share {
-            accepted: 100.0,
-            refused: 0.0,
-        };
+    pub(super) fn new(start: Instant, limit: f64, is_trial: bool) -> Self {
         Self {
+            start,
             seconds: 0.0,
-            share,
-            healthy: share,
+            limit,
+            is_trial,
+            calls: 0.0,
+            accepted: 0.0,
+            refused: ByKind::default(),
+            innocent: ByKind::default(),
         }
-    };
+    }
 
     #[inline]
-    pub(super) fn note(&mut self, answer: Answer, is_refused: bool) {
-        self.share.refused += f64::from(is_refused);
-        self.share.accepted += f64::from(!is_refused);
-        match answer.refusal {
-            Some(refusal) => {
-                let is_news =
-                    refusal.kind == FailureKind::Throttled && answer.earlier_failures == 0;
-                self.healthy.refused += f64::from(is_news);
-            }
-            None => {
-                self.healthy.accepted += 1.0;
-                self.healthy.refused += f64::from(answer.earlier_failures);
+    pub(super) fn note(&mut self, answer: Answer) {
+        self.calls += 1.0;
+        let earlier = answer.earlier_failures;
+        if let Some(refusal) = answer.refusal {
+            self.refused[refusal.kind] += 1.0;
+            let says_so = refusal.kind == Throttled && earlier[Throttled] == 0;
+            self.innocent[refusal.kind] += f64::from(says_so);
+        } else {
+            self.accepted += 1.0;
+            for (innocent, failures) in self.innocent.0.iter_mut().zip(earlier.0) {
+                *innocent += f64::from(failures);
             }
         }
     }
 
-    pub(super) fn rate(&self) -> f64 {
-        self.share.calls() / self.seconds
-    }
-
-    pub(super) fn accepted_rate(&self) -> f64 {
-        self.share.accepted / self.seconds
-    }
-
-    pub(super) fn is_worse_than(&self, usual: &Self) -> bool {
-        self.share.is_below(usual.share) && self.healthy.is_below(usual.healthy)
+    pub(super) fn odds(&self, kind: FailureKind) -> Odds {
+        Odds {
+            seconds: self.seconds,
+            calls: self.calls,
+            refused: self.refused[kind],
+            accepted: self.accepted,
+            innocent: self.innocent[kind],
+        }
     }
 }
 
-impl AddAssign for Round {
-    fn add_assign(&mut self, other: Self) {
-        self.seconds += other.seconds;
-        self.share += other.share;
-        self.healthy += other.healthy;
+impl Odds {
+    pub(super) fn of<'a>(rounds: impl IntoIterator<Item = &'a Round>, kind: FailureKind) -> Self {
+        rounds.into_iter().map(|it| it.odds(kind)).sum()
+    }
+
+    /// As if this share had been refused, in so many calls that it is certain.
+    pub(super) fn with_share(self, share: f64) -> Self {
+        let calls = 100.0 * self.calls.max(1.0);
+        let accepted =
+            calls * (1.0 - share) * (self.accepted + 1.0) / (self.calls - self.refused + 1.0);
+        Self {
+            calls,
+            accepted,
+            refused: calls * share,
+            ..self
+        }
+    }
+
+    pub(super) fn share(self) -> f64 {
+        self.refused / self.calls.max(1.0)
+    }
+
+    /// Calls a second.
+    pub(super) fn rate(self) -> f64 {
+        self.calls / self.seconds
+    }
+
+    /// The share of the calls that is left without the failures beyond the usual ones.
+    pub(super) fn admitted(self, usual: Self) -> f64 {
+        ((1.0 - self.share()) / (1.0 - usual.share())).min(1.0)
+    }
+
+    /// Bad records fail at any rate. Overload shows in that it hits healthy ones too.
+    pub(super) fn hits_healthy_records(self) -> bool {
+        self.innocent * 8.0 > self.refused.min(self.accepted)
+    }
+
+    /// How far beyond chance these odds are the worse ones, and negative if they are the better.
+    ///
+    /// Failures of another kind take calls away from this one or from the accepted ones, as the
+    /// service happens to check. So a difference counts as far as it shows with and without them.
+    pub(super) fn worse_than(self, other: Self) -> f64 {
+        let g_test = |rest: fn(Self) -> f64| {
+            let log_likelihood = |refused: f64, rest: f64| {
+                let term = |n: f64| n * (n.max(1.0) / (refused + rest).max(1.0)).ln();
+                term(refused) + term(rest)
+            };
+            let gain = log_likelihood(self.refused, rest(self))
+                + log_likelihood(other.refused, rest(other))
+                - log_likelihood(self.refused + other.refused, rest(self) + rest(other));
+            (2.0 * gain).copysign(self.refused * rest(other) - other.refused * rest(self))
+        };
+        let (with, without) = (g_test(|it| it.calls - it.refused), g_test(|it| it.accepted));
+        with.clamp(without.min(0.0), without.max(0.0))
     }
 }
 
-impl Share {
-    pub(super) fn calls(self) -> f64 {
-        self.accepted + self.refused
-    }
-
-    pub(super) fn value(self) -> f64 {
-        self.accepted / self.calls()
-    }
-
-    pub(super) fn is_below(self, other: Self) -> bool {
-        let both = (self.accepted + other.accepted) / (self.calls() + other.calls());
-        let variance = both * (1.0 - both) * (self.calls().recip() + other.calls().recip());
-        other.value() - self.value() > SIGNIFICANT * variance.sqrt()
-    }
-}
-
-impl AddAssign for Share {
-    fn add_assign(&mut self, other: Self) {
-        self.accepted += other.accepted;
-        self.refused += other.refused;
+impl Sum for Odds {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |a, b| Self {
+            seconds: a.seconds + b.seconds,
+            calls: a.calls + b.calls,
+            refused: a.refused + b.refused,
+            accepted: a.accepted + b.accepted,
+            innocent: a.innocent + b.innocent,
+        })
     }
 }

@@ -72,12 +72,22 @@ impl Window {
             refusal.kind,
             FailureKind::Throttled | FailureKind::Permanent
         );
-        // A timeout is a failure that takes longer than any call that is accepted.
+        // A handler's own timeout is a failure that takes longer than any call that is accepted.
         let longest = self.longest_calls[0].max(self.longest_calls[1]);
-        let is_timeout = self.latency.is_some() && took > longest;
+        let is_timeout = self.latency.is_some()
+            && (refusal.kind == FailureKind::Timeout
+                || took > longest.max(2.0 * self.unqueued_latency()));
         // An answer that is about as quick as ever shows that calls get through.
         if took <= self.unqueued_latency() {
             self.timeouts_in_a_row = 0.0;
+        }
+        // Where most calls fail by chance, their answers show the queue too.
+        if let Some(mean) = self
+            .latency
+            .as_mut()
+            .filter(|_| !is_timeout && took > self.least_latency)
+        {
+            *mean += (took - *mean) * SMOOTHING;
         }
         if is_refusal || !is_timeout {
             return false;
@@ -85,7 +95,7 @@ impl Window {
         self.timeout = Some(took.max(self.timeout.unwrap_or(0.0) * (1.0 - SMOOTHING)));
         // A queue can be so long that no call gets through to show it. But it has grown to that
         // length, so some accepted call was nearly as slow, which is not so before a run of bad records.
-        self.timeouts_in_a_row += f64::from(!refusal.has_failed_alone && took < longest * 2.0);
+        self.timeouts_in_a_row += f64::from(took < longest * 2.0);
         if self.timeouts_in_a_row >= self.size.max(SMOOTHING.recip()) {
             (self.size, self.timeouts_in_a_row) = ((self.size / 2.0).max(1.0), 0.0);
         }
@@ -127,15 +137,15 @@ mod tests {
     use super::*;
     use crate::engine::controller::Refusal;
 
-    fn answer(window: &mut Window, calls: usize, millis: u64, is_accepted: bool) {
+    fn answer(window: &mut Window, calls: usize, millis: u64, failure: Option<FailureKind>) {
         for _ in 0..calls {
             window.answered(Answer {
                 took: Duration::from_millis(millis),
                 in_flight: window.size(),
-                earlier_failures: 0,
-                refusal: (!is_accepted).then_some(Refusal {
+                earlier_failures: Default::default(),
+                refusal: failure.map(|kind| Refusal {
                     key: 0,
-                    kind: FailureKind::Retry,
+                    kind,
                     has_failed_alone: false,
                 }),
             });
@@ -145,11 +155,11 @@ mod tests {
     #[test]
     fn a_service_that_is_slower_after_an_outage_soon_gets_all_calls_again() {
         let mut window = Window::new(64);
-        answer(&mut window, 100, 20, true);
-        answer(&mut window, 1, 30, true);
-        answer(&mut window, 200, 50, false);
+        answer(&mut window, 100, 20, None);
+        answer(&mut window, 1, 30, None);
+        answer(&mut window, 200, 50, Some(FailureKind::Timeout));
         assert_eq!(window.size(), 1);
-        answer(&mut window, 200, 200, true);
+        answer(&mut window, 200, 200, None);
         assert_eq!(window.size(), 64);
     }
 
@@ -157,8 +167,8 @@ mod tests {
     fn a_run_of_failures_that_are_slower_than_a_success_is_no_queue() {
         for millis in [25, 50, 500] {
             let mut window = Window::new(64);
-            answer(&mut window, 2, 20, true);
-            answer(&mut window, 1000, millis, false);
+            answer(&mut window, 2, 20, None);
+            answer(&mut window, 1000, millis, Some(FailureKind::Retry));
             assert_eq!(window.size(), 64, "{millis} ms");
         }
     }
@@ -166,10 +176,10 @@ mod tests {
     #[test]
     fn a_pause_of_the_process_does_not_hide_timeouts_for_long() {
         let mut window = Window::new(64);
-        answer(&mut window, 100, 1000, true);
-        answer(&mut window, 64, 30_000, true);
-        answer(&mut window, 600, 4500, true);
-        answer(&mut window, 10, 5000, false);
+        answer(&mut window, 100, 1000, None);
+        answer(&mut window, 64, 30_000, None);
+        answer(&mut window, 600, 4500, None);
+        answer(&mut window, 10, 5000, Some(FailureKind::Retry));
         assert_eq!(window.size(), 54);
     }
 }

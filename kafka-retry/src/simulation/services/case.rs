@@ -162,9 +162,15 @@ impl Case {
 
     fn rough_successes_per_second(&self) -> f64 {
         let calls = (1.0 - self.random_failures.0).recip();
-        let backoffs = (1..50)
-            .map(|n| self.random_failures.0.powi(n) * (0.05 * 2f64.powi(n)).min(self.max_backoff));
-        let by_keys = self.keys as f64 / (self.latency * calls + backoffs.sum::<f64>());
+        let backoff = |n: i32| (0.05 * 2f64.powi(n)).min(self.max_backoff);
+        let by_chance: f64 = (1..50)
+            .map(|n| self.random_failures.0.powi(n) * backoff(n))
+            .sum();
+        let of_bad: f64 = (1..self.attempts_of_bad().unwrap_or(0) as i32)
+            .map(backoff)
+            .sum();
+        let by_keys = self.keys as f64
+            / (self.latency * calls + by_chance + self.bad_records.0 * of_bad * calls);
         let (rate, workers) = self.ceilings(self.change.0);
         let healthy = (1.0 - self.bad_keys) * (1.0 - self.bad_records.0);
         (rate.min(workers as f64 / self.latency) / calls)
@@ -239,12 +245,6 @@ impl Case {
             Unavailable => self.max_attempts.map(|max| max.max(3)),
             _ => self.max_attempts,
         }
-    }
-
-    /// Whether a bad record's call with this number is one that no client can do without: one of
-    /// its attempts, the one that shows it to be bad, or one before it has failed for long.
-    pub(super) fn is_needed(&self, call: u32) -> bool {
-        (self.attempts_of_bad()).map_or(!self.is_long(call), |attempts| call <= attempts + 1)
     }
 
     /// Whether a record has failed far more often than a healthy one does.

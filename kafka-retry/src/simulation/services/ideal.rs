@@ -7,12 +7,37 @@ use std::collections::BinaryHeap;
 use fastrand::Rng;
 
 use super::case::Case;
+use crate::failure::FailureKind::{Permanent, Throttled, Unavailable};
 
 /// A key's first unfinished record, and how often that has failed.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Head {
     pub(super) record: usize,
     pub(super) failures: u32,
+    /// Those of the failures that could spend an attempt.
+    pub(super) attempts: u32,
+}
+
+impl Head {
+    pub(super) fn new(record: usize) -> Self {
+        Self {
+            record,
+            ..Self::default()
+        }
+    }
+
+    /// Says whether the call was one for a bad record that no client can do without: one of its
+    /// attempts, the one that shows it to be bad, or one before it has failed for long.
+    pub(super) fn fail(&mut self, case: &Case, is_unlucky: bool) -> bool {
+        let is_needed = match case.attempts_of_bad() {
+            Some(attempts) => self.attempts <= attempts,
+            None => !case.is_long(self.failures + 1),
+        };
+        let is_free = case.random_failures.1 == Throttled || case.bad_records.2 == Permanent;
+        self.failures += 1;
+        self.attempts += u32::from(!(is_unlucky && is_free));
+        is_needed && case.is_bad(self.record)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -52,6 +77,7 @@ pub(super) fn useful(case: &Case, mut heads: Vec<Head>, start: f64, end: f64) ->
     let mut ready: BinaryHeap<(Reverse<u64>, Reverse<usize>)> = ready.collect();
     let mut workers: BinaryHeap<Reverse<u64>> = (0..workers).map(|_| at(start)).collect();
     let (mut next_call, mut useful) = (start, Useful::default());
+    let (mut successes_before, mut allowance) = (vec![0; heads.len()], 3);
 
     while let Some(&(Reverse(first), _)) = ready.peek() {
         let free = workers.peek().unwrap().0;
@@ -72,15 +98,17 @@ pub(super) fn useful(case: &Case, mut heads: Vec<Head>, start: f64, end: f64) ->
                 let is_unlucky =
                     *is_unlucky.get_or_insert(case.fails_by_chance(head.record, head.failures));
                 let is_bad = case.is_bad(head.record);
-                head.failures += 1;
-                useful.calls_for_bad += usize::from(is_bad && case.is_needed(head.failures));
-                let is_spent = attempts.is_some_and(|max| head.failures >= max);
-                let is_over = !is_unlucky && (!is_bad || is_spent);
-                if is_over {
-                    *head = Head {
-                        record: head.record + case.keys,
-                        failures: 0,
-                    };
+                useful.calls_for_bad += usize::from(head.fail(case, is_unlucky));
+                let has_witness =
+                    std::mem::replace(&mut successes_before[key], useful.healthy) < useful.healthy;
+                let is_spent =
+                    !is_unlucky && is_bad && attempts.is_some_and(|max| head.attempts >= max);
+                let is_allowed = allowance > 0 && case.bad_records.2 != Unavailable;
+                let is_given_up = is_spent && (has_witness || is_allowed);
+                allowance -= u32::from(is_given_up && !has_witness);
+                if is_given_up || (!is_unlucky && !is_bad) {
+                    *head = Head::new(head.record + case.keys);
+                    successes_before[key] = usize::MAX;
                 } else {
                     wait = backoff.delay(head.failures, &mut random).as_secs_f64();
                 }
@@ -90,7 +118,7 @@ pub(super) fn useful(case: &Case, mut heads: Vec<Head>, start: f64, end: f64) ->
                     room = room.saturating_sub(waiting.max(0.0) as usize / case.keys);
                     break;
                 }
-                useful.healthy += 1;
+                (useful.healthy, allowance) = (useful.healthy + 1, 3);
             }
             if !is_stuck(head) {
                 again.push((at(arrival(head.record).max(done + wait)), Reverse(key)));

@@ -28,41 +28,31 @@ fn judge_seeds(mut seeds: Range<u64>) {
     if let Ok(seed) = std::env::var("SEED") {
         seeds = seed.parse().unwrap()..seed.parse::<u64>().unwrap() + 1;
     }
-    let (mut unsafe_seeds, mut inefficient_seeds) = (Vec::new(), Vec::new());
-    for seed in seeds.clone() {
-        let case = Case::generate(seed);
+    let is_alone = seeds.end - seeds.start == 1;
+    let has_failed = |seed: &u64| {
+        let case = Case::generate(*seed);
         let outcome = run(&case);
-        let (safety, efficiency) = (
-            broken(safety(&case, &outcome)),
-            broken(efficiency(&case, &outcome)),
-        );
-        if !safety.is_empty() || !efficiency.is_empty() || seeds.end - seeds.start == 1 {
-            println!("seed {seed}: {safety:?} {efficiency:?}\n  {case:?}\n  {outcome:?}");
+        let broken = broken_bounds(&case, &outcome);
+        if !broken.is_empty() || is_alone {
+            println!("seed {seed}: {broken:?}\n  {case:?}\n  {outcome:?}");
         }
-        unsafe_seeds.extend(safety.first().map(|_| seed));
-        inefficient_seeds.extend(efficiency.first().map(|_| seed));
-    }
-    println!("{} of {seeds:?} are inefficient", inefficient_seeds.len());
-    assert_eq!(unsafe_seeds, [0; 0]);
-    // The controller learns from samples, and some mixtures of causes mislead it for a while.
-    assert!(
-        inefficient_seeds.len() * 50 <= seeds.count(),
-        "{inefficient_seeds:?}"
-    );
-}
-
-fn broken<const N: usize>(bounds: [(&'static str, bool); N]) -> Vec<&'static str> {
-    let broken = bounds.into_iter().filter(|(_, holds)| !holds);
-    broken.map(|(name, _)| name).collect()
+        !broken.is_empty()
+    };
+    assert_eq!(Vec::from_iter(seeds.filter(has_failed)), [0; 0]);
 }
 
 /// What holds in every case.
-fn safety(case: &Case, outcome: &Outcome) -> [(&'static str, bool); 2] {
+fn broken_bounds(case: &Case, outcome: &Outcome) -> Vec<&'static str> {
+    let fails_so_by_chance =
+        matches!(case.random_failures, (share, FailureKind::Unavailable) if share > 0.0);
     let is_bounded = |(fault, &(given_up, in_flight)): (&Fault, &(usize, usize))| match fault.kind {
+        // Its first failures look just like chance, which may have spent a record's other attempts.
+        FailureKind::Unavailable if fails_so_by_chance => given_up <= in_flight,
         FailureKind::Unavailable | FailureKind::Throttled => given_up == 0,
         _ => given_up <= in_flight + 3 + (fault.during.end - fault.during.start) as usize / 60,
     };
-    [
+    let settled = &outcome.settled;
+    let bounds = [
         (
             "healthy records given up in a fault",
             case.faults.iter().zip(&outcome.faults).all(is_bounded),
@@ -71,16 +61,14 @@ fn safety(case: &Case, outcome: &Outcome) -> [(&'static str, bool); 2] {
             "records given up before their last attempt",
             outcome.given_up_early == 0,
         ),
-    ]
-}
-
-/// What holds in 49 cases of 50.
-fn efficiency(case: &Case, outcome: &Outcome) -> [(&'static str, bool); 4] {
-    let settled = &outcome.settled;
-    [
+        // Where chance alone spends records' attempts, a refusal is now and then the last straw.
         (
             "healthy records given up for the load",
-            outcome.given_up_for_load <= outcome.most_in_flight + 3 + outcome.handled / 1000,
+            outcome.given_up_for_load
+                <= outcome.most_in_flight
+                    + 3
+                    + outcome.handled / 1000
+                    + outcome.given_up_by_chance / 4,
         ),
         (
             "useful work",
@@ -94,14 +82,24 @@ fn efficiency(case: &Case, outcome: &Outcome) -> [(&'static str, bool); 4] {
             "calls for records that have long failed",
             settled.long_failed as f64 <= 0.15 * settled.calls as f64 + 6.0 * case.window,
         ),
-    ]
+    ];
+    let broken = bounds.into_iter().filter(|(_, holds)| !holds);
+    broken.map(|(name, _)| name).collect()
 }
 
 #[test]
 fn many_bad_records_do_not_drag_the_rate_down() {
     // In each, two thirds or more of the records are bad, and the service has a capacity.
     for case in [466, 531, 659, 857, 1593].map(Case::generate) {
-        assert_eq!(broken(efficiency(&case, &run(&case))), [""; 0], "{case:?}");
+        assert_eq!(broken_bounds(&case, &run(&case)), [""; 0], "{case:?}");
+    }
+}
+
+#[test]
+fn retries_that_follow_a_success_cost_no_more_healthy_records() {
+    // Many wait for a witness when a fault begins, or the success has used up the service's rate.
+    for case in [690, 2448, 2023].map(Case::generate) {
+        assert_eq!(broken_bounds(&case, &run(&case)), [""; 0], "{case:?}");
     }
 }
 

@@ -20,6 +20,7 @@ pub(super) struct Outcome {
     /// For each fault: the healthy records that it cost, and the most that were in flight around it.
     pub(super) faults: Vec<(usize, usize)>,
     pub(super) given_up_for_load: usize,
+    pub(super) given_up_by_chance: usize,
     pub(super) most_in_flight: usize,
     pub(super) given_up_early: usize,
     pub(super) settled: Counts,
@@ -65,12 +66,7 @@ pub(super) fn run(case: &Case) -> Outcome {
         engine: Engine::new(case.policy(), case.seed),
         zero: Instant::now(),
         now: 0.0,
-        heads: (0..case.keys)
-            .map(|record| Head {
-                record,
-                failures: 0,
-            })
-            .collect(),
+        heads: (0..case.keys).map(Head::new).collect(),
         failed_calls: HashMap::new(),
         unread: (0..case.keys).map(Reverse).collect(),
         room: (case.batch_size * 2).max(10_000 / case.keys) * case.keys,
@@ -247,10 +243,8 @@ impl Run<'_> {
                 self.finish(record);
             } else {
                 if matches!(call.failure, None | Some((Cause::Chance, _))) {
-                    head.failures += 1;
-                    let is_due = case.is_needed(head.failures);
                     self.outcome.settled.useful.calls_for_bad +=
-                        usize::from(is_due && case.is_bad(record));
+                        usize::from(head.fail(case, call.failure.is_some()));
                 }
                 self.failed_calls
                     .entry(record)
@@ -278,7 +272,10 @@ impl Run<'_> {
                 Some((Cause::Load, _)) if kind != FailureKind::Permanent => {
                     self.outcome.given_up_for_load += 1
                 }
-                Some(_) => self.outcome.settled.useful.healthy += 1,
+                Some((cause, _)) => {
+                    self.outcome.given_up_by_chance += usize::from(cause == Cause::Chance);
+                    self.outcome.settled.useful.healthy += 1;
+                }
                 None => {}
             }
             self.finish(record);
@@ -289,10 +286,7 @@ impl Run<'_> {
         let (case, next) = (self.case, record + self.case.keys);
         self.failed_calls.remove(&record);
         (self.unread).extend(self.waits_for_room[record % case.keys].take().map(Reverse));
-        self.heads[record % case.keys] = Head {
-            record: next,
-            failures: 0,
-        };
+        self.heads[record % case.keys] = Head::new(next);
         self.bad_heads =
             self.bad_heads + usize::from(case.is_bad(next)) - usize::from(case.is_bad(record));
     }

@@ -1,0 +1,57 @@
+//! A batch that fails as one is halved, in search of a bad record.
+
+use super::{Call, Engine, JobId, Ticket};
+use crate::failure::FailureKind;
+
+/// One half in two has the bad record. When so many in a row are accepted, there is none to find:
+/// the batches failed in a fault of the service, and may be whole again.
+const IN_VAIN: u32 = 16;
+
+#[derive(Default)]
+pub(super) struct Halving {
+    accepted_halves: u32,
+    /// The searches that began up to this call are over.
+    last_in_vain: u64,
+}
+
+impl Halving {
+    pub(super) fn halve(&mut self, call: u64, size: usize) -> (u64, usize) {
+        self.accepted_halves = 0;
+        (call, size.div_ceil(2))
+    }
+}
+
+impl Engine {
+    /// Whether a batch that failed as one is halved, in search of a bad record.
+    pub(super) fn splits(&self, id: JobId, kind: FailureKind) -> bool {
+        match kind {
+            FailureKind::Throttled | FailureKind::Cancelled => false,
+            FailureKind::Filtered => true,
+            _ => {
+                let failures = self.jobs[id]
+                    .trouble
+                    .as_ref()
+                    .map_or(0, |it| it.failed_at_size);
+                !self.blame.chance_explains(failures + 1)
+            }
+        }
+    }
+
+    pub(super) fn count_accepted_half(&mut self, call: &Call) {
+        let is_half = |it: &Ticket| {
+            it.is_valid(&self.jobs) && self.max_batch_size(it.job) < self.policy.max_batch_size
+        };
+        if call.tickets.iter().any(is_half) {
+            self.halving.accepted_halves = self.halving.accepted_halves.saturating_add(1);
+            if self.halving.accepted_halves == IN_VAIN {
+                self.halving.last_in_vain = self.last_call;
+            }
+        }
+    }
+
+    pub(super) fn max_batch_size(&self, id: JobId) -> usize {
+        let half = self.jobs[id].trouble.as_ref().and_then(|it| it.half);
+        let half = half.filter(|(call, _)| *call > self.halving.last_in_vain);
+        half.map_or(self.policy.max_batch_size, |(_, size)| size)
+    }
+}

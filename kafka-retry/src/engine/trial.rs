@@ -1,0 +1,63 @@
+//! A record is on trial when its next failure could give it up. That call needs a witness.
+
+use tokio::time::Instant;
+
+use super::{Engine, JobId, Ticket, Trouble};
+
+impl Engine {
+    /// Whether the record's next call should have a witness.
+    pub(super) fn is_on_trial(&self, id: JobId, now: Instant) -> bool {
+        let job = &self.jobs[id];
+        let is_last_call = |trouble: &Trouble| {
+            let is_alone = self.max_batch_size(id) == 1;
+            trouble.is_held || (is_alone && self.exceeded_limit(&job.record, now).is_some())
+        };
+        (job.trouble.as_deref())
+            .is_some_and(|it| it.owes_attempt || (self.policy.breaker && is_last_call(it)))
+    }
+
+    /// Whether it has gone on failing while as many calls succeeded as it takes to open the breaker.
+    pub(super) fn stands_out(&self, trouble: &Trouble) -> bool {
+        self.blame.successes() - trouble.successes_before >= self.policy.failures_to_open.into()
+            && !self.blame.chance_explains(trouble.failed_calls.total())
+    }
+
+    fn has_witness(&self, trouble: &Trouble, now: Instant) -> bool {
+        let any_will_do = !self.blame.chance_explains(trouble.failures_alone)
+            && !trouble.owes_attempt
+            && self.stands_out(trouble);
+        self.blame.has_witness(
+            trouble.last_call,
+            trouble.failed_calls.total(),
+            self.calls.len(),
+            now,
+        ) || (any_will_do && !self.blame.is_in_the_dark(now))
+    }
+
+    /// Whether a failure of a call that starts now would count, with a witness or by the allowance.
+    pub(super) fn can_be_judged(&self, id: JobId, now: Instant) -> bool {
+        self.jobs[id].trouble.as_ref().is_none_or(|trouble| {
+            self.has_witness(trouble, now)
+                || (!trouble.owes_attempt && self.retries.running < self.blame.allowance(now))
+        })
+    }
+
+    /// Notes which of a retry's records have a witness, and says whether any has.
+    pub(super) fn call_witness(&mut self, tickets: &[Ticket], now: Instant) -> bool {
+        let mut is_witnessed = false;
+        for ticket in tickets {
+            let trouble = self.jobs[ticket.job].trouble.as_ref();
+            let has_witness = trouble
+                .is_some_and(|it| self.has_witness(it, now) && self.is_on_trial(ticket.job, now));
+            let Some(trouble) = &mut self.jobs[ticket.job].trouble else {
+                continue;
+            };
+            trouble.has_witness = has_witness;
+            is_witnessed |= has_witness;
+            if std::mem::take(&mut trouble.owes_attempt) && trouble.has_witness {
+                self.spend_attempt(ticket.job);
+            }
+        }
+        is_witnessed
+    }
+}
