@@ -177,6 +177,28 @@ fn keys_that_are_throttled_alone_and_a_share_of_all_calls_slow_nothing_to_a_craw
 }
 
 #[test]
+fn a_key_that_is_throttled_on_a_quiet_topic_does_not_slow_a_later_backlog() {
+    for (quiet_for, later) in [(700, 0), (1100, 0), (3000, 0), (1100, 500), (30_000, 0)] {
+        simulate(async {
+            let service = service(ms(5), |record| match has_key(record, "hot") {
+                true => Err(Failure::throttled("429").with_delay(ms(200))),
+                false => Ok(()),
+            });
+            let mut world = World::new(builder().max_attempts(3), 1, 0, service);
+            world.produce(0, Some("hot"), 10);
+            world.join([0]);
+            sleep(ms(quiet_for)).await;
+            world.produce(0, Some("first"), 10);
+            sleep(ms(later)).await;
+            backlog(&world, 1, 5000, 1000);
+            let is_done = |world: &World| count(world, |truth| truth.is_done) == 5001;
+            let took = world.expect("the others finish", secs(3), is_done).await;
+            println!("after {quiet_for} ms: {took:?}");
+        });
+    }
+}
+
+#[test]
 fn an_unavailable_service_spends_no_attempt_at_any_traffic() {
     for (interval, max_attempts, has_breaker) in [
         (1000, 3, true),

@@ -42,10 +42,6 @@ impl History {
                 .into_iter()
                 .for_each(|kind| last.innocent[kind] += round.innocent[kind]);
         }
-        // A service may only have let a short round pass because it counts by the second.
-        if round.seconds >= 1.0 {
-            self.rounds.retain(|it| it.seconds >= 1.0);
-        }
         if self.rounds.len() == ROUNDS {
             self.rounds.remove(0);
         }

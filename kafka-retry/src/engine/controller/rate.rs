@@ -19,6 +19,8 @@ const ROUND: Duration = Duration::from_secs(1);
 const LEAST_CALLS: f64 = 8.0;
 /// A limit that is too low also makes answers rare, so no round waits longer than at this rate.
 const LEAST_HOPED_RATE: f64 = 20.0;
+/// The rate at which calls are first spaced out, where a burst of them says little.
+const SPACED_RATE: f64 = 50.0;
 /// The share of a service's capacity to aim at.
 const MARGIN: f64 = 0.95;
 /// The limit rises by a factor between these: slowly near an overload, and ever faster without.
@@ -68,20 +70,24 @@ impl Rate {
         self.is_suspect[kind] || (kind != Permanent && self.round.is_some_and(has_surged))
     }
 
-    /// An outage says nothing of the capacity.
+    /// An outage says nothing of the capacity, and ends a trial.
     pub(super) fn void_round(&mut self, now: Instant) {
-        self.round = self.round.map(|it| Round::new(now, it.limit, it.is_trial));
+        let mut rounds = self.history.iter().chain(&self.round);
+        let limit = rounds.rfind(|it| !it.is_trial).map(|it| it.limit);
+        self.round = limit.map(|limit| Round::new(now, limit, false));
     }
 
     #[inline]
     pub(super) fn answered(&mut self, answer: Answer, now: Instant) {
+        // So long without a success is an outage, also where long runs of failures are usual.
+        let is_silent =
+            |it: &Round| (now - it.start).as_secs_f64() > it.seconds + STAY.as_secs_f64();
+        if self.round.as_ref().is_some_and(is_silent) {
+            self.void_round(now);
+        }
         let round = (self.round).get_or_insert_with(|| Round::new(now, f64::INFINITY, false));
         if now < round.start {
             return;
-        }
-        // So long without a success is an outage, also where long runs of failures are usual.
-        if (now - round.start).as_secs_f64() > round.seconds + STAY.as_secs_f64() {
-            *round = Round::new(now, round.limit, round.is_trial);
         }
         round.note(answer);
         if answer.refusal.is_some() || now - round.start < ROUND / 4 {
@@ -140,7 +146,10 @@ impl Rate {
             let highest = rounds.passed[rounds.passed.len() - 1].limit;
             let before = std::mem::replace(&mut self.usual[kind], Odds::of(&rounds.passed, kind));
             let says_so = kind == Throttled && before.share() * 2.0 < self.usual[kind].share();
-            let has_helped = round.is_trial && !rounds.overloaded.is_empty();
+            let admitted = |it: Odds| it.rate() * (1.0 - it.share());
+            let has_cost_nothing = round.odds(kind).rate() * LARGE_STEP < before.rate()
+                && admitted(round.odds(kind)) * LARGE_STEP.sqrt() > admitted(before);
+            let has_helped = round.is_trial && (has_cost_nothing || !rounds.overloaded.is_empty());
             if let Some(lower) = self.trial(&rounds.passed, kind, says_so || has_helped) {
                 trial = trial.min(lower);
                 self.is_suspect[kind] = true;
@@ -224,8 +233,13 @@ impl Rate {
         // rate shows that sooner, since it makes more calls.
         let cure = sent * (1.0 - usual.share()) / SMALL_STEP;
         let lower = match expects_cure {
-            // The service may have let a burst pass, or refused all of one.
-            true => (cure / SMALL_STEP.powi(3)).max(LEAST_HOPED_RATE.min(sent / 4.0)),
+            // Calls without any limit come in bursts, and spaced ones may fare far better.
+            true if passed[0].limit.is_infinite() && sent < SPACED_RATE => SPACED_RATE,
+            true if passed[0].limit.is_infinite() && cure < SPACED_RATE => {
+                SPACED_RATE.min(cure * LARGE_STEP)
+            }
+            // The service may have let a burst pass.
+            true => cure / SMALL_STEP.powi(3),
             false => (sent / LARGE_STEP).clamp(cure, cure * 5.5),
         };
         let longest_gap = if kind == Throttled {

@@ -149,7 +149,8 @@ impl Odds {
 
     /// Bad records fail at any rate. Overload shows in that it hits healthy ones too.
     pub(super) fn hits_healthy_records(self) -> bool {
-        self.innocent * 8.0 > self.refused.min(self.accepted)
+        // One record alone may be counted in two rounds.
+        self.innocent > 2.0 && self.innocent * 8.0 > self.refused.min(self.accepted)
     }
 
     /// How far beyond chance these odds are the worse ones, and negative if they are the better.
