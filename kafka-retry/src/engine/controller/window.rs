@@ -74,9 +74,12 @@ impl Window {
         );
         // A handler's own timeout is a failure that takes longer than any call that is accepted.
         let longest = self.longest_calls[0].max(self.longest_calls[1]);
-        let is_timeout = self.latency.is_some()
-            && (refusal.kind == FailureKind::Timeout
-                || took > longest.max(2.0 * self.unqueued_latency()));
+        // A few accepted calls do not show how long one may take.
+        let is_known =
+            self.longest_calls[1] > 0.0 || f64::from(self.calls_in_span) >= SMOOTHING.recip();
+        let is_slowest = is_known && took > longest.max(2.0 * self.unqueued_latency());
+        let is_timeout =
+            self.latency.is_some() && (refusal.kind == FailureKind::Timeout || is_slowest);
         // An answer that is about as quick as ever shows that calls get through.
         if took <= self.unqueued_latency() {
             self.timeouts_in_a_row = 0.0;
@@ -171,6 +174,18 @@ mod tests {
             answer(&mut window, 1000, millis, Some(FailureKind::Retry));
             assert_eq!(window.size(), 64, "{millis} ms");
         }
+    }
+
+    #[test]
+    fn failures_of_uneven_length_are_no_queue_after_only_two_successes() {
+        let mut window = Window::new(64);
+        answer(&mut window, 1, 20, None);
+        answer(&mut window, 1, 60, None);
+        for _ in 0..100 {
+            answer(&mut window, 3, 95, Some(FailureKind::Retry));
+            answer(&mut window, 1, 105, Some(FailureKind::Retry));
+        }
+        assert_eq!(window.size(), 64);
     }
 
     #[test]
