@@ -77,7 +77,7 @@ impl Window {
         // A few accepted calls do not show how long one may take.
         let is_known =
             self.longest_calls[1] > 0.0 || f64::from(self.calls_in_span) >= SMOOTHING.recip();
-        let is_slowest = is_known && took > longest.max(2.0 * self.unqueued_latency());
+        let is_slowest = is_known && took > longest.max(1.5 * self.unqueued_latency());
         let is_timeout =
             self.latency.is_some() && (refusal.kind == FailureKind::Timeout || is_slowest);
         // An answer that is about as quick as ever shows that calls get through.
