@@ -26,6 +26,7 @@ type handler struct {
 
 	mu                sync.Mutex
 	latenciesInMicros []int64
+	queueEnd          time.Time
 }
 
 func newHandler(t *trial) *handler {
@@ -37,29 +38,62 @@ func newHandler(t *trial) *handler {
 	}
 	for index := range h.keys {
 		h.keys[index].next.Store(uint64(index))
+		if uint64(index) < t.Records && !h.isBad(uint64(index)) {
+			h.unfinishedKeys.Add(1)
+		}
 	}
-	h.unfinishedKeys.Store(int64(min(t.Keys, t.Records)))
 	return h
+}
+
+func (h *handler) isBad(number uint64) bool {
+	return h.trial.HasBadRecords && number%100 == 0
+}
+
+// waitInQueue says whether the overloaded service answered within the timeout.
+func (h *handler) waitInQueue(o *overload) bool {
+	call := time.Duration(h.trial.CallMs) * time.Millisecond
+	spacing := call / time.Duration(o.Workers)
+	h.mu.Lock()
+	now := time.Now()
+	wait := call
+	if h.queueEnd.After(now) {
+		wait = max(call, h.queueEnd.Sub(now)+spacing)
+	}
+	isRefused := wait > call+spacing*time.Duration(o.Queue)
+	if !isRefused {
+		h.queueEnd = now.Add(wait)
+	}
+	h.mu.Unlock()
+	if isRefused {
+		return false
+	}
+	sharedTimer().sleep(min(wait.Milliseconds(), o.TimeoutMs))
+	return wait.Milliseconds() < o.TimeoutMs
 }
 
 // call says whether the call succeeded.
 func (h *handler) call(value []byte) bool {
 	t := h.trial
-	if t.CallMs > 0 {
+	if t.Overload != nil {
+		if !h.waitInQueue(t.Overload) {
+			return false
+		}
+	} else if t.CallMs > 0 {
 		sharedTimer().sleep(t.CallMs)
 	}
 	h.begin.Do(func() { close(h.firstCall) })
 	number := binary.BigEndian.Uint64(value)
-	index := number % t.Keys
-	key := &h.keys[index]
+	if h.isBad(number) {
+		return false
+	}
+	key := &h.keys[number%t.Keys]
 	if t.CPUSteps > 0 {
 		key.computed = compute(number, t.CPUSteps)
 	}
 	if number != key.next.Load() {
 		h.faults.Add(1)
 	}
-	if (t.FailurePercent > 0 && (mix(mix(number*64+key.attempt))>>33)%100 < t.FailurePercent) ||
-		(t.Steady && index%100 == 0) {
+	if t.FailurePercent > 0 && (mix(mix(number*64+key.attempt))>>33)%100 < t.FailurePercent {
 		key.attempt++
 		return false
 	}

@@ -10,19 +10,27 @@ import (
 
 // The fields are explained in plan.rs.
 type trial struct {
-	BootstrapServer string  `json:"bootstrap_server"`
-	Topic           string  `json:"topic"`
-	Group           string  `json:"group"`
-	Records         uint64  `json:"records"`
-	Seconds         float64 `json:"seconds"`
-	WarmUpSeconds   float64 `json:"warm_up_seconds"`
-	CallMs          int64   `json:"call_ms"`
-	CPUSteps        int     `json:"cpu_steps"`
-	FailurePercent  uint64  `json:"failure_percent"`
-	Steady          bool    `json:"steady"`
-	Keys            uint64  `json:"keys"`
-	Concurrency     int     `json:"concurrency"`
-	BackoffMs       int64   `json:"backoff_ms"`
+	BootstrapServer string    `json:"bootstrap_server"`
+	Topic           string    `json:"topic"`
+	Group           string    `json:"group"`
+	Records         uint64    `json:"records"`
+	Seconds         float64   `json:"seconds"`
+	WarmUpSeconds   float64   `json:"warm_up_seconds"`
+	CallMs          int64     `json:"call_ms"`
+	CPUSteps        int       `json:"cpu_steps"`
+	FailurePercent  uint64    `json:"failure_percent"`
+	Steady          bool      `json:"steady"`
+	HasBadRecords   bool      `json:"has_bad_records"`
+	Overload        *overload `json:"overload"`
+	Keys            uint64    `json:"keys"`
+	Concurrency     int       `json:"concurrency"`
+	BackoffMs       int64     `json:"backoff_ms"`
+}
+
+type overload struct {
+	Workers   int64 `json:"workers"`
+	Queue     int64 `json:"queue"`
+	TimeoutMs int64 `json:"timeout_ms"`
 }
 
 func main() {

@@ -3,13 +3,13 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::Sender;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
-use crate::plan::{Trial, VALUE_BYTES};
+use crate::plan::{Overload, Trial, is_bad};
 
 /// A record's value starts with its number and the time when it was sent.
-pub(crate) fn value(number: u64) -> [u8; VALUE_BYTES] {
-    let mut value = [b'.'; VALUE_BYTES];
+pub(crate) fn value(number: u64, bytes: usize) -> Vec<u8> {
+    let mut value = vec![b'.'; bytes];
     value[..8].copy_from_slice(&number.to_be_bytes());
     value[8..16].copy_from_slice(&unix_micros().to_be_bytes());
     value
@@ -54,6 +54,8 @@ pub(crate) struct Handler {
     unfinished_keys: AtomicU64,
     faults: AtomicU64,
     latencies: Mutex<Vec<u64>>,
+    /// When the overloaded service will have answered all that it has been asked.
+    queue_end: Mutex<Instant>,
     /// Told of the first call, and then of the topic's last record.
     progress: Sender<()>,
 }
@@ -64,23 +66,46 @@ impl Handler {
             next: first.into(),
             attempt: 0.into(),
         };
+        let can_finish = |key: &u64| !(trial.has_bad_records && is_bad(*key));
+        let keys_to_finish = (0..trial.keys.min(trial.records)).filter(can_finish);
         Self {
             trial: trial.clone(),
             keys: (0..trial.keys).map(key).collect(),
             has_begun: false.into(),
-            unfinished_keys: trial.keys.min(trial.records).into(),
+            unfinished_keys: (keys_to_finish.count() as u64).into(),
             faults: 0.into(),
             latencies: Mutex::default(),
+            queue_end: Instant::now().into(),
             progress,
         }
     }
 
     /// Says whether the call succeeded.
     pub(crate) async fn call(&self, value: &[u8]) -> bool {
-        if self.trial.call_ms > 0 {
+        if let Some(overload) = self.trial.overload {
+            match self.enqueue(overload) {
+                Some(answered_at) => tokio::time::sleep_until(answered_at.into()).await,
+                None => return false,
+            }
+        } else if self.trial.call_ms > 0 {
             tokio::time::sleep(Duration::from_millis(self.trial.call_ms)).await;
         }
         self.answer(value)
+    }
+
+    /// Says when the call will be answered, unless the queue is full.
+    fn enqueue(&self, overload: Overload) -> Option<Instant> {
+        let call = Duration::from_millis(self.trial.call_ms);
+        let (unqueued, spacing) = (Instant::now() + call, call / overload.workers);
+        let mut queue_end = self
+            .queue_end
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        let answered_at = unqueued.max(*queue_end + spacing);
+        (answered_at <= unqueued + spacing * overload.queue).then(|| {
+            *queue_end = answered_at;
+            answered_at
+        })
     }
 
     /// The end of a call, and all of one that does not wait.
@@ -92,15 +117,15 @@ impl Handler {
         if trial.cpu_steps > 0 {
             std::hint::black_box((0..trial.cpu_steps).fold(number, |bits, _| mix(bits)));
         }
-        let index = number % trial.keys;
-        let key = &self.keys[index as usize];
+        if trial.has_bad_records && is_bad(number) {
+            return false;
+        }
+        let key = &self.keys[(number % trial.keys) as usize];
         if number != key.next.load(Relaxed) {
             self.faults.fetch_add(1, Relaxed);
         }
         let attempt = key.attempt.load(Relaxed);
-        if (trial.failure_percent > 0 && fails(number, attempt, trial.failure_percent))
-            || (trial.steady && index.is_multiple_of(100))
-        {
+        if trial.failure_percent > 0 && fails(number, attempt, trial.failure_percent) {
             key.attempt.store(attempt + 1, Relaxed);
             return false;
         }
@@ -157,6 +182,8 @@ mod tests {
             cpu_steps: 0,
             failure_percent: 0,
             steady: false,
+            has_bad_records: false,
+            overload: None,
             keys: 2,
             concurrency: 1,
             backoff_ms: 0,
@@ -164,7 +191,7 @@ mod tests {
         let handler = Handler::new(&trial, std::sync::mpsc::channel().0);
         numbers
             .iter()
-            .for_each(|number| assert!(handler.answer(&value(*number))));
+            .for_each(|number| assert!(handler.answer(&value(*number, 100))));
         handler
     }
 

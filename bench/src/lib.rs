@@ -1,5 +1,6 @@
 //! Measures kafka-retry against what is possible, and against its peers. See docs/benchmarks.md.
 
+mod delay;
 mod handler;
 mod measure;
 mod plan;

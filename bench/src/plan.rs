@@ -1,14 +1,15 @@
 //! What is measured, and what a measurement gives. The Go and Java peers speak the same JSON.
 
+use std::time::Duration;
+
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 pub(crate) const PARTITIONS: i32 = 3;
-pub(crate) const VALUE_BYTES: usize = 100;
 pub(crate) const CONCURRENCY: usize = 1000;
 pub(crate) const BACKOFF_MS: u64 = 100;
 
-/// Neighbours with the same keys and records share a topic.
+/// Neighbours with the same backlog share a topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Workload {
@@ -20,10 +21,24 @@ pub(crate) enum Workload {
     Slow,
     /// As slow, and one call in ten fails.
     Flaky,
+    /// The service has 50 workers and a queue, and calls time out after 100 ms.
+    Overloaded,
+    /// As slow, and one record in a hundred, with a key of its own, fails for good.
+    Failing,
     /// Each call takes 1 ms, and there are only as many keys as calls at once.
     Fast,
     /// As slow, at a steady rate, while one key in a hundred fails for good.
     BadKeys,
+    /// As far, with a round trip of 5 ms.
+    #[serde(rename = "far-5ms")]
+    #[value(name = "far-5ms")]
+    Far5Ms,
+    /// As no-op, on 100,000 records of 1 kB, with a round trip of 50 ms to the broker.
+    Far,
+    /// As far, with a round trip of 200 ms.
+    #[serde(rename = "far-200ms")]
+    #[value(name = "far-200ms")]
+    Far200Ms,
     /// As no-op, to the end of ten times the records.
     #[serde(rename = "no-op-10x")]
     #[value(name = "no-op-10x")]
@@ -33,7 +48,7 @@ pub(crate) enum Workload {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Subject {
-    /// A bare poll loop for no-op; otherwise the same calls from memory, without Kafka.
+    /// A bare poll loop for no-op and far; otherwise the same calls from memory, without Kafka.
     Limit,
     /// On all cores for cpu; otherwise on one task.
     KafkaRetry,
@@ -81,6 +96,9 @@ impl Workload {
             // Spring's retries block the partition, so there would be no latency to measure.
             Self::BadKeys => &[KafkaRetry, FranzGo, ParallelConsumer],
             Self::NoOp10x => &[KafkaRetry],
+            Self::Overloaded | Self::Failing | Self::Far5Ms | Self::Far | Self::Far200Ms => {
+                &[Limit, KafkaRetry, FranzGo]
+            }
         }
     }
 
@@ -93,15 +111,53 @@ impl Workload {
 
     pub(crate) fn call_ms(self) -> u64 {
         match self {
-            Self::NoOp | Self::NoOp10x | Self::Cpu => 0,
             Self::Fast => 1,
-            Self::Slow | Self::Flaky | Self::BadKeys => 10,
+            Self::Slow | Self::Flaky | Self::Overloaded | Self::Failing | Self::BadKeys => 10,
+            _ => 0,
         }
     }
 
-    pub(crate) fn keys(self) -> u64 {
-        if self == Self::Fast { 1000 } else { 10_000 }
+    pub(crate) fn round_trip(self) -> Option<Duration> {
+        let millis = match self {
+            Self::Far5Ms => 5,
+            Self::Far => 50,
+            Self::Far200Ms => 200,
+            _ => return None,
+        };
+        Some(Duration::from_millis(millis))
     }
+
+    /// Where the usual backlog has so many records.
+    pub(crate) fn content(self, records: u64) -> Content {
+        let (records, value_bytes) = match self {
+            Self::BadKeys => (i64::MAX as u64, 100),
+            Self::NoOp10x => (records * 10, 100),
+            _ if self.round_trip().is_some() => (100_000, 1000),
+            _ => (records, 100),
+        };
+        Content {
+            records,
+            value_bytes,
+            keys: if self == Self::Fast { 1000 } else { 10_000 },
+            has_lone_bad_records: self == Self::Failing,
+        }
+    }
+}
+
+/// What a topic holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Content {
+    pub(crate) records: u64,
+    pub(crate) value_bytes: usize,
+    /// Record `n` has the key `n % keys`, so each key's next record is known.
+    pub(crate) keys: u64,
+    /// Whether each bad record has a key of its own instead.
+    pub(crate) has_lone_bad_records: bool,
+}
+
+/// Whether the record fails for good, in a workload that has such records.
+pub(crate) fn is_bad(number: u64) -> bool {
+    number.is_multiple_of(100)
 }
 
 pub(crate) fn name(value: &impl ValueEnum) -> String {
@@ -129,11 +185,23 @@ pub(crate) struct Trial {
     /// How often a call applies the mixing function.
     pub(crate) cpu_steps: u32,
     pub(crate) failure_percent: u64,
-    /// Records arrive during the run, one key in a hundred fails, and latency is measured.
+    /// Records arrive during the run, and latency is measured.
     pub(crate) steady: bool,
+    /// One record in a hundred fails for good. The Java peers go by `steady`.
+    pub(crate) has_bad_records: bool,
+    pub(crate) overload: Option<Overload>,
     pub(crate) keys: u64,
     pub(crate) concurrency: usize,
     pub(crate) backoff_ms: u64,
+}
+
+/// A service whose workers serve a queue, and also finish the calls whose caller has gone.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Overload {
+    pub(crate) workers: u32,
+    /// A call beyond so many that wait is refused at once.
+    pub(crate) queue: u32,
+    pub(crate) timeout_ms: u64,
 }
 
 /// Time and CPU leave out the warm-up, and what a pass does before its first call.

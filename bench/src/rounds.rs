@@ -6,7 +6,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::Options;
-use crate::plan::{BACKOFF_MS, CONCURRENCY, Measurement, Subject, Trial, Workload, name};
+use crate::delay::DelayProxy;
+use crate::plan::{
+    BACKOFF_MS, CONCURRENCY, Content, Measurement, Overload, Subject, Trial, Workload, name,
+};
 use crate::programs::{self, Program};
 use crate::report::Results;
 use crate::topic::{self, Topic};
@@ -14,6 +17,13 @@ use crate::topic::{self, Topic};
 const STEADY_RECORDS_PER_SECOND: u32 = 5000;
 /// Of five cycles each.
 const CPU_STEPS: u32 = 20_000;
+
+/// With all 1,000 calls at once, each would wait for twice the timeout.
+const OVERLOAD: Overload = Overload {
+    workers: 50,
+    queue: 1000,
+    timeout_ms: 100,
+};
 
 pub(crate) struct Bench<'a> {
     pub(crate) options: &'a Options,
@@ -23,8 +33,7 @@ pub(crate) struct Bench<'a> {
 impl Bench<'_> {
     pub(crate) fn run(&self, plan: &[(Workload, Vec<Subject>)]) -> Result<Results> {
         let mut results = Results::new();
-        let shape = |workload: Workload| (workload.keys(), self.records(workload));
-        for alike in plan.chunk_by(|one, next| shape(one.0) == shape(next.0)) {
+        for alike in plan.chunk_by(|one, next| self.content(one.0) == self.content(next.0)) {
             let backlog = self.backlog(alike[0].0)?;
             for (workload, subjects) in alike {
                 self.run_workload(*workload, subjects, backlog.as_ref(), &mut results)?;
@@ -33,22 +42,18 @@ impl Bench<'_> {
         Ok(results)
     }
 
-    fn records(&self, workload: Workload) -> u64 {
-        match workload {
-            Workload::BadKeys => i64::MAX as u64,
-            Workload::NoOp10x => self.options.records * 10,
-            _ => self.options.records,
-        }
+    fn content(&self, workload: Workload) -> Content {
+        workload.content(self.options.records)
     }
 
     fn backlog(&self, workload: Workload) -> Result<Option<Topic>> {
         if workload == Workload::BadKeys {
             return Ok(None);
         }
-        let records = self.records(workload);
-        eprintln!("{}: writing {records} records", name(&workload));
-        let topic = Topic::create(&self.bootstrap_server, workload.keys(), 5)?;
-        topic.fill(records)?;
+        let content = self.content(workload);
+        eprintln!("{}: writing {} records", name(&workload), content.records);
+        let topic = Topic::create(&self.bootstrap_server, content, 5)?;
+        topic.fill()?;
         Ok(Some(topic))
     }
 
@@ -82,7 +87,7 @@ impl Bench<'_> {
     }
 
     fn run_steady_trial(&self, workload: Workload, subject: Subject) -> Result<Measurement> {
-        let topic = Topic::create(&self.bootstrap_server, workload.keys(), 1)?;
+        let topic = Topic::create(&self.bootstrap_server, self.content(workload), 1)?;
         let stop = AtomicBool::new(false);
         std::thread::scope(|scope| {
             let feeder = scope.spawn(|| topic.feed(STEADY_RECORDS_PER_SECOND, &stop));
@@ -105,12 +110,17 @@ impl Bench<'_> {
             Workload::Cpu => CPU_STEPS,
             _ => 0,
         };
+        let proxy = (workload.round_trip()).map(|it| DelayProxy::start(&self.bootstrap_server, it));
+        let proxy = proxy.transpose()?;
+        let server = proxy
+            .as_ref()
+            .map_or(&self.bootstrap_server, |it| &it.address);
         let trial = Trial {
             subject,
-            bootstrap_server: self.bootstrap_server.clone(),
+            bootstrap_server: server.clone(),
             topic: topic.name.clone(),
             group: topic::unique_name(),
-            records: self.records(workload),
+            records: topic.content.records,
             seconds: self.options.seconds.into(),
             warm_up_seconds: warm_up_seconds(workload, subject),
             whole_topic: workload == Workload::NoOp10x,
@@ -118,7 +128,9 @@ impl Bench<'_> {
             cpu_steps,
             failure_percent: if workload == Workload::Flaky { 10 } else { 0 },
             steady: workload == Workload::BadKeys,
-            keys: topic.keys,
+            has_bad_records: matches!(workload, Workload::BadKeys | Workload::Failing),
+            overload: (workload == Workload::Overloaded).then_some(OVERLOAD),
+            keys: topic.content.keys,
             concurrency: CONCURRENCY,
             backoff_ms: BACKOFF_MS,
         };
@@ -139,8 +151,14 @@ impl Bench<'_> {
             measurement.faults
         );
         ensure!(
-            measurement.records > 0,
+            measurement.records > 0 || workload == Workload::Overloaded,
             "no record was handled after the warm-up"
+        );
+        let bytes = measurement.records * topic.content.value_bytes as u64;
+        ensure!(
+            proxy.is_none_or(|proxy| proxy.relayed_bytes() >= bytes),
+            "the records went round the delay proxy: the broker must advertise {}",
+            self.bootstrap_server
         );
         Ok(measurement)
     }
@@ -149,6 +167,9 @@ impl Bench<'_> {
 fn warm_up_seconds(workload: Workload, subject: Subject) -> f64 {
     match (Program::of(subject), workload) {
         (_, Workload::NoOp10x) => 0.0,
+        // The time that the library takes to find its fetch size counts.
+        _ if workload.round_trip().is_some() => 0.0,
+        (_, Workload::Overloaded | Workload::Failing) => 10.0,
         // A cold JVM falls behind a steady producer, and that backlog must not count as latency.
         (Program::Java, Workload::BadKeys) => 20.0,
         // Spring's three threads sleep through these, compiled or not.

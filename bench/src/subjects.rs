@@ -10,7 +10,7 @@ use tokio::runtime::Runtime;
 use tokio::sync::oneshot::Receiver;
 
 use crate::handler::Handler;
-use crate::plan::{Subject, Trial};
+use crate::plan::{Subject, Trial, is_bad};
 
 const BATCH_SIZE: usize = 1000;
 const BATCH_WAIT: Duration = Duration::from_millis(5);
@@ -73,13 +73,17 @@ fn config(trial: &Trial, group: &str) -> ClientConfig {
     config
 }
 
-/// All settings but the workload's concurrency and backoff are the defaults.
+/// All settings but the workload's concurrency, backoff and timeout are the defaults.
 fn builder(trial: &Trial, group: &str) -> Builder {
     // A quarter more leaves room for the jitter, so that a first retry waits `backoff` on average.
     let backoff = Duration::from_millis(trial.backoff_ms);
-    Consumer::builder(config(trial, group), [&trial.topic])
+    let builder = Consumer::builder(config(trial, group), [&trial.topic])
         .concurrency(trial.concurrency)
-        .backoff(backoff, backoff * 5 / 4)
+        .backoff(backoff, backoff * 5 / 4);
+    match trial.overload {
+        Some(overload) => builder.attempt_timeout(Duration::from_millis(overload.timeout_ms)),
+        None => builder,
+    }
 }
 
 /// No commits, no order, no retries: only the client, with fetch settings that keep it fed.
@@ -107,11 +111,14 @@ fn calls_from_memory(
     runtime: &Runtime,
     stopped: Receiver<()>,
 ) {
+    // Twice the service's workers keep it busy, and are answered in time.
+    let workers = (trial.overload).map_or(trial.concurrency, |it| it.workers as usize * 2);
     // The keys are a multiple of the workers, so each key has one worker and stays in order.
-    for first in 0..trial.concurrency as u64 {
+    for first in 0..workers as u64 {
         runtime.spawn(async move {
-            for number in (first..trial.records).step_by(trial.concurrency) {
-                while !handler.call(&number.to_be_bytes()).await {}
+            for number in (first..trial.records).step_by(workers) {
+                let is_hopeless = trial.has_bad_records && is_bad(number);
+                while !handler.call(&number.to_be_bytes()).await && !is_hopeless {}
             }
         });
     }

@@ -11,15 +11,14 @@ use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 
 use crate::handler::value;
-use crate::plan::PARTITIONS;
+use crate::plan::{Content, PARTITIONS, is_bad};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A topic of our own, deleted when this is dropped.
 pub(crate) struct Topic {
     pub(crate) name: String,
-    /// Record `n` has the key `n % keys`, so each key's next record is known.
-    pub(crate) keys: u64,
+    pub(crate) content: Content,
     config: ClientConfig,
     producer: BaseProducer,
 }
@@ -35,7 +34,7 @@ pub(crate) fn unique_name() -> String {
 }
 
 impl Topic {
-    pub(crate) fn create(bootstrap_server: &str, keys: u64, linger_ms: u32) -> Result<Self> {
+    pub(crate) fn create(bootstrap_server: &str, content: Content, linger_ms: u32) -> Result<Self> {
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", bootstrap_server);
         let name = unique_name();
@@ -54,7 +53,7 @@ impl Topic {
             .create()?;
         let topic = Self {
             name,
-            keys,
+            content,
             config,
             producer,
         };
@@ -69,7 +68,8 @@ impl Topic {
         Ok(topic)
     }
 
-    pub(crate) fn fill(&self, records: u64) -> Result<()> {
+    pub(crate) fn fill(&self) -> Result<()> {
+        let records = self.content.records;
         (0..records).try_for_each(|number| self.send(number))?;
         self.producer.flush(TIMEOUT)?;
         let written = self.len()?;
@@ -92,8 +92,11 @@ impl Topic {
     }
 
     fn send(&self, number: u64) -> Result<()> {
-        let key = (number % self.keys) as i32;
-        let (key_bytes, value) = (key.to_be_bytes(), value(number));
+        let key = match self.content.has_lone_bad_records && is_bad(number) {
+            true => (number + self.content.keys) as i32,
+            false => (number % self.content.keys) as i32,
+        };
+        let (key_bytes, value) = (key.to_be_bytes(), value(number, self.content.value_bytes));
         loop {
             let record = BaseRecord::to(&self.name)
                 .partition(key % PARTITIONS)
