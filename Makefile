@@ -50,6 +50,7 @@ lint-rust:
 lint-scripts: $(VENV)/installed
 	! git ls-files --eol | grep -vE 'eol=lf|attr/-text' # a CRLF checkout would change these
 	git grep -lE '^#!/usr/bin/env bash' -- ':!*.md' ':!*.rs' | xargs shellcheck
+	python3 scripts/check_links.py
 	$(VENV)/bin/ruff format --config scripts/ruff.toml --check
 	$(VENV)/bin/ruff check --config scripts/ruff.toml
 	$(VENV)/bin/mypy --config-file scripts/mypy.ini
@@ -124,7 +125,7 @@ bench: ## Measure kafka-retry against its peers, on a real Kafka
 bench-relay: dist ## Measure the relay against a direct load, on a real Kafka
 	$(WITH_KAFKA) go run -C bench/relay .
 
-clients: test-build $(VENV)/installed ## Remake the table of docs/clients.md, on a real Kafka
+clients: test-build $(VENV)/installed ## Remake the clients' table in docs/check-reference.md, on a real Kafka
 	$(MAVEN) --file examples/java/pom.xml compile dependency:copy-dependencies
 	npm ci --silent --no-audit --ignore-scripts --prefix examples/javascript
 	examples/go/build

@@ -1,5 +1,5 @@
 // Measures the relay against a direct HTTP load on the same service, and with several members.
-// docs/relay.md has the method. It reads memory from /proc, and so needs Linux.
+// docs/benchmarks.md has the method. It reads memory from /proc, and so needs Linux.
 package main
 
 import (

@@ -1,4 +1,4 @@
-# Prometheus rules for the relay. docs/relay.md says what each metric means.
+# Prometheus rules for the relay. docs/on-call.md says what each alert means.
 groups:
   - name: relay
     rules:

@@ -1,4 +1,4 @@
-# The relay in front of a Python service. docs/relay.md explains it, and what to try.
+# The relay in front of a Python service. docs/shipping.md says what to try.
 
 services:
   relay:

@@ -1,7 +1,7 @@
 //! The flaky service that every consumer calls, and the ledger of those calls.
 //!
 //! `service` answers the calls, `decision` says how each one ends, `control` changes the faults
-//! while it runs, and `ledger` remembers what happened. `docs/http.md` describes the routes.
+//! while it runs, and `ledger` remembers what happened. `docs/page.md` describes the routes.
 
 pub mod api;
 mod book;

@@ -1,4 +1,4 @@
-//! Everything that the service refuses for its size. `docs/http.md` lists the same numbers.
+//! Everything that the service refuses for its size. `docs/page.md` lists the main ones.
 
 use axum::http::StatusCode;
 use serve::Refusal;

@@ -126,7 +126,7 @@ mod tests {
 
     #[test]
     fn every_cell_is_a_scenario_and_the_manual_has_its_row_and_column() {
-        let page = include_str!("../../docs/choosing.md");
+        let page = include_str!("../../docs/lessons.md");
         let columns = Vec::from_iter(named(FAULTS).map(|it| it.0)).join(" | ");
         assert!(page.contains(&format!("\n| way | {columns} |\n")));
         for way in named(WAYS) {

@@ -1,4 +1,6 @@
-"""Puts the consumers of examples/ through `retry-lab check`, and prints the table of docs/clients.md.
+"""Puts the consumers of examples/ through `retry-lab check`, and prints the table of clients.
+
+That table stands in docs/check-reference.md#clients.
 
 Each run's report and logs stay in target/clients. The table is made of the latest result of every
 program and trial, so one can be run again alone. Exits with 1 if a careful program has not passed, or if a

@@ -1,4 +1,4 @@
-"""Follows the README under Compose. `make test-compose` runs this."""
+"""Follows docs/lessons.md under Compose. `make test-compose` runs this."""
 
 import json
 import re

@@ -1,4 +1,37 @@
-//! How a checkpoint is written into a commit's metadata. `docs/library-reference.md` has the formats.
+//! How a checkpoint is written into a commit's metadata. Later releases must read these formats.
+//!
+//! ```text
+//! kr1:<offset>:<leader epoch>:<timestamp>:<runs>
+//! kr2:<offset>:<leader epoch>:<timestamp>:<runs>:<hash bits>:<marks>
+//! kr3:<offset>:<topic>:<partition>:<offset there>:<slot>:<hash>
+//! ```
+//!
+//! The text counts only if `offset` is the committed one, so resetting a group's offsets voids it.
+//! The epoch and the timestamp are the highest among the records that it covers. A record with a
+//! higher one was written after the log was truncated, and voids the rest.
+//!
+//! From `offset` on, runs of unfinished and finished offsets take turns, and end with a finished
+//! one. Each length is an Elias gamma code, the first plus one. The bits are padded with zeros, and
+//! written in URL-safe Base64 without `=`. In `kr1:100:3:1750000000000:RHA` they are
+//! `010 00100 011 1`: 101 to 104 and 108 are finished. 4,096 bytes hold any pattern over 16,000
+//! offsets, or 300 to 400 marks.
+//!
+//! A mark says that one key's records are unfinished from some offset on, whatever the runs say.
+//! Marks are written like runs, each as three fields:
+//!
+//! 1. The gamma code of its distance from the mark before, or from `offset`, plus one.
+//! 2. The gamma code of what lies there: 1 for the key's first unfinished record, 2 for a record
+//!    of the key when only later ones are meant, and 3 for nothing known.
+//! 3. The leading `hash bits` bits, up to 48, of the key's 64-bit XXH3. We write all 48, so that a
+//!    mark still names its key after compaction. `6fd061e` wrote fewer: the record at the mark then
+//!    tells the key, and without that record other keys may be repeated, but never lost.
+//!
+//! `kr2:100:3:1750000000000:iQ:48:3ivX5SJLwA` says that 100 to 108 are finished, but for the key
+//! `abc` from 100 on.
+//!
+//! `kr3` points to a `kr1` or `kr2` text in the progress topic, which may speak of an earlier
+//! offset than the commit. `hash` is that text's 64-bit XXH3, and the keys of its records begin
+//! `<group>:<topic>:<partition>:<slot>`.
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;

@@ -1,5 +1,5 @@
 //! How much of a lag really waits, by the metadata that `kafka-retry` commits with an offset.
-//! docs/library-reference.md has its formats. This is the consumer's word, and no verdict rests on it.
+//! Its `engine/metadata.rs` has the formats. This is the consumer's word, and no verdict rests on it.
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;

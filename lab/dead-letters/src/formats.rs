@@ -1,4 +1,4 @@
-//! The headers that each writer of dead-letter records adds. docs/dead-letters.md has this table too.
+//! The headers that each writer of dead-letter records adds. docs/dead-letters.md names each writer.
 
 /// Of several names for one fact, the first that a record has counts.
 type Names = &'static [&'static str];

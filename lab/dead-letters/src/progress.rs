@@ -1,7 +1,16 @@
 //! What was replayed: one bit for each offset of a dead-letter topic, kept in a compacted topic.
 //!
 //! A group's commit would not do. It cannot say that a filter took every third record, and it
-//! expires after a week. docs/dead-letters.md gives the format, which later releases must read.
+//! expires after a week.
+//!
+//! Later releases must read this format. `ID` is the topic's id as 32 hexadecimal digits, which
+//! are zeros on the embedded broker and before Kafka 2.8.
+//!
+//! - The key `krp1 TOPIC ID PARTITION@OFFSET` has a bitmap of the 4,096 offsets from `OFFSET`, a
+//!   multiple of 4,096. Bit `n % 8` of byte `n / 8`, counted from the lowest, marks `OFFSET + n`.
+//!   Trailing zero bytes are left out. A reader ORs a key's values, and a tombstone clears them.
+//! - The key `krp1 TOPIC ID running NAME` is empty when the replay of that random name begins,
+//!   and a tombstone when it has ended.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};

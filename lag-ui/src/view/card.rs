@@ -48,7 +48,7 @@ pub(super) fn card(scene: &Scene<'_>, choices: &Choices, group: &Group) -> Marku
             div.why {
                 p.badges {
                     span.badge.status { (status.replace('-', " ")) }
-                    @if in_loop { a.badge.loop href="/docs/eviction-loop.md" { "eviction loop →" } }
+                    @if in_loop { a.badge.loop href="/docs/on-call.md#an-eviction-loop" { "eviction loop →" } }
                     @if group.share_group { span.badge title="Its start offset stands where a consumer group has its commit" { "share group" } }
                     @if group.stale { span.badge { "stale" } }
                 }
@@ -56,7 +56,7 @@ pub(super) fn card(scene: &Scene<'_>, choices: &Choices, group: &Group) -> Marku
                     (group.reason)
                     // Without members to watch, a loop can only be suspected.
                     @if group.eviction_loop.is_none() && group.status == Status::NeverCommitted && group.lag_seconds > Some(60.0) {
-                        " " a href="/docs/eviction-loop.md" { "An eviction loop?" }
+                        " " a href="/docs/on-call.md#an-eviction-loop" { "An eviction loop?" }
                     }
                 }
             }

@@ -74,7 +74,7 @@ fn masthead(subject: Markup) -> Markup {
             nav {
                 a href="/docs/lessons.md" { "Lessons" }
                 a href="/docs/page.md" { "Help" }
-                a href="/docs/troubleshooting.md" { "Troubleshooting" }
+                a href="/docs/lessons.md#troubleshooting" { "Troubleshooting" }
                 a href="/docs/" { "Manual" }
                 a href="/api/groups" { "JSON" }
                 a href="/metrics" { "Metrics" }

@@ -1,4 +1,4 @@
-//! The JSON that the mock service speaks, and a client for it. `docs/http.md` is the reference.
+//! The JSON that the mock service speaks, and a client for it. `docs/page.md` is the reference.
 
 mod client;
 mod faults;

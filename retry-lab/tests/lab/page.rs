@@ -247,7 +247,7 @@ fn usage(process: &Running) -> (u64, u64) {
     )
 }
 
-/// Prints the figures that `docs/page.md` quotes.
+/// Prints the figures that `docs/benchmarks.md` quotes.
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "takes ten minutes, and needs Linux: make test-long"]
 async fn long_fifty_groups_of_a_hundred_partitions_fit_in_200_mb() {

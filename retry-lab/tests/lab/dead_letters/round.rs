@@ -9,11 +9,11 @@ use super::assert_has;
 use crate::rig::WAIT;
 use crate::support::{Running, json_lines, lab, text, wait_until};
 
-const PAGE: &str = include_str!("../../../../docs/dead-letters.md");
+const PAGE: &str = include_str!("../../../../docs/on-call.md");
 
 /// The lines of the recipe that call `program`, without it and without their comments.
 fn steps(program: &str) -> impl Iterator<Item = &'static str> {
-    let (_, recipe) = PAGE.split_once("## The whole round").unwrap();
+    let (_, recipe) = PAGE.split_once("## Dead letters").unwrap();
     let lines = recipe.lines().take_while(|line| !line.starts_with("## "));
     lines.filter_map(move |line| line.strip_prefix(program)?.split(" #").next())
 }
