@@ -34,7 +34,7 @@ struct Options {
     /// Only these subjects
     #[arg(long, value_delimiter = ',')]
     subjects: Vec<Subject>,
-    /// How often a subject runs a workload. No-op-10x, and peers that are far behind, run once
+    /// How often a subject runs a workload. No-op runs three times as often; no-op-10x, and peers that are far behind, once
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u32).range(1..))]
     rounds: u32,
     /// Records in the backlog. A subject that is through it early reads it again

@@ -102,11 +102,15 @@ impl Workload {
         }
     }
 
-    /// More rounds would not change what these show: memory, or a gap of several times.
-    pub(crate) fn is_run_once_by(self, subject: Subject) -> bool {
-        self == Self::NoOp10x
-            || subject == Subject::ParallelConsumer
-            || (subject == Subject::SpringKafka && self.call_ms() > 0)
+    pub(crate) fn rounds(self, subject: Subject, usual: u32) -> u32 {
+        match (self, subject) {
+            // More rounds would not change what these show: memory, or a gap of several times.
+            (Self::NoOp10x, _) | (_, Subject::ParallelConsumer) => 1,
+            (_, Subject::SpringKafka) if self.call_ms() > 0 => 1,
+            // It competes with the broker for the cores, so its rate varies most.
+            (Self::NoOp, _) if !subject.is_peer() => usual.saturating_mul(3),
+            _ => usual,
+        }
     }
 
     pub(crate) fn call_ms(self) -> u64 {

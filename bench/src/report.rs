@@ -106,7 +106,7 @@ fn comparisons(rows: &[Row]) -> impl Iterator<Item = (&Row, &Row)> {
     });
     ours.flat_map(|row| {
         let best_peer = rivals(rows, row)
-            .filter(|other| other.subject.is_peer())
+            .filter(|other| other.subject.is_peer() && other.records > 0)
             .max_by(|one, other| one.records_per_second.total_cmp(&other.records_per_second))
             .map(|peer| peer.subject);
         let counterpart = match row.subject {

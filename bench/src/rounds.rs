@@ -65,11 +65,9 @@ impl Bench<'_> {
         backlog: Option<&Topic>,
         results: &mut Results,
     ) -> Result<()> {
-        for round in 1..=self.options.rounds {
-            for &subject in subjects {
-                if round > 1 && workload.is_run_once_by(subject) {
-                    continue;
-                }
+        let rounds = |subject: &Subject| workload.rounds(*subject, self.options.rounds);
+        for round in 1..=subjects.iter().map(rounds).max().unwrap_or(0) {
+            for &subject in subjects.iter().filter(|it| round <= rounds(it)) {
                 let label = format!("{}, round {round}, {}", name(&workload), name(&subject));
                 let measurement = match backlog {
                     Some(topic) => self.run_trial(workload, subject, topic),

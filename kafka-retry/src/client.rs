@@ -91,9 +91,11 @@ impl FetchSize {
     }
 
     pub(crate) fn shared_by(bytes: usize, partitions: usize) -> Self {
+        // The broker fills a partition's share with a part of a batch, which is then fetched again.
+        let share = (bytes.div_ceil(partitions.max(1))).next_multiple_of(Self::PARTITION_BYTES);
         Self {
             bytes,
-            partition_bytes: (bytes / partitions.max(1)).max(bytes.min(Self::PARTITION_BYTES)),
+            partition_bytes: share.min(bytes),
         }
     }
 }
@@ -104,7 +106,7 @@ pub(crate) enum Role {
     /// The records that have not been read yet.
     Frontier(FetchSize),
     /// What was left in the log. Before the log's start, it goes on there.
-    Behind,
+    Behind(FetchSize),
 }
 
 /// A source of records, outside the group. Dropping it does not wait.

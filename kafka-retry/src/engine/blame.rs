@@ -13,7 +13,7 @@ use super::Call;
 pub(super) const WITNESS_LIFETIME: Duration = Duration::from_secs(3);
 const ALLOWANCE: usize = 3;
 /// Without a success, one more record may be given up this often.
-const ALLOWANCE_INTERVAL: Duration = Duration::from_secs(60);
+pub(super) const ALLOWANCE_INTERVAL: Duration = Duration::from_secs(60);
 /// How many accepted records the usual number of failures is taken from.
 pub(super) const USUAL_OVER: f64 = 64.0;
 /// By chance, about one healthy record in a thousand fails so often that it looks bad.

@@ -120,6 +120,13 @@ impl Checkpoint {
             .sum()
     }
 
+    /// With the offsets before its own.
+    pub(crate) fn all_finished(&self) -> u64 {
+        self.offset
+            .unsigned_abs()
+            .saturating_add(self.finished_offsets())
+    }
+
     /// The same progress, with nothing finished from `end` on.
     pub(crate) fn before(&self, end: i64) -> Self {
         let finished = self.finished.iter().take_while(|range| range.start < end);

@@ -127,6 +127,9 @@ impl Engine {
                 self.retries.back_off(job, now);
             }
         }
+        if self.evicted > before {
+            self.try_youngest_first(now);
+        }
         self.evicted > before
     }
 

@@ -137,6 +137,8 @@ struct Trouble {
     /// How often it failed outside an outage: in all, and since its batch was last halved.
     failed_calls: Failures,
     failed_at_size: u32,
+    /// Its failed probes that would have spent an attempt outside an outage.
+    failed_probes: u32,
     /// The count of successes at its first failure.
     successes_before: u64,
     /// The number of the call in which it last failed.

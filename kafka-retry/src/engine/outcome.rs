@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::blame::ALLOWANCE_INTERVAL;
 use super::controller::{Answer, Failures, Refusal};
 use super::{Activity, Call, CallId, Engine, JobId, Ticket, Trouble};
 use crate::failure::{FailureKind, GaveUpBecause, Reason, Unlogged};
@@ -203,6 +204,7 @@ impl Engine {
                 failures: 0,
                 failed_calls: Failures::default(),
                 failed_at_size: 0,
+                failed_probes: 0,
                 successes_before: self.blame.successes(),
                 last_call: self.last_call,
                 failures_alone: 0,
@@ -231,14 +233,14 @@ impl Engine {
         company: Company,
         now: Instant,
     ) -> Option<RetryDecision> {
-        use FailureKind::{Cancelled, Permanent, Throttled, Unavailable};
+        use FailureKind::{Cancelled, Panic, Permanent, Retry, Throttled, Unavailable};
         if failed.kind == Cancelled {
             self.retries.push_due(id, now);
             return None;
         }
         let was_reread = self.jobs[id].is_reread;
         self.count_as_ordinary(id);
-        let record = self.jobs[id].record.clone();
+        let mut record = self.jobs[id].record.clone();
         let last_call = self.trouble(id, now).last_call;
         let has_failed_alone =
             company == Company::Succeeded || self.blame.has_succeeded_since(last_call);
@@ -272,13 +274,20 @@ impl Engine {
         let (failures, owes_attempt, witnesses) =
             (trouble.failures, trouble.owes_attempt, trouble.witnesses);
         let has_witness = std::mem::take(&mut trouble.has_witness) && is_repeated;
+        // With a bad record first in every key no probe can pass, so in the end probes count too.
+        let is_spent_probe =
+            !is_telling && company != Company::Failed && matches!(failed.kind, Retry | Panic);
+        trouble.failed_probes = trouble.failed_probes.saturating_add(is_spent_probe.into());
+        let probes = (is_spent_probe && now - trouble.since >= ALLOWANCE_INTERVAL)
+            .then(|| trouble.failed_probes - 1);
 
         let because = match failed.kind {
             Permanent if company != Company::Failed => Some(GaveUpBecause::Permanent),
             Throttled => None,
             // An outage may begin just after one witness.
             Unavailable if !has_witness || witnesses < 2 => None,
-            _ => self.exceeded_limit(&record, now).filter(|_| is_telling),
+            _ => (is_telling.then_some(0).or(probes))
+                .and_then(|probes| self.exceeded_limit(&record, probes, now)),
         };
         if let Some(because) = because
             && (!self.policy.breaker
@@ -287,6 +296,10 @@ impl Engine {
                         || company == Company::Succeeded
                         || self.blame.draw_on_allowance(call.number, now))))
         {
+            if matches!(because, GaveUpBecause::AttemptsExhausted) {
+                record.attempt = self.policy.max_attempts.unwrap_or(record.attempt);
+                self.jobs[id].record.attempt = record.attempt;
+            }
             let reason = self.give_up(id, because, failed, now);
             return Some(RetryDecision::GiveUp { record, reason });
         }
@@ -325,8 +338,14 @@ impl Engine {
         })
     }
 
-    pub(super) fn exceeded_limit(&self, record: &Record, now: Instant) -> Option<GaveUpBecause> {
-        if (self.policy.max_attempts).is_some_and(|max| record.attempt >= max) {
+    pub(super) fn exceeded_limit(
+        &self,
+        record: &Record,
+        probes: u32,
+        now: Instant,
+    ) -> Option<GaveUpBecause> {
+        let attempt = record.attempt.saturating_add(probes);
+        if (self.policy.max_attempts).is_some_and(|max| attempt >= max) {
             return Some(GaveUpBecause::AttemptsExhausted);
         }
         let written = record.timestamp().to_millis();

@@ -106,6 +106,18 @@ impl Engine {
         }
     }
 
+    /// A commit does not say how long a record has failed. The last ones in the log may have met
+    /// only a short outage, and must not wait behind all that always fail.
+    pub(super) fn try_youngest_first(&mut self, now: Instant) {
+        self.end_backoffs(now);
+        let queue = self.retries.queues[Queue::LongFailed as usize].make_contiguous();
+        queue.sort_by_cached_key(|(id, _)| {
+            let job = &self.jobs[*id];
+            let position = self.partitions[job.partition].tracker.position();
+            position.map(|position| position - job.record.offset())
+        });
+    }
+
     pub(super) fn has_long_failed(&self, id: JobId) -> bool {
         self.jobs[id].trouble.as_ref().is_some_and(|trouble| {
             trouble.is_inherited

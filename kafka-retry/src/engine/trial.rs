@@ -10,7 +10,7 @@ impl Engine {
         let job = &self.jobs[id];
         let is_last_call = |trouble: &Trouble| {
             let is_alone = self.max_batch_size(id) == 1;
-            trouble.is_held || (is_alone && self.exceeded_limit(&job.record, now).is_some())
+            trouble.is_held || (is_alone && self.exceeded_limit(&job.record, 0, now).is_some())
         };
         (job.trouble.as_deref())
             .is_some_and(|it| it.owes_attempt || (self.policy.breaker && is_last_call(it)))

@@ -25,7 +25,7 @@ const DEFAULTS: [(&str, &str); 6] = [
     ("auto.offset.reset", "earliest"),
     // A reader's own prefetch comes on top of our buffer, and has to fit into a quarter of it.
     ("queued.max.messages.kbytes", "2048"),
-    ("queued.min.messages", "15000"),
+    ("queued.min.messages", "5000"),
     // So small a queue runs dry if it is refilled only once a second.
     ("fetch.queue.backoff.ms", "1"),
     // New topics and partitions are otherwise found after five minutes.
@@ -85,23 +85,19 @@ fn set_fetch_bytes(config: &mut ClientConfig, bytes: usize) {
 }
 
 /// It keeps `group.id`, without which librdkafka assigns nothing, but never joins or commits.
-fn for_reader(member: &ClientConfig) -> ClientConfig {
+pub(super) fn for_reader(member: &ClientConfig) -> ClientConfig {
     let mut config = member.clone();
     config.remove("group.instance.id");
     config.set("enable.partition.eof", "true");
     config
 }
 
-pub(super) fn for_frontier(member: &ClientConfig, size: Option<FetchSize>) -> ClientConfig {
-    let mut config = for_reader(member);
-    if let Some(size) = size {
-        set_fetch_bytes(&mut config, size.bytes);
-        let names = ["max.partition.fetch.bytes", "fetch.message.max.bytes"];
-        if names.iter().all(|name| member.get(name).is_none()) {
-            config.set(names[0], size.partition_bytes.max(16 << 10).to_string());
-        }
+pub(super) fn set_fetch_size(config: &mut ClientConfig, size: FetchSize) {
+    set_fetch_bytes(config, size.bytes);
+    let names = ["max.partition.fetch.bytes", "fetch.message.max.bytes"];
+    if names.iter().all(|name| config.get(name).is_none()) {
+        config.set(names[0], size.partition_bytes.max(16 << 10).to_string());
     }
-    config
 }
 
 pub(super) fn for_reader_behind(member: &ClientConfig) -> ClientConfig {
@@ -211,7 +207,7 @@ mod tests {
     #[test]
     fn both_readers_give_tiered_storage_kafkas_usual_time() {
         let member = for_member(&ClientConfig::new(), Load::default());
-        for config in [for_reader_behind(&member), for_frontier(&member, None)] {
+        for config in [for_reader_behind(&member), for_reader(&member)] {
             let wait = config
                 .create_native_config()
                 .unwrap()

@@ -22,7 +22,7 @@ use crate::client::{
 };
 use crate::settings::Group;
 
-pub(super) struct Member {
+pub(super) struct KafkaMember {
     commits: Requests<Context>,
     topics: RefCell<Option<TopicCheck>>,
     log_ends: RefCell<LogEnds>,
@@ -32,7 +32,7 @@ pub(super) struct Member {
     group: Group,
 }
 
-impl Member {
+impl KafkaMember {
     pub(super) fn new(
         consumer: BaseConsumer<Context>,
         config: ClientConfig,
@@ -64,7 +64,7 @@ impl Member {
     }
 }
 
-impl Client for Member {
+impl Client for KafkaMember {
     type Reader = KafkaReader;
 
     async fn poll(&self, wait: Duration, mut deliver: impl FnMut(ClientError)) {
@@ -73,13 +73,13 @@ impl Client for Member {
     }
 
     fn open_reader(&self, role: Role) -> Result<KafkaReader, String> {
-        let config = match role {
-            Role::Frontier(size) => {
-                let size = (!self.group.has_own_fetch_size).then_some(size);
-                config::for_frontier(&self.config, size)
-            }
-            Role::Behind => config::for_reader_behind(&self.config),
+        let (mut config, size) = match role {
+            Role::Frontier(size) => (config::for_reader(&self.config), size),
+            Role::Behind(size) => (config::for_reader_behind(&self.config), size),
         };
+        if !self.group.has_own_fetch_size {
+            config::set_fetch_size(&mut config, size);
+        }
         let consumer = config.create_with_context(self.consumer.context().sibling());
         let consumer = consumer.map_err(|error| config::config_error(error).to_string())?;
         let reset = match self.group.resets_to_latest {

@@ -21,7 +21,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 
 pub(crate) use self::config::{Login, config_error, read_group};
 use self::context::Context;
-use self::member::Member;
+use self::member::KafkaMember;
 pub(crate) use self::producer::DeadLetterProducer;
 use crate::Error;
 use crate::poller::{Poller, PollerSignals};
@@ -49,7 +49,7 @@ pub(crate) fn spawn_poller(
         let PollerSignals { committed, closed } = signals;
         let watch = unassigned::watch(&config, &login, &run);
         // Dropping the client in a panic could hang before the runner hears of it.
-        let member = ManuallyDrop::new(Member::new(consumer, config, login, &run.group));
+        let member = ManuallyDrop::new(KafkaMember::new(consumer, config, login, &run.group));
         // This client blocks where it waits, so the future is ready at its first poll.
         if let Some(()) = Poller::new(&*member, &run).run().now_or_never() {
             drop(watch);

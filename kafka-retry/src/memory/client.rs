@@ -150,7 +150,8 @@ impl<O: Observer> Client for MemoryClient<O> {
         text: String,
     ) -> Receiver<Result<Place, String>> {
         let (cluster, observer) = &mut *self.broker.lock();
-        let records = cluster.progress_topic.as_mut().filter(|_| !cluster.is_away);
+        let is_writable = !cluster.is_away && !cluster.refuses_progress;
+        let records = cluster.progress_topic.as_mut().filter(|_| is_writable);
         answer(
             records
                 .ok_or_else(|| format!("{topic} is missing or away"))

@@ -47,10 +47,11 @@ pub(crate) trait Observer: Send {
 
 pub(crate) struct Cluster {
     pub(crate) logs: BTreeMap<TopicPartition, Log>,
-    pub(crate) members: Vec<Member>,
+    pub(crate) members: Vec<MemberState>,
     pub(crate) max_metadata_bytes: usize,
     /// The key and text at each offset of the progress topic, if that exists. Compaction leaves gaps.
     pub(crate) progress_topic: Option<Vec<Option<(String, String)>>>,
+    pub(crate) refuses_progress: bool,
     /// While the broker is away, nothing is fetched and every request times out.
     pub(crate) is_away: bool,
     /// How many bytes a fetch of the least size unpacks to, but at least one record.
@@ -63,7 +64,7 @@ pub(crate) struct Cluster {
 }
 
 #[derive(Default)]
-pub(crate) struct Member {
+pub(crate) struct MemberState {
     pub(crate) rebalances: VecDeque<Rebalance>,
     pub(crate) is_assignment_lost: bool,
     resets_to_latest: bool,
@@ -87,6 +88,7 @@ impl<O: Observer> Broker<O> {
             members: Vec::new(),
             max_metadata_bytes: 4096,
             progress_topic: Some(Vec::new()),
+            refuses_progress: false,
             is_away: false,
             fetch_bytes: 128 << 10,
             round_trip: Duration::ZERO,
@@ -103,13 +105,13 @@ impl<O: Observer> Broker<O> {
     /// Adds a member, and tells it to take these partitions.
     pub(crate) fn join(&self, partitions: Vec<TopicPartition>) -> MemberId {
         let members = &mut self.lock().0.members;
-        members.push(Member {
+        members.push(MemberState {
             rebalances: [Rebalance {
                 is_assign: true,
                 partitions,
             }]
             .into(),
-            ..Member::default()
+            ..MemberState::default()
         });
         members.len() - 1
     }

@@ -54,16 +54,13 @@ impl<O: Observer> MemoryReader<O> {
         let member = &mut cluster.members[self.member];
         match self.role {
             Role::Frontier(_) => &mut member.connection,
-            Role::Behind => &mut member.rereader,
+            Role::Behind(_) => &mut member.rereader,
         }
     }
 
     /// Makes one fetch if it may, from the next partitions in turn. Says whether it holds records.
     fn prefetch(&self) -> bool {
-        let size = match self.role {
-            Role::Frontier(size) => size,
-            Role::Behind => self.least,
-        };
+        let (Role::Frontier(size) | Role::Behind(size)) = self.role;
         self.with(|it, cluster, observer| {
             let is_full = it.prefetched_bytes >= PREFETCHES * self.least.bytes;
             // As with librdkafka, it then starts again with its first partition.
@@ -149,7 +146,11 @@ impl<O: Observer> Reader for MemoryReader<O> {
 
     fn start(&self, positions: &[Position]) -> ClientResult<()> {
         self.with(|it, cluster, _| {
-            let skips = self.role != Role::Behind && cluster.members[self.member].resets_to_latest;
+            let is_behind = matches!(self.role, Role::Behind(_));
+            let skips = !is_behind && cluster.members[self.member].resets_to_latest;
+            if is_behind && it.positions.is_empty() {
+                it.last_fetched_at = Some(Instant::now());
+            }
             positions.iter().try_for_each(|to| {
                 let log = &cluster.logs[&to.partition];
                 let offset = to.offset.unwrap_or(log.start);

@@ -20,7 +20,7 @@ const WARN_AFTER: Duration = Duration::from_secs(2);
 pub(super) struct Commits {
     /// The request that awaits its answer.
     sent: Option<CommitSet>,
-    pace: Pace,
+    pub(super) pace: Pace,
     is_overdue: bool,
     has_warned: bool,
     pub(super) max_metadata_bytes: usize,
@@ -57,6 +57,10 @@ impl<C: Client> Poller<'_, C> {
         for assigned in self.assigned.values_mut() {
             if assigned.overflow.collect() {
                 self.commits.pace.hurry(now);
+                // The last snapshot is no use if its topic has gone.
+                if assigned.overflow.lacks_topic() && assigned.overflow.topic().is_some() {
+                    self.topics.next_check = now;
+                }
             }
         }
         let ended = self.shared.engine().ended_jobs();

@@ -24,15 +24,23 @@ impl<C: Client> Poller<'_, C> {
 
     /// Says whether it could.
     pub(super) fn resize_fetch(&mut self, bytes: usize) -> bool {
-        let (group, engine) = (&self.run.group, self.shared.engine());
+        let (group, mut engine) = (&self.run.group, self.shared.engine());
         // A new reader would look for the log's end again, and skip what was written meanwhile.
         let seeks_end = (self.assigned.values()).any(|it| {
             group.resets_to_latest && it.is_in_reader && engine.position(it.id).is_none()
         });
-        drop(engine);
         if seeks_end || group.has_own_fetch_size {
             return false;
         }
+        // A new reader would take half a second to look for the log's start again.
+        for (key, it) in self.assigned.iter_mut().filter(|(_, it)| it.is_in_reader) {
+            if engine.position(it.id).is_none()
+                && let Some(start) = self.frontier.as_ref().and_then(|it| it.log_start(key))
+            {
+                engine.advance(it.id, *it.began_at.insert(start));
+            }
+        }
+        drop(engine);
         debug!(event = "fetch_resized", bytes, "fetching with a new reader");
         self.sizing.resize(bytes, self.assigned.len());
         self.open_frontier();

@@ -26,7 +26,7 @@ pub(super) struct Awaited {
     snapshot: Option<(Commit, Snapshot, Answer)>,
 }
 
-/// What this member had finished of a partition that it could not commit.
+/// What this member had finished of a partition that it gave up. Its last commit may say less.
 pub(super) struct Remembered {
     checkpoint: Checkpoint,
     /// It counts only if the broker has one of these: any other is a reset, or another owner's.
@@ -197,10 +197,11 @@ impl<C: Client> Poller<'_, C> {
 
         self.remembered.remove(key);
         let offset = checkpoint.as_ref().map(|it| it.offset);
+        let saved = checkpoint.as_ref().map_or(0, Checkpoint::all_finished);
         let assigned: &mut Assigned = self.track(key, checkpoint);
         assigned.began_at = offset.filter(|_| commit.is_none());
         (assigned.may_be_committed, assigned.committed) = (vec![commit.clone()], commit);
-        assigned.overflow = Overflow::new(snapshot);
+        assigned.overflow = Overflow::new(snapshot, saved);
         let expired = offset
             .map(|offset| offset..log_start)
             .filter(|it| !it.is_empty());

@@ -34,7 +34,7 @@ use self::topics::TopicWatch;
 use self::turns::{Round, Turn};
 use crate::Error;
 use crate::block::Source;
-use crate::client::{Client, ClientError, Reader, TopicPartition};
+use crate::client::{Client, ClientError, FetchSize, Reader, TopicPartition};
 use crate::engine::{Checkpoint, Commit, PartitionId};
 use crate::shared::{Membership, Run, Shared};
 
@@ -128,7 +128,7 @@ impl<'a, C: Client> Poller<'a, C> {
             lookups: Lookups::new(now),
             commits: Commits::new(now, run),
             topics: TopicWatch::new(now),
-            rereading: Rereading::new(now),
+            rereading: Rereading::new(FetchSize::least(run.settings.policy.buffer), now),
             gauges: Gauges::new(now),
         }
     }
@@ -193,7 +193,7 @@ impl<'a, C: Client> Poller<'a, C> {
             awaited: None,
             committed: None,
             may_be_committed: Vec::new(),
-            overflow: Overflow::new(None),
+            overflow: Overflow::new(None, 0),
         })
     }
 

@@ -1,8 +1,8 @@
 //! What a commit's metadata cannot hold goes to the progress topic, and the commit points to it.
 //!
 //! A commit never waits for that write: it points to the last snapshot that was written, which
-//! stays true. While writes fail, it holds what fits instead. Two keys take turns, so that
-//! compaction spares the one that the broker points to.
+//! stays true. While writes fail, it holds what fits instead, once that says more. Two keys take
+//! turns, so that compaction spares the one that the broker points to.
 
 use std::time::Duration;
 
@@ -75,6 +75,7 @@ struct Write {
     answer: Receiver<Result<Place, String>>,
     slot: bool,
     hash: u64,
+    finished: u64,
 }
 
 /// One partition's progress beyond what its commit holds.
@@ -82,6 +83,8 @@ pub(super) struct Overflow {
     /// The last one that was written, and the last one that the broker is known to point to.
     latest: Option<Snapshot>,
     committed: Option<Snapshot>,
+    /// How many offsets of the log the last one that was written has as finished.
+    saved: u64,
     write: Option<Write>,
     next_write: Option<Instant>,
     is_hurried: bool,
@@ -95,10 +98,11 @@ pub(super) struct Overflow {
 }
 
 impl Overflow {
-    pub(super) fn new(committed: Option<Snapshot>) -> Self {
+    pub(super) fn new(committed: Option<Snapshot>, saved: u64) -> Self {
         Self {
             latest: committed.clone(),
             committed,
+            saved,
             write: None,
             next_write: None,
             is_hurried: false,
@@ -149,6 +153,7 @@ impl Overflow {
         };
         let (slot, hash) = (write.slot, write.hash);
         self.error = place.as_ref().err().cloned();
+        self.saved = place.as_ref().map_or(self.saved, |_| write.finished);
         self.next_write
             .take_if(|_| self.is_hurried && place.is_ok());
         self.latest = place
@@ -215,6 +220,7 @@ impl<C: Client> Poller<'_, C> {
                 overflow.write = Some(Write {
                     slot,
                     hash: xxh3_64(text.as_bytes()),
+                    finished: checkpoint.all_finished(),
                     answer: (self.client).write_progress(
                         topic,
                         key(&self.run.group.id, partition, slot),
@@ -228,7 +234,10 @@ impl<C: Client> Poller<'_, C> {
             return pointer;
         }
 
-        let (commit, left_out) = progress.smallest_commit(max_bytes);
+        let beyond_snapshot = checkpoint.all_finished().saturating_sub(overflow.saved);
+        let forms = (pointer.map(|it| (it, beyond_snapshot)).into_iter())
+            .chain([progress.smallest_commit(max_bytes)]);
+        let (commit, left_out) = forms.min_by_key(|(_, left_out)| *left_out)?;
         if let Some(error) = overflow.error.as_ref().filter(|_| left_out > 0) {
             overflow.unsaved = left_out;
             if overflow.log.admit(now).is_some() {

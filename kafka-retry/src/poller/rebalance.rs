@@ -99,7 +99,6 @@ impl<C: Client> Poller<'_, C> {
     async fn revoke(&mut self, partitions: &[TopicPartition], is_shutdown: bool) {
         let deadlines = self.deadlines();
         self.drain(partitions, deadlines.drain).await;
-        let mut is_committed = false;
         if !self.is_lost() {
             // Offsets of a topic that has gone must not be committed for its successor.
             let halfway = Instant::now() + (deadlines.commit - Instant::now()) / 2;
@@ -107,7 +106,6 @@ impl<C: Client> Poller<'_, C> {
             let result = self
                 .commit_last(partitions, deadlines.commit, is_shutdown)
                 .await;
-            is_committed = result.is_ok();
             if let Err(error) = result {
                 warn!(
                     event = "commit_refused",
@@ -132,7 +130,7 @@ impl<C: Client> Poller<'_, C> {
                 "partitions revoked"
             );
         }
-        if !is_committed && !is_shutdown {
+        if !is_shutdown {
             self.remember(partitions);
         }
         for key in partitions {

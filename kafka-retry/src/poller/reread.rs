@@ -8,12 +8,14 @@ use tracing::{debug, warn};
 
 use super::{Assigned, Poller};
 use crate::block::Block;
-use crate::client::{Client, Fetch, Position, Reader, Role, TopicPartition};
+use crate::client::{Client, Fetch, FetchSize, Position, Reader, Role, TopicPartition};
 use crate::policy::Load;
 use crate::telemetry::{LogLimit, key_text};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
-/// A scan runs at least so long before it goes elsewhere in the log.
+/// A scan waits so long for its first records, and then runs at least so long, before it goes
+/// elsewhere in the log.
+const LONGEST_SILENCE: Duration = Duration::from_secs(30);
 const SHORTEST_SCAN: Duration = Duration::from_secs(1);
 /// The client favours its first partitions, so it is given few at a time.
 const MAX_SCANS: usize = 16;
@@ -21,6 +23,9 @@ const MAX_SCANS: usize = 16;
 pub(super) struct Rereading<R> {
     /// Opened when it is first needed.
     reader: Option<R>,
+    size: FetchSize,
+    /// When a key last needed a scan.
+    keys_needed_at: Option<Instant>,
     /// How many partitions have keys that wait for a scan.
     partitions: usize,
     lacks_room: bool,
@@ -35,6 +40,7 @@ pub(super) struct Scan {
     /// Whether the reader has yet to go there.
     is_seeking: bool,
     opened_at: Option<Instant>,
+    runs_until: Option<Instant>,
     /// Scans for evicted records take turns with those for keys, and each goes on where the last
     /// one ended. One for keys starts with those furthest behind, which so catch up with the rest.
     is_for_records: bool,
@@ -48,9 +54,11 @@ impl Scan {
 }
 
 impl<R> Rereading<R> {
-    pub(super) fn new(now: Instant) -> Self {
+    pub(super) fn new(size: FetchSize, now: Instant) -> Self {
         Self {
             reader: None,
+            size,
+            keys_needed_at: None,
             partitions: 0,
             lacks_room: false,
             next_check: now,
@@ -76,8 +84,23 @@ impl<C: Client> Poller<'_, C> {
         if is_check_due {
             self.rereading.next_check = now + CHECK_INTERVAL;
             self.make_room(now);
+            self.resize_reader(now);
         }
         self.plan_scans(now);
+    }
+
+    /// A key has to catch up with the frontier, so it needs as large a fetch. For single records
+    /// that would be wasted.
+    fn resize_reader(&mut self, now: Instant) {
+        let size = match self.rereading.keys_needed_at {
+            Some(at) if now - at < LONGEST_SILENCE => self.sizing.size,
+            _ => FetchSize::least(self.run.settings.policy.buffer),
+        };
+        if std::mem::replace(&mut self.rereading.size, size) != size {
+            self.rereading.reader = None;
+            let keys = Vec::from_iter(self.assigned.keys().cloned());
+            keys.iter().for_each(|key| self.close_scan(key));
+        }
     }
 
     fn make_room(&mut self, now: Instant) {
@@ -134,6 +157,7 @@ impl<C: Client> Poller<'_, C> {
 
         let (assigned, mut engine) = (self.assigned.get_mut(&key)?, self.shared.engine());
         let (id, scan, now) = (assigned.id, &mut assigned.scan, Instant::now());
+        scan.runs_until = scan.runs_until.min(Some(now + SHORTEST_SCAN));
         scan.position = match records {
             // The log has jumped back, which the frontier is about to see too.
             _ if first < from => None,
@@ -179,6 +203,9 @@ impl<C: Client> Poller<'_, C> {
                 self.shared.runner.wake();
             }
             let needs = engine.needs(*id, 0);
+            if needs.keys.is_some() {
+                self.rereading.keys_needed_at = Some(now);
+            }
             let Some(position) = scan.position else {
                 let record = needs
                     .record
@@ -189,7 +216,7 @@ impl<C: Client> Poller<'_, C> {
                     .extend(from.map(|from| (scan.opened_at, key.clone(), from, record.is_some())));
                 continue;
             };
-            let is_young = (scan.opened_at).is_some_and(|at| now - at < SHORTEST_SCAN);
+            let is_young = scan.runs_until > Some(now);
             if needs.first().is_some_and(|first| {
                 is_young || (first == position && needs.keys.xor(needs.record).is_some())
             }) {
@@ -215,6 +242,7 @@ impl<C: Client> Poller<'_, C> {
         {
             if let Some(Assigned { scan, .. }) = self.assigned.get_mut(&key) {
                 (scan.opened_at, scan.is_for_records) = (Some(now), is_for_records);
+                scan.runs_until = Some(now + LONGEST_SILENCE);
             }
             seeking.push((key, from));
         }
@@ -230,7 +258,10 @@ impl<C: Client> Poller<'_, C> {
             |reason: String| format!("could not read records from the log again: {reason}");
         let reader = match &mut self.rereading.reader {
             Some(reader) => reader,
-            none => none.insert(self.client.open_reader(Role::Behind).map_err(failed)?),
+            none => {
+                let role = Role::Behind(self.rereading.size);
+                none.insert(self.client.open_reader(role).map_err(failed)?)
+            }
         };
         let position = Position {
             partition: key.clone(),

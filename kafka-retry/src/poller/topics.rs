@@ -33,7 +33,7 @@ enum Purpose {
 pub(super) struct TopicWatch {
     /// While an answer is awaited: the topics asked about.
     asked: Option<BTreeMap<String, Purpose>>,
-    next_check: Instant,
+    pub(super) next_check: Instant,
     /// Every id that a topic has had. A broker that lags may still answer with an old one.
     ids: HashMap<String, Vec<TopicId>>,
     missing: HashMap<String, LogLimit>,
@@ -161,6 +161,7 @@ impl<C: Client> Poller<'_, C> {
 
     fn lose_progress(&mut self, topic: &str) {
         (self.assigned.values_mut()).for_each(|it| it.overflow.lose_topic(topic));
+        self.commits.pace.hurry(Instant::now());
     }
 
     fn start_over(&mut self, topic: &str) {

@@ -14,8 +14,8 @@ use super::{Assigned, Flow, Poller};
 use crate::client::{Client, TopicPartition};
 use crate::policy::{Load, QUARTER};
 
-/// How long a round lasts, or a tenth of this while workers are idle. With less, the first turns of
-/// many partitions come faster than the workers make room, and most of what they bring is dropped.
+/// How long a round lasts, or a hundredth of this while workers are idle. With less, the first turns
+/// of many partitions come faster than the workers make room, and most of what they bring is dropped.
 const ROUND: Duration = Duration::from_millis(700);
 
 pub(super) struct Round {
@@ -85,7 +85,7 @@ impl<C: Client> Poller<'_, C> {
     /// Begins the next round if it is time, and says whether to stop waiting for room.
     pub(super) fn end_round(&mut self, now: Instant) -> Option<RoundEnd> {
         let (length, engine) = (now - self.round.began, self.shared.engine());
-        let is_over = length >= ROUND / if engine.is_saturated() { 1 } else { 10 };
+        let is_over = length >= ROUND / if engine.is_saturated() { 1 } else { 100 };
         let load = engine.load();
         drop(engine);
         if !is_over {

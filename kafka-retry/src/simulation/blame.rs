@@ -176,3 +176,22 @@ fn with_the_breaker_off_bad_records_go_although_the_service_has_throttled_before
         assert_eq!(count(&world, |truth| truth.is_dead_lettered), 500);
     });
 }
+
+#[test]
+fn a_bad_record_first_in_every_key_opens_the_breaker_and_still_goes_by_the_allowance() {
+    let (events, _guard) = Events::capture();
+    simulate(async {
+        let answer = |record: &Record| match record.offset() < 8 {
+            true => Err(Failure::retry("500")),
+            false => Ok(()),
+        };
+        let mut world = World::new(builder().max_attempts(10), 1, 0, service(ms(5), answer));
+        (0..800).for_each(|number| world.produce(0, Some(&(number % 8).to_string()), 10));
+        world.join([0]);
+        sleep(secs(55)).await;
+        assert_eq!(count(&world, |truth| truth.is_done), 0);
+        world.expect_no_lag(secs(400)).await;
+        assert_eq!(count(&world, |truth| truth.is_dead_lettered), 8);
+    });
+    assert!(!events.named("breaker_opened").is_empty());
+}

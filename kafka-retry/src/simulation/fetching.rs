@@ -1,10 +1,11 @@
 //! Backlogs on generated topics and links: the workers stay busy, and little is fetched twice.
 
 use fastrand::Rng;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::world::{World, builder, service, simulate};
 use super::{ms, secs};
+use crate::Record;
 
 /// A sixty-fourth of the default, and so are all other sizes.
 const BUFFER: usize = 512 << 10;
@@ -126,4 +127,33 @@ fn a_backlog_that_turns_compressible_costs_one_large_fetch() {
             assert!(ahead < BUFFER * 4, "{ahead}");
         }
     });
+}
+
+#[test]
+fn a_key_that_recovers_catches_up_with_a_frontier_whose_fetch_has_grown() {
+    for (round_trip, records_per_second) in [(50, 3000), (1500, 100)] {
+        simulate(async {
+            let cure = Instant::now() + secs(100);
+            let answer = move |record: &Record| match record.key() {
+                Some(b"always") => Err("500".into()),
+                Some(_) if Instant::now() < cure => Err("500".into()),
+                _ => Ok(()),
+            };
+            let builder = builder().max_buffered_bytes(BUFFER);
+            let mut world = World::new(builder, 1, 0, service(ms(1), answer));
+            world.broker.lock().0.round_trip = ms(round_trip);
+            world.produce(0, Some("always"), RECORD);
+            world.join([0]);
+            for _ in 0..2000 {
+                backlog(&world, 0, records_per_second / 20);
+                (0..records_per_second / 20).for_each(|_| world.produce(0, Some("late"), RECORD));
+                sleep(ms(100)).await;
+            }
+            let waiting = world.oracle(|it| it.all().filter(|it| !it.is_done).count());
+            assert!(
+                waiting < records_per_second * 10,
+                "{waiting} wait, {round_trip} ms away"
+            );
+        });
+    }
 }

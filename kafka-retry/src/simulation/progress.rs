@@ -1,12 +1,12 @@
 //! Many records that always fail, and a broker that goes away: nothing waits, and nothing is repeated.
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::events::Events;
 use super::world::{World, builder, key_of, service, simulate};
 use super::{ms, secs};
 use crate::memory::MemberId;
-use crate::{Builder, Record, State};
+use crate::{Builder, Failure, Record, State};
 
 /// Its size says so, since it may have no key.
 fn is_failing(record: &Record) -> bool {
@@ -136,12 +136,11 @@ fn progress_of_any_size_outlasts_a_restart_and_a_compaction_and_a_new_record_sta
 fn inherited_failures_open_no_breaker_and_take_few_calls_and_all_go_soon_after_the_cure() {
     let (events, _guard) = Events::capture();
     simulate(async {
-        let cure = tokio::time::Instant::now() + secs(60);
-        let answer =
-            move |record: &Record| match is_failing(record) && tokio::time::Instant::now() < cure {
-                true => Err("500".into()),
-                false => Ok(()),
-            };
+        let cure = Instant::now() + secs(60);
+        let answer = move |record: &Record| match is_failing(record) && Instant::now() < cure {
+            true => Err("500".into()),
+            false => Ok(()),
+        };
         let mut world = World::new(builder(), 1, 0, service(ms(20), answer));
         produce(&world, 60_000, 10, 10, true);
         let first = world.join([0]);
@@ -166,6 +165,61 @@ fn inherited_failures_open_no_breaker_and_take_few_calls_and_all_go_soon_after_t
         world.expect_no_lag(secs(20)).await;
     });
     assert_eq!(events.named("breaker_opened"), [""; 0]);
+}
+
+#[test]
+fn keys_that_met_only_an_outage_do_not_wait_behind_inherited_failures() {
+    simulate(async {
+        let outage = Instant::now() + secs(60)..Instant::now() + secs(66);
+        let answer = move |record: &Record| match outage.contains(&Instant::now()) {
+            true => Err(Failure::unavailable("503")),
+            false if is_failing(record) => Err("500".into()),
+            false => Ok(()),
+        };
+        let mut world = World::new(builder(), 1, 0, service(ms(2), answer));
+        produce(&world, 30_000, 10, 10, true);
+        let first = world.join([0]);
+        sleep(secs(61)).await;
+        (0..500).for_each(|number| world.produce(0, Some(&(number % 50).to_string()), 10));
+        sleep(secs(5)).await;
+        world.stop(first).await;
+        world.join([0]);
+        expect_healthy_records_done(&world, 5).await;
+    });
+}
+
+#[test]
+fn a_member_that_gets_its_partition_back_repeats_nothing_that_its_commit_left_out() {
+    simulate(async {
+        let mut world = world(builder());
+        world.broker.lock().0.progress_topic = None;
+        world.oracle(|oracle| oracle.has_room_for_progress = false);
+        produce(&world, 30_000, 4, 10, true);
+        let member = world.join([0]);
+        expect_healthy_records_done(&world, 60).await;
+        world.rebalance(member, false, &[0]).await;
+        world.rebalance(member, true, &[0]).await;
+        sleep(secs(10)).await;
+        assert!(state(&world, member).unsaved_records > 0);
+        assert_eq!(repeats(&world), 0);
+    });
+}
+
+#[test]
+fn a_write_that_fails_leaves_the_commit_on_the_last_snapshot() {
+    simulate(async {
+        let mut world = world(builder());
+        let member = member_with_a_snapshot(&mut world).await;
+        world.broker.lock().0.refuses_progress = true;
+        world.oracle(|oracle| oracle.has_room_for_progress = false);
+        (0..100).for_each(|_| world.produce(0, None, 10));
+        sleep(secs(5)).await;
+        assert_eq!(state(&world, member).unsaved_records, 100);
+        world.stop(member).await;
+        world.join([0]);
+        expect_healthy_records_done(&world, 5).await;
+        assert_eq!(repeats(&world), 100);
+    });
 }
 
 #[test]

@@ -24,7 +24,7 @@ pub(super) const TOPIC: &str = "orders";
 /// How long a call with these records takes, and its answer.
 pub(super) type Service = Box<dyn FnMut(&[Record]) -> (Duration, BatchResult)>;
 
-pub(super) struct Member {
+pub(super) struct RunningMember {
     pub(super) handle: Handle,
     stop: oneshot::Sender<()>,
     task: JoinHandle<()>,
@@ -35,7 +35,7 @@ pub(super) struct World {
     pub(super) builder: Builder,
     /// The largest size and the longest wait, for a batch handler.
     pub(super) batches: Option<(usize, Duration)>,
-    pub(super) members: HashMap<MemberId, Member>,
+    pub(super) members: HashMap<MemberId, RunningMember>,
     pub(super) leader_epoch: i32,
     service: Rc<RefCell<Service>>,
 }
@@ -227,9 +227,9 @@ impl World {
         id
     }
 
-    fn start(&self, id: MemberId, consumer: Consumer<impl Handler + 'static>) -> Member {
+    fn start(&self, id: MemberId, consumer: Consumer<impl Handler + 'static>) -> RunningMember {
         let (broker, (stop, stopped)) = (self.broker.clone(), oneshot::channel());
-        Member {
+        RunningMember {
             handle: consumer.handle(),
             stop,
             task: spawn_local(async move {
