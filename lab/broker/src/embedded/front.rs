@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -32,8 +33,9 @@ pub(super) struct Front {
     pub(super) asked_topics: Mutex<BTreeSet<String>>,
     /// The topics that take no writes.
     pub(super) refusing: Mutex<BTreeSet<String>>,
-    /// What a client needs, and only Kafka has.
-    pub(super) unserved: Mutex<Option<String>>,
+    /// The key and the version of the latest request that only Kafka serves.
+    unserved: Mutex<Option<(i16, i16)>>,
+    has_commits_in_transactions: AtomicBool,
 }
 
 impl Front {
@@ -44,7 +46,19 @@ impl Front {
             asked_topics: Mutex::default(),
             refusing: Mutex::default(),
             unserved: Mutex::default(),
+            has_commits_in_transactions: AtomicBool::default(),
         }
+    }
+
+    /// What a client needs, and only Kafka has.
+    pub(super) fn lack(&self) -> Option<String> {
+        if self.has_commits_in_transactions.load(Relaxed) {
+            return Some("commits inside a transaction".to_owned());
+        }
+        let (key, version) = (*lock(&self.unserved))?;
+        // Once it is a member, the client has done without.
+        (lock(&self.groups).names().is_empty())
+            .then(|| format!("its request with the API key {key}, in version {version}"))
     }
 
     pub(super) async fn serve(self: Arc<Self>, listener: TcpListener) {
@@ -122,12 +136,7 @@ impl Connection<'_> {
                 responses::api_versions(header, Some(Code::UnsupportedVersion))
             }
             Request::Unserved => {
-                let Header { key, version, .. } = header;
-                // Once it is a member, the client has done without.
-                if lock(&front.groups).names().is_empty() {
-                    let what = format!("its request with the API key {key}, in version {version}");
-                    *lock(&front.unserved) = Some(what);
-                }
+                *lock(&front.unserved) = Some((header.key, header.version));
                 return Err(io::ErrorKind::Unsupported.into());
             }
             Request::ApiVersions(library) => {
@@ -187,7 +196,7 @@ impl Connection<'_> {
             }
             Request::CommitInTransaction => {
                 // The mock says yes, and forgets it.
-                *lock(&front.unserved) = Some("commits inside a transaction".to_owned());
+                front.has_commits_in_transactions.store(true, Relaxed);
                 self.mock.ask(&frame).await?
             }
             Request::ConsumerHeartbeat(group, sender, rebalance_timeout) => {

@@ -137,7 +137,7 @@ impl Embedded {
     }
 
     pub(crate) fn incompatibility(&self) -> Option<String> {
-        let what = lock(&self.front.unserved).clone()?;
+        let what = self.front.lack()?;
         Some(format!(
             "The embedded broker does not serve {what}. Use a real one: --broker kafka"
         ))

@@ -125,10 +125,14 @@ fn frame(key: i16, version: i16, rest: &[u8]) -> Vec<u8> {
     [header.as_flattened(), rest].concat()
 }
 
+fn join_frame() -> Vec<u8> {
+    let body = b"\0\x01g\0\0\0\x01\0\0\0\x02\0\0\xff\xff\0\x01c\0\0\0\x01\0\x01r\0\0\0\x01x";
+    frame(11, 5, body)
+}
+
 #[test]
 fn a_join_is_never_read_when_cut_short() {
-    let body = b"\0\x01g\0\0\0\x01\0\0\0\x02\0\0\xff\xff\0\x01c\0\0\0\x01\0\x01r\0\0\0\x01x";
-    let frame = frame(11, 5, body);
+    let frame = join_frame();
     assert!(requests::read(&frame).is_some());
     assert!((0..frame.len()).all(|end| requests::read(&frame[..end]).is_none()));
 }
@@ -166,10 +170,12 @@ async fn the_answers_that_strict_clients_refused_are_read_to_their_last_byte() {
 }
 
 #[tokio::test]
-async fn a_request_that_only_kafka_serves_is_named() {
+async fn a_request_that_only_kafka_serves_is_named_unless_the_client_joins_without_it() {
     let broker = Embedded::start().unwrap();
     assert_eq!(broker.incompatibility(), None);
     assert_eq!(ask(&broker, &frame(19, 2, &[])).await, None);
     let why = broker.incompatibility().unwrap();
     assert!(why.contains("API key 19") && why.ends_with("--broker kafka"));
+    ask(&broker, &join_frame()).await.unwrap();
+    assert_eq!(broker.incompatibility(), None);
 }
