@@ -170,5 +170,13 @@ async fn send(http: Client, request: HttpRequest) -> std::io::Result<HttpRespons
     {
         response.body_mut().extend(chunk);
     }
-    Ok(response)
+    Ok(response.map(|body| with_numeric_lifetime(&body).unwrap_or(body)))
+}
+
+/// Entra ID's first version and Apigee write `expires_in` as a string, which `oauth2` refuses.
+fn with_numeric_lifetime(body: &[u8]) -> Option<Vec<u8>> {
+    let mut answer: serde_json::Value = serde_json::from_slice(body).ok()?;
+    let lifetime = answer.get_mut("expires_in")?;
+    *lifetime = lifetime.as_str()?.parse::<u64>().ok()?.into();
+    Some(answer.to_string().into_bytes())
 }

@@ -128,6 +128,23 @@ async fn a_token_is_renewed_in_time_and_an_endpoint_that_is_down_gives_up_no_rec
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_lifetime_may_come_as_a_string() {
+    let answer = json!({"access_token": "t", "token_type": "BearerToken", "expires_in": "1799"});
+    let issuer = Issuer {
+        service: Service::start(move |_| Json(answer.clone()).into_response()).await,
+        is_down: Arc::default(),
+    };
+    let (rig, service) = (
+        rig_on(None).await,
+        Service::start(|_| ().into_response()).await,
+    );
+    produce(&rig, 1);
+    let relay = Running::start(issuer.give_to(&mut relay(&rig, &service.url), "SERVICE_OAUTH_"));
+    wait_until_all_are_delivered(&relay, 1);
+    assert_eq!(service.calls()[0].header("authorization"), Some("Bearer t"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_refused_token_is_replaced_once_for_all_calls_and_costs_no_attempt() {
     for status in [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN] {
         let (rig, issuer) = (rig_on(None).await, Issuer::start(3600).await);
