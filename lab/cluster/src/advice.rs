@@ -47,6 +47,10 @@ static ADVICE: &[Advice] = &[
         "the broker refuses the token: check its issuer, audience and scope, and the KAFKA_SASL_OAUTHBEARER_ variables",
     ),
     refusal(
+        "]: Access denied",
+        "MSK refuses the token: check KAFKA_SASL_OAUTHBEARER_MSK_REGION, and that the IAM policy allows kafka-cluster:Connect",
+    ),
+    refusal(
         "SASL authentication error",
         "check KAFKA_SASL_USERNAME and KAFKA_SASL_PASSWORD, in which quotes, blanks and a CR count",
     ),

@@ -69,9 +69,10 @@ pub(crate) fn check_supported(env: &Env) -> Result<(), BadSetting> {
     if let Some((variable, name)) = mechanism(env).filter(|_| protocol(env).starts_with("SASL")) {
         let refusal = match name.as_str() {
             "PLAIN" | "SCRAM-SHA-256" | "SCRAM-SHA-512" | "OAUTHBEARER" => None,
-            "AWS_MSK_IAM" => Some(
-                "only the Java client has it: use SCRAM-SHA-512, or OAUTHBEARER with a signed token in KAFKA_SASL_OAUTHBEARER_TOKEN_FILE".to_owned()
-            ),
+            "AWS_MSK_IAM" => Some(format!(
+                "that is the Java client's name for it: write OAUTHBEARER, and set {}",
+                oauthbearer::MSK_REGION
+            )),
             "GSSAPI" => Some(format!("this program has no Kerberos: use {MECHANISMS}")),
             _ => Some(format!("expected {MECHANISMS}")),
         };
@@ -266,7 +267,12 @@ mod tests {
             ),
             (
                 "sasl.mechanism=AWS_MSK_IAM\nsasl.jaas.config=IAMLoginModule required;",
-                &["KAFKA_SASL_MECHANISM", "SCRAM-SHA-512"],
+                &["KAFKA_SASL_MECHANISM", "KAFKA_SASL_OAUTHBEARER_MSK_REGION"],
+            ),
+            #[cfg(all(feature = "tls", not(feature = "msk-iam")))]
+            (
+                "sasl.mechanism=OAUTHBEARER\nsasl.oauthbearer.msk.region=eu-west-1",
+                &["KAFKA_SASL_OAUTHBEARER_MSK_REGION", "feature `msk-iam`"],
             ),
             ("sasl.mechanism=GSSAPI", &["no Kerberos"]),
             ("sasl.mechanism=SCRAM", &["expected PLAIN, SCRAM-SHA-256"]),

@@ -1,4 +1,4 @@
-//! Tokens for SASL's OAUTHBEARER: from a token endpoint, or from a file.
+//! Tokens for SASL's OAUTHBEARER: from a token endpoint, from a file, or signed for Amazon MSK.
 //!
 //! librdkafka's own OIDC needs libcurl. Its variables are read here instead, and not passed on.
 
@@ -16,19 +16,20 @@ use tokens::{Token, Tokens};
 
 const PREFIX: &str = "KAFKA_SASL_OAUTHBEARER_";
 const FILE: &str = "KAFKA_SASL_OAUTHBEARER_TOKEN_FILE";
+pub(crate) const MSK_REGION: &str = "KAFKA_SASL_OAUTHBEARER_MSK_REGION";
 const MAX_FILE_BYTES: u64 = 64 * 1024;
 
 /// A process has one login, which all its clients share.
 static SOURCE: OnceLock<Source> = OnceLock::new();
 
 enum Source {
-    Endpoint(Box<Tokens>),
+    Issued(Box<Tokens>),
     File(String),
 }
 
 pub(crate) fn is_own_variable(variable: &str) -> bool {
     let name = variable.strip_prefix(PREFIX).unwrap_or_default();
-    variable == FILE || name == "METHOD" || tokens::VARIABLES.contains(&name)
+    [FILE, MSK_REGION].contains(&variable) || name == "METHOD" || tokens::VARIABLES.contains(&name)
 }
 
 pub(crate) fn set_up(env: &Env) -> Result<(), BadSetting> {
@@ -36,15 +37,24 @@ pub(crate) fn set_up(env: &Env) -> Result<(), BadSetting> {
     if env.is_given(extensions) {
         return Err(env.refuse(extensions, "this program cannot send SASL extensions"));
     }
-    let source = match (Tokens::read(env, PREFIX)?, env.effective().get(FILE)) {
-        (Some(tokens), None) => Source::Endpoint(Box::new(tokens)),
-        (None, Some(path)) => {
+    let given = env.effective();
+    let source = match (
+        Tokens::read(env, PREFIX)?,
+        given.get(FILE),
+        given.get(MSK_REGION),
+    ) {
+        (Some(tokens), None, None) => Source::Issued(Box::new(tokens)),
+        (None, Some(path), None) => {
             read_file(clean(path)).map_err(|why| env.refuse(FILE, why))?;
             Source::File(clean(path).to_owned())
         }
+        (None, None, Some(region)) => {
+            let tokens = Tokens::for_msk(clean(region));
+            Source::Issued(Box::new(tokens.map_err(|why| env.refuse(MSK_REGION, why))?))
+        }
         _ => {
             return Err(BadSetting(format!(
-                "KAFKA_SASL_MECHANISM=OAUTHBEARER needs one source of tokens: {PREFIX}TOKEN_ENDPOINT_URL, or {FILE}"
+                "KAFKA_SASL_MECHANISM=OAUTHBEARER needs one source of tokens: {PREFIX}TOKEN_ENDPOINT_URL, {FILE}, or {MSK_REGION}"
             )));
         }
     };
@@ -66,10 +76,10 @@ pub fn uses_tokens(config: &ClientConfig) -> bool {
         && (is("sasl.mechanism", "OAUTHBEARER") || is("sasl.mechanisms", "OAUTHBEARER"))
 }
 
-/// It may block for a request to the token endpoint.
+/// It may block for a request to the token endpoint, or for AWS's credentials.
 pub fn oauth_token() -> Result<OAuthToken, Box<dyn Error + Send + Sync>> {
     let token = match SOURCE.get().ok_or("there is no source of tokens")? {
-        Source::Endpoint(tokens) => tokens.get_blocking()?,
+        Source::Issued(tokens) => tokens.get_blocking()?,
         Source::File(path) => read_file(path)
             .and_then(|it| {
                 it.is_valid()

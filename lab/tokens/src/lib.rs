@@ -1,7 +1,9 @@
-//! Access tokens by OAuth2's client credentials. One is kept, and renewed before it expires.
+//! Access tokens by OAuth2's client credentials, or for Amazon MSK. One is kept, and renewed before it expires.
 
 #[cfg_attr(not(feature = "tls"), path = "no_endpoint.rs")]
 mod endpoint;
+#[cfg_attr(not(feature = "msk-iam"), path = "no_msk.rs")]
+mod msk;
 mod token;
 
 use std::sync::{Mutex, PoisonError};
@@ -11,6 +13,7 @@ use settings::{BadSetting, Env};
 use tracing::{info, warn};
 
 use crate::endpoint::Endpoint;
+use crate::msk::Signer;
 pub use crate::token::Token;
 
 /// What follows a prefix in the variables' names.
@@ -33,11 +36,33 @@ const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 pub struct Tokens {
-    prefix: &'static str,
-    endpoint: Endpoint,
+    issuer: Issuer,
     latest: Mutex<Option<Token>>,
     /// Held while a token is fetched.
     requests: tokio::sync::Mutex<Requests>,
+}
+
+enum Issuer {
+    /// With the prefix of its variables.
+    Endpoint(Box<Endpoint>, &'static str),
+    Msk(Signer),
+}
+
+impl Issuer {
+    async fn issue(&self) -> Result<Token, String> {
+        match self {
+            Self::Endpoint(endpoint, prefix) => (endpoint.fetch().await)
+                .map_err(|error| format!("{error} (check the {prefix} variables)")),
+            Self::Msk(signer) => signer.sign().await,
+        }
+    }
+
+    fn name(&self) -> String {
+        match self {
+            Self::Endpoint(_, prefix) => format!("{prefix}TOKEN_ENDPOINT_URL"),
+            Self::Msk(_) => "the signer for MSK".to_owned(),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -57,12 +82,21 @@ impl Tokens {
         {
             return Ok(None);
         }
-        Ok(Some(Self {
-            prefix,
-            endpoint: Endpoint::read(env, prefix)?,
+        let endpoint = Box::new(Endpoint::read(env, prefix)?);
+        Ok(Some(Self::new(Issuer::Endpoint(endpoint, prefix))))
+    }
+
+    /// For MSK's IAM in this region. Nothing is signed yet.
+    pub fn for_msk(region: &str) -> Result<Self, &'static str> {
+        Ok(Self::new(Issuer::Msk(Signer::new(region)?)))
+    }
+
+    fn new(issuer: Issuer) -> Self {
+        Self {
+            issuer,
             latest: Mutex::default(),
             requests: tokio::sync::Mutex::default(),
-        }))
+        }
     }
 
     /// While the latest is valid, only one caller waits for the next, and none fails.
@@ -117,18 +151,14 @@ impl Tokens {
         {
             return Err(error.clone());
         }
-        let prefix = self.prefix;
-        match self.endpoint.fetch().await {
+        match self.issuer.issue().await {
             Ok(token) => {
-                info!(
-                    event = "token_renewed",
-                    "{prefix}TOKEN_ENDPOINT_URL has given a new token"
-                );
+                let issuer = self.issuer.name();
+                info!(event = "token_renewed", "{issuer} has given a new token");
                 *self.latest.lock().unwrap_or_else(PoisonError::into_inner) = Some(token.clone());
                 Ok(token)
             }
             Err(error) => {
-                let error = format!("{error} (check the {prefix} variables)");
                 if requests
                     .warned_at
                     .is_none_or(|at| at.elapsed() >= WARN_EVERY)
