@@ -160,6 +160,22 @@ fn a_dead_letter_topic_of_its_own_is_found_and_an_unexplained_one_is_no_loss() {
 }
 
 #[test]
+fn a_dead_letter_record_without_the_id_is_known_by_each_frameworks_headers() {
+    for prefix in [
+        "__streams.errors.",
+        "x-original-",
+        "dead-letter-",
+        "__dlq.errors.",
+    ] {
+        let options =
+            format!("--trial poison --env DEAD_LETTERS={{dead_letters}} --env PREFIX={prefix}");
+        let reports = over_http("names-only-the-origin", &options, 0);
+        assert_eq!(summary(&reports), ["poison passed"], "{prefix}");
+        assert_eq!(reports[0]["dead_lettered"], 1, "{prefix}");
+    }
+}
+
+#[test]
 fn either_broker_an_output_topic_is_a_sink_that_can_refuse_writes() {
     let options = "--output-topic {topic}-out --env INVOICES={output_topic} --trial steady,flaky,quiet-outage";
     let reports = on_either("drops", options, 1);

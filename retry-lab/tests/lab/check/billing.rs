@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
-use rdkafka::message::OwnedMessage;
+use rdkafka::message::{Header, OwnedHeaders, OwnedMessage};
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::{ClientConfig, ClientContext, Message, Offset};
 use serde_json::{Value, json};
@@ -162,6 +162,7 @@ impl Billing {
             Outcome::Done => true,
             Outcome::Rejected if has("never-splits") => false,
             Outcome::Rejected if batch.len() > 1 => batch.chunks(1).all(|one| self.finishes(one)),
+            Outcome::Rejected if has("names-only-the-origin") => self.write_origin(&batch[0]),
             Outcome::Rejected => write("DEAD_LETTERS") || has("ignores-write-errors"),
             Outcome::Failed if batch[0].topic() == variable("RETRY_TOPIC") => has("drops"),
             Outcome::Failed if has("writes-retries") => write("RETRY_TOPIC"),
@@ -176,6 +177,30 @@ impl Billing {
     fn write(&self, topic: &str, value: Option<&[u8]>) -> bool {
         let mut record = FutureRecord::<(), _>::to(topic);
         record.payload = value;
+        (self
+            .runtime
+            .block_on(self.producer.send(record, Duration::ZERO)))
+        .is_ok()
+    }
+
+    /// A dead-letter record with no key or value, whose headers begin with `PREFIX`.
+    fn write_origin(&self, record: &OwnedMessage) -> bool {
+        let (prefix, topic) = (variable("PREFIX"), variable("DEAD_LETTERS"));
+        let (partition, offset) = (record.partition(), record.offset());
+        let [partition, offset]: [Vec<u8>; 2] = match prefix == "x-original-" {
+            true => [partition.to_be_bytes().into(), offset.to_be_bytes().into()],
+            false => [partition.to_string().into(), offset.to_string().into()],
+        };
+        let mut headers = OwnedHeaders::new();
+        for (name, value) in [
+            ("topic", record.topic().into()),
+            ("partition", partition),
+            ("offset", offset),
+        ] {
+            let (key, value) = (&format!("{prefix}{name}"), Some(&value));
+            headers = headers.insert(Header { key, value });
+        }
+        let record = FutureRecord::<(), ()>::to(&topic).headers(headers);
         (self
             .runtime
             .block_on(self.producer.send(record, Duration::ZERO)))
