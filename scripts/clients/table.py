@@ -2,13 +2,14 @@
 
 That table stands in docs/check-reference.md#clients.
 
-Each run's report and logs stay in target/clients. The table is made of the latest result of every
-program and trial, so one can be run again alone. Exits with 1 if a careful program has not passed, or if a
-finding and the list of explanations disagree. Uses the broker in TEST_BOOTSTRAP_SERVER if that is
-set, else a new Kafka for each program.
+Each program runs on the embedded broker and on Kafka: the one in TEST_BOOTSTRAP_SERVER if that is
+set, else a new one. Each run's report and logs stay in target/clients. The table is made of Kafka's
+latest result of every program and trial, so one can be run again alone. Exits with 1 if a careful
+program has not passed, if a finding and the list of explanations disagree, or if the brokers do.
 """
 
 import argparse
+import itertools
 import json
 import os
 import shutil
@@ -24,6 +25,7 @@ from explanations import EXPLANATIONS
 ROOT = Path(__file__).resolve().parents[2]
 TARGET = Path(os.getenv("CARGO_TARGET_DIR", ROOT / "target")).resolve()
 REPORTS = TARGET / "clients"
+BROKERS = ["embedded", "kafka"]
 # All but broker-restart: a broker that all programs share cannot be restarted.
 TRIALS = ["steady", "flaky", "slow", "outage", "poison", "scale", "sigterm", "sigkill", "freeze"]
 TRIALS += ["scale-in-outage", "sigkill-in-retry"]
@@ -73,26 +75,26 @@ CLIENTS = {
 PROGRAMS = [f"{name}-{variant}" for name in CLIENTS for variant in ("defaults", "careful")]
 
 
-def check(program: str, trials: list[str]) -> None:
+def check(program: str, broker: str, trials: list[str]) -> None:
     name, variant = program.rsplit("-", 1)
-    client, folder = CLIENTS[name], REPORTS / program
+    client, folder = CLIENTS[name], REPORTS / broker / program
     if trials == TRIALS:
         shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
     command = [f"{TARGET}/debug/retry-lab", "check", "--json", "--trial", ",".join(trials)]
-    broker = os.getenv("TEST_BOOTSTRAP_SERVER")
-    command += ["--bootstrap-server", broker] if broker else ["--broker", "kafka"]
+    server = os.getenv("TEST_BOOTSTRAP_SERVER") if broker == "kafka" else None
+    command += ["--bootstrap-server", server] if server else ["--broker", broker]
     command += ["--extra-time", "1m", "--jobs", "8", "--logs", str(folder)]
     command += ["--", *(client.careful if variant == "careful" else client.defaults)]
     with (folder / "report.json").open("a") as report, (folder / "progress").open("w") as progress:
         ended = subprocess.run(
             command, cwd=ROOT / "examples", stdout=report, stderr=progress, check=False
         )
-    print(f"{program}: exit code {ended.returncode}", file=sys.stderr)
+    print(f"{program} on {broker}: exit code {ended.returncode}", file=sys.stderr)
 
 
-def read(program: str) -> dict[str, Any]:
-    path = REPORTS / program / "report.json"
+def read(program: str, broker: str) -> dict[str, Any]:
+    path = REPORTS / broker / program / "report.json"
     lines = path.read_text().splitlines() if path.exists() else []
     return {trial["trial"]: trial for trial in map(json.loads, lines) if trial["trial"] in TRIALS}
 
@@ -104,10 +106,28 @@ def describe(trial: dict[str, Any]) -> str:
     return ", ".join(f"**{name}**" if fails else name for name, fails in names.items())
 
 
+def verdict(trial: dict[str, Any]) -> str:
+    """Without the warnings, which come and go with the timing."""
+    failing = sorted({it["finding"] for it in trial["findings"] if it["fails"]})
+    return ", ".join(failing) or ("inconclusive" if trial["result"] == "inconclusive" else "passed")
+
+
+def compare_brokers(program: str) -> list[str]:
+    """Returns where they disagree, or one has not run."""
+    embedded, kafka = (read(program, broker) for broker in BROKERS)
+    if not set(embedded) == set(kafka) == set(TRIALS):
+        return [f"{program} has not run every trial on both brokers"]
+    return [
+        f"{program}: {it} gives {verdict(kafka[it])} on Kafka, but {verdict(embedded[it])} if embedded"
+        for it in TRIALS
+        if verdict(kafka[it]) != verdict(embedded[it])
+    ]
+
+
 def print_table() -> list[str]:
     """Returns what is wrong with it."""
-    reports = {program: read(program) for program in PROGRAMS}
-    faults = [f"{it} has not run every trial" for it in PROGRAMS if set(reports[it]) != set(TRIALS)]
+    reports = {program: read(program, "kafka") for program in PROGRAMS}
+    faults = [fault for program in PROGRAMS for fault in compare_brokers(program)]
     print("| client | trial: findings | because of | cure |\n|---|---|---|---|")
     for name, client in CLIENTS.items():
         defaults = reports[f"{name}-defaults"]
@@ -134,10 +154,14 @@ def main() -> int:
     parser.add_argument(
         "--trials", nargs="+", choices=TRIALS, default=TRIALS, help="run only these"
     )
+    parser.add_argument(
+        "--brokers", nargs="+", choices=BROKERS, default=BROKERS, help="run only on these"
+    )
     parser.add_argument("--jobs", type=int, default=4, help="programs at once")
     arguments = parser.parse_args()
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        list(pool.map(lambda program: check(program, arguments.trials), arguments.only))
+        runs = itertools.product(arguments.only, arguments.brokers)
+        list(pool.map(lambda run: check(run[0], run[1], arguments.trials), runs))
     faults = print_table()
     for fault in faults:
         print(fault, file=sys.stderr)
