@@ -1,4 +1,4 @@
-//! What a lesson needs and does not teach: settings, logging, shutdown, client set-up and the service call.
+//! What a lesson needs and does not teach: settings, logging, shutdown, hardening and the service call.
 //!
 //! Nothing here polls, stores, commits, pauses, seeks or retries. That is each lesson's own loop.
 

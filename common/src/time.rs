@@ -1,6 +1,5 @@
 //! Intervals, and durations as the log shows them.
 
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 pub use settings::Short;
@@ -52,14 +51,4 @@ pub fn sleep(duration: Duration, shutdown: &Shutdown) {
     if !duration.is_zero() {
         Handle::current().block_on(shutdown.run_until_cancelled(tokio::time::sleep(duration)));
     }
-}
-
-/// Runs `work` on a thread of its own, and waits for it no longer than `timeout`.
-pub fn finishes_within(timeout: Duration, work: impl FnOnce() + Send + 'static) -> bool {
-    let (finished, wait) = mpsc::channel();
-    std::thread::spawn(move || {
-        work();
-        _ = finished.send(());
-    });
-    wait.recv_timeout(timeout) != Err(RecvTimeoutError::Timeout)
 }

@@ -9,7 +9,7 @@
 //! - **What to change:** `PAUSE_SCOPE=partition` lets the other partitions go on meanwhile;
 //!   `RETRY_BACKOFF_MS` is the length of the pause.
 //!
-//! The idea is in `consume`. All that follows it is what the idea needs in order to hold up.
+//! The idea is in `consume`. What it needs in order to hold up comes next, and the set-up last.
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
@@ -19,10 +19,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
 use common::Shutdown;
-use common::kafka::{self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, lock, offset_list};
+use common::kafka::{
+    self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, hardening, lock, offset_list,
+};
 use common::service::{self, Service};
 use common::settings::{Choice, Defaults, Env};
-use common::time::{Timer, finishes_within};
+use common::time::Timer;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
 use rdkafka::error::KafkaResult;
 use rdkafka::message::BorrowedMessage;
@@ -191,6 +193,17 @@ fn commit(consumer: &BaseConsumer<Context>) {
     consumer.context().log.commit(consumer, result);
 }
 
+/// The variables give bootstrap.servers, group.id, auto.offset.reset and max.poll.interval.ms.
+fn create_consumer(settings: &ConsumerSettings, context: Context) -> Result<BaseConsumer<Context>> {
+    (settings.config.clone())
+        // Both are on by default: `poll` would store each offset before its record is worked on,
+        // and a timer would commit it. This loop does both itself.
+        .set("enable.auto.offset.store", "false")
+        .set("enable.auto.commit", "false")
+        .create_with_context(context)
+        .context(kafka::BAD_CONFIG)
+}
+
 struct Context {
     log: ConsumerLog,
     backoffs: Backoffs,
@@ -251,20 +264,16 @@ pub fn main() -> ExitCode {
 
 fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     let mut settings = ConsumerSettings::read(env)?;
-    set_properties(&mut settings);
+    // A resumed partition has to wait for the fetch that is under way for the others.
+    settings.set_defaults([("fetch.wait.max.ms", 50)]);
+    hardening::fit_session_to_poll_interval(&mut settings);
+    hardening::fetch_little_and_often(&mut settings);
     let scope = env.read::<Variables>()?.pause_scope.0;
     let service = Service::new(env, shutdown)?;
     settings.block_until_stack_is_up(&service, shutdown)?;
 
     let (log, backoffs) = (ConsumerLog::new(&settings), Backoffs::default());
-    // From the variables: bootstrap.servers, group.id, auto.offset.reset, max.poll.interval.ms.
-    let consumer: BaseConsumer<Context> = (settings.config.clone())
-        // Both are on by default: `poll` would store each offset before its record is worked on,
-        // and a timer would commit it. This loop does both itself.
-        .set("enable.auto.offset.store", "false")
-        .set("enable.auto.commit", "false")
-        .create_with_context(Context { log, backoffs })
-        .context(kafka::BAD_CONFIG)?;
+    let consumer = create_consumer(&settings, Context { log, backoffs })?;
     consumer.subscribe(&[&settings.topic.name])?;
     let result = kafka::watch(&consumer, || {
         thread::scope(|threads| {
@@ -279,32 +288,6 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
             consume(&consumer, &mut lesson)
         })
     });
-    close(consumer);
+    hardening::close_within(Duration::from_secs(3), consumer);
     result
-}
-
-/// The client's properties, where no `KAFKA_` variable says otherwise.
-fn set_properties(settings: &mut ConsumerSettings) {
-    // librdkafka refuses a session that is longer than the poll interval.
-    let session_ms = (settings.session_timeout.min(settings.max_poll_interval)).as_millis();
-    settings.set_defaults([
-        ("session.timeout.ms", session_ms),
-        ("heartbeat.interval.ms", (session_ms / 3).clamp(1, 3000)),
-        // Small fetches, or a loop that is held up would prefetch 64 MB.
-        ("queued.min.messages", 1000),
-        ("max.partition.fetch.bytes", 65_536),
-        ("fetch.queue.backoff.ms", 50),
-        // A resumed partition has to wait for the fetch that is under way for the others.
-        ("fetch.wait.max.ms", 50),
-        // So that a broker that is back soon shows in the log.
-        ("reconnect.backoff.max.ms", 2000),
-    ]);
-}
-
-/// Dropping a consumer revokes its partitions and leaves the group. That blocks while the broker
-/// is away, and for good after a fatal error.
-fn close(consumer: BaseConsumer<Context>) {
-    if !finishes_within(Duration::from_secs(3), || drop(consumer)) {
-        kafka::log_close_timed_out();
-    }
 }

@@ -6,6 +6,8 @@
 //!   retries it does not poll: enough retries, slow calls or records per poll get it evicted.
 //! - **What to watch:** `attempt=11/11` and `LOST`; its first warning or note, the worst case.
 //! - **What to change:** `KAFKA_NUMBER_RETRY`. At 75% failures, N retries lose 0.75^(N + 1) of the records.
+//!
+//! The idea is in `consume`. What it needs in order to hold up comes next, and the set-up last.
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -13,53 +15,13 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use common::Shutdown;
 use common::kafka::{
-    self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, log_poll_budget, partitions_of,
+    self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, hardening, log_poll_budget, partitions_of,
 };
 use common::service::{self, Service};
 use common::settings::{Defaults, Env};
-use common::time::{Timer, finishes_within, sleep};
+use common::time::{Timer, sleep};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
 use rdkafka::message::{Message, OwnedMessage};
-
-pub const DEFAULTS: Defaults = &[
-    kafka::DEFAULTS,
-    kafka::CONSUMER_DEFAULTS,
-    service::DEFAULTS,
-    &[
-        ("KAFKA_GROUP_ID", "limited-retriable-consumer-group"),
-        ("KAFKA_NUMBER_RETRY", "10"),
-        ("KAFKA_MAX_POLL_RECORDS", "1"),
-        ("RETRY_BACKOFF_MS", "0"),
-    ],
-];
-
-pub fn main() -> ExitCode {
-    common::run_blocking("limited-retries-consumer", DEFAULTS, run)
-}
-
-fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
-    let mut settings = ConsumerSettings::read(env)?;
-    set_properties(&mut settings);
-    let service = Service::new(env, shutdown)?;
-    log_poll_budget(&settings, &service);
-    settings.block_until_stack_is_up(&service, shutdown)?;
-
-    let log = ConsumerLog::new(&settings);
-    // From the variables: bootstrap.servers, group.id, auto.offset.reset, max.poll.interval.ms.
-    let consumer: BaseConsumer<Context> = (settings.config.clone())
-        // Both are on by default: `poll` would store each offset before its record is worked on,
-        // and a timer would commit it. This loop does both itself.
-        .set("enable.auto.offset.store", "false")
-        .set("enable.auto.commit", "false")
-        .create_with_context(Context { log })
-        .context(kafka::BAD_CONFIG)?;
-    consumer.subscribe(&[&settings.topic.name])?;
-    let result = kafka::watch(&consumer, || {
-        consume(&consumer, &settings, &service, shutdown)
-    });
-    close(consumer);
-    result
-}
 
 fn consume(
     consumer: &BaseConsumer<Context>,
@@ -130,32 +92,15 @@ fn commit(consumer: &BaseConsumer<Context>) {
     consumer.context().log.commit(consumer, result);
 }
 
-/// The client's properties, where no `KAFKA_` variable says otherwise.
-fn set_properties(settings: &mut ConsumerSettings) {
-    // librdkafka refuses a session that is longer than the poll interval.
-    let session_ms = (settings.session_timeout.min(settings.max_poll_interval)).as_millis();
-    settings.set_defaults([
-        ("session.timeout.ms", session_ms),
-        ("heartbeat.interval.ms", (session_ms / 3).clamp(1, 3000)),
-        // Small fetches, or a loop that is held up would prefetch 64 MB.
-        (
-            "queued.min.messages",
-            settings.max_poll_records.max(1000) as u128,
-        ),
-        ("max.partition.fetch.bytes", 65_536),
-        ("fetch.queue.backoff.ms", 50),
-        // So that a new record, and a broker that is back, soon show in the log.
-        ("fetch.wait.max.ms", 100),
-        ("reconnect.backoff.max.ms", 2000),
-    ]);
-}
-
-/// Dropping a consumer revokes its partitions and leaves the group. That blocks while the broker
-/// is away, and for good after a fatal error.
-fn close(consumer: BaseConsumer<Context>) {
-    if !finishes_within(Duration::from_secs(3), || drop(consumer)) {
-        kafka::log_close_timed_out();
-    }
+/// The variables give bootstrap.servers, group.id, auto.offset.reset and max.poll.interval.ms.
+fn create_consumer(settings: &ConsumerSettings, context: Context) -> Result<BaseConsumer<Context>> {
+    (settings.config.clone())
+        // Both are on by default: `poll` would store each offset before its record is worked on,
+        // and a timer would commit it. This loop does both itself.
+        .set("enable.auto.offset.store", "false")
+        .set("enable.auto.commit", "false")
+        .create_with_context(context)
+        .context(kafka::BAD_CONFIG)
 }
 
 struct Context {
@@ -175,4 +120,38 @@ impl ConsumerContext for Context {
         }
         self.log.rebalance(consumer, rebalance);
     }
+}
+
+pub const DEFAULTS: Defaults = &[
+    kafka::DEFAULTS,
+    kafka::CONSUMER_DEFAULTS,
+    service::DEFAULTS,
+    &[
+        ("KAFKA_GROUP_ID", "limited-retriable-consumer-group"),
+        ("KAFKA_NUMBER_RETRY", "10"),
+        ("KAFKA_MAX_POLL_RECORDS", "1"),
+        ("RETRY_BACKOFF_MS", "0"),
+    ],
+];
+
+pub fn main() -> ExitCode {
+    common::run_blocking("limited-retries-consumer", DEFAULTS, run)
+}
+
+fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
+    let mut settings = ConsumerSettings::read(env)?;
+    hardening::fit_session_to_poll_interval(&mut settings);
+    hardening::fetch_little_and_often(&mut settings);
+    let service = Service::new(env, shutdown)?;
+    log_poll_budget(&settings, &service);
+    settings.block_until_stack_is_up(&service, shutdown)?;
+
+    let log = ConsumerLog::new(&settings);
+    let consumer = create_consumer(&settings, Context { log })?;
+    consumer.subscribe(&[&settings.topic.name])?;
+    let result = kafka::watch(&consumer, || {
+        consume(&consumer, &settings, &service, shutdown)
+    });
+    hardening::close_within(Duration::from_secs(3), consumer);
+    result
 }

@@ -5,58 +5,19 @@
 //! - **How it fails:** each failed call loses its record, because the commit passes it all the same.
 //! - **What to watch:** `skipped: LOST once committed`, while its lag is the lowest on the page.
 //! - **What to change:** `PERCENT_OF_ERROR` of `mock-service`. The loss follows it.
+//!
+//! The idea is in `consume`. What it needs in order to hold up comes next, and the set-up last.
 
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use common::Shutdown;
-use common::kafka::{self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT};
+use common::kafka::{self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, hardening};
 use common::service::{self, Service};
 use common::settings::{Defaults, Env, Retries};
-use common::time::{Timer, finishes_within};
+use common::time::Timer;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
-
-pub const DEFAULTS: Defaults = &[
-    kafka::DEFAULTS,
-    kafka::CONSUMER_DEFAULTS,
-    service::DEFAULTS,
-    &[
-        ("KAFKA_GROUP_ID", "no-retriable-consumer-group"),
-        ("KAFKA_NUMBER_RETRY", "0"),
-    ],
-];
-
-pub fn main() -> ExitCode {
-    common::run_blocking("no-retry-consumer", DEFAULTS, run)
-}
-
-fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
-    let mut settings = ConsumerSettings::read(env)?;
-    set_properties(&mut settings);
-    if settings.retries != Retries::AtMost(0) {
-        let advice = "expected 0, as this consumer never retries: use consumer-limited for N retries, or consumer-infinite for -1";
-        return Err(env.refuse("KAFKA_NUMBER_RETRY", advice).into());
-    }
-    let service = Service::new(env, shutdown)?;
-    settings.block_until_stack_is_up(&service, shutdown)?;
-
-    let log = ConsumerLog::new(&settings);
-    // From the variables: bootstrap.servers, group.id, auto.offset.reset, max.poll.interval.ms.
-    let consumer: BaseConsumer<Context> = (settings.config.clone())
-        // Both are on by default: `poll` would store each offset before its record is worked on,
-        // and a timer would commit it. This loop does both itself.
-        .set("enable.auto.offset.store", "false")
-        .set("enable.auto.commit", "false")
-        .create_with_context(Context { log })
-        .context(kafka::BAD_CONFIG)?;
-    consumer.subscribe(&[&settings.topic.name])?;
-    let result = kafka::watch(&consumer, || {
-        consume(&consumer, &settings, &service, shutdown)
-    });
-    close(consumer);
-    result
-}
 
 fn consume(
     consumer: &BaseConsumer<Context>,
@@ -99,29 +60,15 @@ fn commit(consumer: &BaseConsumer<Context>) {
     consumer.context().log.commit(consumer, result);
 }
 
-/// The client's properties, where no `KAFKA_` variable says otherwise.
-fn set_properties(settings: &mut ConsumerSettings) {
-    // librdkafka refuses a session that is longer than the poll interval.
-    let session_ms = (settings.session_timeout.min(settings.max_poll_interval)).as_millis();
-    settings.set_defaults([
-        ("session.timeout.ms", session_ms),
-        ("heartbeat.interval.ms", (session_ms / 3).clamp(1, 3000)),
-        // Small fetches, or a loop that is held up would prefetch 64 MB.
-        ("queued.min.messages", 1000),
-        ("max.partition.fetch.bytes", 65_536),
-        ("fetch.queue.backoff.ms", 50),
-        // So that a new record, and a broker that is back, soon show in the log.
-        ("fetch.wait.max.ms", 100),
-        ("reconnect.backoff.max.ms", 2000),
-    ]);
-}
-
-/// Dropping a consumer revokes its partitions and leaves the group. That blocks while the broker
-/// is away, and for good after a fatal error.
-fn close(consumer: BaseConsumer<Context>) {
-    if !finishes_within(Duration::from_secs(3), || drop(consumer)) {
-        kafka::log_close_timed_out();
-    }
+/// The variables give bootstrap.servers, group.id, auto.offset.reset and max.poll.interval.ms.
+fn create_consumer(settings: &ConsumerSettings, context: Context) -> Result<BaseConsumer<Context>> {
+    (settings.config.clone())
+        // Both are on by default: `poll` would store each offset before its record is worked on,
+        // and a timer would commit it. This loop does both itself.
+        .set("enable.auto.offset.store", "false")
+        .set("enable.auto.commit", "false")
+        .create_with_context(context)
+        .context(kafka::BAD_CONFIG)
 }
 
 struct Context {
@@ -141,4 +88,39 @@ impl ConsumerContext for Context {
         }
         self.log.rebalance(consumer, rebalance);
     }
+}
+
+pub const DEFAULTS: Defaults = &[
+    kafka::DEFAULTS,
+    kafka::CONSUMER_DEFAULTS,
+    service::DEFAULTS,
+    &[
+        ("KAFKA_GROUP_ID", "no-retriable-consumer-group"),
+        ("KAFKA_NUMBER_RETRY", "0"),
+    ],
+];
+
+pub fn main() -> ExitCode {
+    common::run_blocking("no-retry-consumer", DEFAULTS, run)
+}
+
+fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
+    let mut settings = ConsumerSettings::read(env)?;
+    hardening::fit_session_to_poll_interval(&mut settings);
+    hardening::fetch_little_and_often(&mut settings);
+    if settings.retries != Retries::AtMost(0) {
+        let advice = "expected 0, as this consumer never retries: use consumer-limited for N retries, or consumer-infinite for -1";
+        return Err(env.refuse("KAFKA_NUMBER_RETRY", advice).into());
+    }
+    let service = Service::new(env, shutdown)?;
+    settings.block_until_stack_is_up(&service, shutdown)?;
+
+    let log = ConsumerLog::new(&settings);
+    let consumer = create_consumer(&settings, Context { log })?;
+    consumer.subscribe(&[&settings.topic.name])?;
+    let result = kafka::watch(&consumer, || {
+        consume(&consumer, &settings, &service, shutdown)
+    });
+    hardening::close_within(Duration::from_secs(3), consumer);
+    result
 }

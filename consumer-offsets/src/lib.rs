@@ -13,6 +13,9 @@
 //!   - `file`: commits to local files, which no lag tool and no other instance can see.
 //! - **What to watch:** `position`, `stored` and `committed` in the last line before the crash.
 //! - **What to change:** `CRASH_AFTER_RECORDS=10`, and then `OFFSET_MODE`.
+//!
+//! The idea is in `Mode` and `consume`.
+//! What it needs in order to hold up comes next, and the set-up last.
 
 mod files;
 
@@ -22,42 +25,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
 use common::Shutdown;
-use common::kafka::{self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, offset_list, set_default};
+use common::kafka::{
+    self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, hardening, offset_list, set_default,
+};
 use common::service::{self, Service};
 use common::settings::{BadSetting, Choice, Count, Defaults, Env, Name};
-use common::time::{finishes_within, sleep};
+use common::time::sleep;
 use files::OffsetFiles;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
 use rdkafka::error::KafkaResult;
 use rdkafka::{Message, Offset, TopicPartitionList};
 use serde::Deserialize;
 use tracing::{error, info, warn};
-
-pub const DEFAULTS: Defaults = &[
-    kafka::DEFAULTS,
-    kafka::CONSUMER_DEFAULTS,
-    service::DEFAULTS,
-    &[
-        ("OFFSET_MODE", "auto"),
-        ("CRASH_AFTER_RECORDS", ""),
-        ("KAFKA_OFFSET_STORE_PATH", "."),
-        ("KAFKA_OFFSET_STORE_SYNC_INTERVAL_MS", "-1"),
-        ("KAFKA_SIMULATE_EXTERNAL", "true"),
-        ("KAFKA_SESSION_TIMEOUT_MS", "6000"),
-        ("KAFKA_NUMBER_RETRY", "-1"),
-        ("RETRY_BACKOFF_MS", "100"),
-    ],
-];
-
-/// `EX_SOFTWARE`, so that a crash on request can be told from an error.
-pub const CRASH_EXIT_CODE: i32 = 70;
-
-#[derive(Deserialize)]
-struct Variables {
-    offset_mode: Choice<Mode>,
-    crash_after_records: Option<Count>,
-    kafka_offset_store_path: Name,
-}
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -80,99 +59,6 @@ impl Mode {
             Self::File => ("offsets-file-group", false, true),
         }
     }
-}
-
-/// Each mode has a group of its own, so that one experiment does not start at another's commits.
-pub fn default_group(env: &Env) -> Result<&'static str, BadSetting> {
-    Ok(env.read::<Variables>()?.offset_mode.0.preset().0)
-}
-
-struct Lesson {
-    variables: Variables,
-    settings: ConsumerSettings,
-    auto_store: bool,
-    auto_commit: bool,
-}
-
-impl Lesson {
-    /// A mode is a preset of two real properties, which the user may also set directly.
-    fn read(env: &Env) -> Result<Self, BadSetting> {
-        let variables: Variables = env.read()?;
-        let mode = variables.offset_mode.0;
-        let (_, auto_store, auto_commit) = mode.preset();
-        let mut settings = ConsumerSettings::read_with_any_offset_handling(env)?;
-        set_properties(&mut settings);
-        let config = &mut settings.config;
-        set_default(config, "enable.auto.offset.store", auto_store);
-        set_default(config, "enable.auto.commit", auto_commit);
-        // To librdkafka 0 means never, and to the other lessons as often as can be.
-        let interval_ms = settings.commit_interval.as_millis().max(10);
-        set_default(config, "auto.commit.interval.ms", interval_ms);
-
-        let interval_ms = config.get("auto.commit.interval.ms").unwrap_or_default();
-        settings.commit_interval = Duration::from_millis(interval_ms.parse().unwrap_or_default());
-        let auto_store = config.get("enable.auto.offset.store") == Some("true");
-        let auto_commit = config.get("enable.auto.commit") == Some("true");
-        info!(
-            event = "offset_properties",
-            "enable.auto.offset.store={auto_store} enable.auto.commit={auto_commit} auto.commit.interval.ms={interval_ms}"
-        );
-        files::check_settings(env, config, mode == Mode::File)?;
-        Ok(Self {
-            variables,
-            settings,
-            auto_store,
-            auto_commit,
-        })
-    }
-}
-
-pub fn main() -> ExitCode {
-    common::run_blocking("offsets-consumer", DEFAULTS, run)
-}
-
-fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
-    let env = &env.or("KAFKA_GROUP_ID", default_group(env)?);
-    let lesson = Lesson::read(env)?;
-    let settings = &lesson.settings;
-    let path = &lesson.variables.kafka_offset_store_path.0;
-    let service = Service::new(env, shutdown)?;
-    settings.block_until_stack_is_up(&service, shutdown)?;
-    if shutdown.is_cancelled() {
-        return Ok(());
-    }
-
-    // bootstrap.servers, group.id and so on from the variables, and the properties of the mode.
-    let mut config = settings.config.clone();
-    let uses_files = lesson.variables.offset_mode.0 == Mode::File;
-    if uses_files {
-        // The prefix picks the legacy consumer's properties over the group consumer's of the same name.
-        let interval_ms = settings.commit_interval.as_millis().max(10);
-        (config.remove("offset.store.method"))
-            .set("topic.offset.store.method", "file")
-            .set("topic.auto.commit.interval.ms", interval_ms.to_string())
-            .set("offset.store.path", path)
-            .set("enable.auto.commit", "false");
-    } else {
-        // Or librdkafka warns that it is deprecated.
-        config.remove("offset.store.sync.interval.ms");
-    }
-    let log = ConsumerLog::new(settings);
-    let consumer: BaseConsumer<Context> = config
-        .create_with_context(Context { log })
-        .context(kafka::BAD_CONFIG)?;
-    let result = kafka::watch(&consumer, || {
-        // With files it joins no group, and reads every partition.
-        let files = uses_files
-            .then(|| OffsetFiles::start(&consumer, settings, path.as_ref()))
-            .transpose()?;
-        if !uses_files {
-            consumer.subscribe(&[&settings.topic.name])?;
-        }
-        consume(&consumer, &lesson, files.as_ref(), &service, shutdown)
-    });
-    close(consumer);
-    result
 }
 
 fn consume(
@@ -271,31 +157,6 @@ fn commit(consumer: &BaseConsumer<Context>) {
     consumer.context().log.commit(consumer, result);
 }
 
-/// The client's properties, where no `KAFKA_` variable says otherwise.
-fn set_properties(settings: &mut ConsumerSettings) {
-    // librdkafka refuses a session that is longer than the poll interval.
-    let session_ms = (settings.session_timeout.min(settings.max_poll_interval)).as_millis();
-    settings.set_defaults([
-        ("session.timeout.ms", session_ms),
-        ("heartbeat.interval.ms", (session_ms / 3).clamp(1, 3000)),
-        // Small fetches, or a loop that is held up would prefetch 64 MB.
-        ("queued.min.messages", 1000),
-        ("max.partition.fetch.bytes", 65_536),
-        ("fetch.queue.backoff.ms", 50),
-        // So that a new record, and a broker that is back, soon show in the log.
-        ("fetch.wait.max.ms", 100),
-        ("reconnect.backoff.max.ms", 2000),
-    ]);
-}
-
-/// Dropping a consumer revokes its partitions and leaves the group. That blocks while the broker
-/// is away, and for good after a fatal error.
-fn close(consumer: BaseConsumer<Context>) {
-    if !finishes_within(Duration::from_secs(3), || drop(consumer)) {
-        kafka::log_close_timed_out();
-    }
-}
-
 struct Context {
     log: ConsumerLog,
 }
@@ -346,6 +207,126 @@ fn log_offsets(
     let committed = committed.map_or("unknown".to_owned(), shown);
     let commit_took = commit_took.map(|time| tracing::field::display(format!("{time:.1?}")));
     info!(event = "offsets", partition, position, %stored, %committed, commit_took, "offsets");
+}
+
+pub const DEFAULTS: Defaults = &[
+    kafka::DEFAULTS,
+    kafka::CONSUMER_DEFAULTS,
+    service::DEFAULTS,
+    &[
+        ("OFFSET_MODE", "auto"),
+        ("CRASH_AFTER_RECORDS", ""),
+        ("KAFKA_OFFSET_STORE_PATH", "."),
+        ("KAFKA_OFFSET_STORE_SYNC_INTERVAL_MS", "-1"),
+        ("KAFKA_SIMULATE_EXTERNAL", "true"),
+        ("KAFKA_SESSION_TIMEOUT_MS", "6000"),
+        ("KAFKA_NUMBER_RETRY", "-1"),
+        ("RETRY_BACKOFF_MS", "100"),
+    ],
+];
+
+/// `EX_SOFTWARE`, so that a crash on request can be told from an error.
+pub const CRASH_EXIT_CODE: i32 = 70;
+
+#[derive(Deserialize)]
+struct Variables {
+    offset_mode: Choice<Mode>,
+    crash_after_records: Option<Count>,
+    kafka_offset_store_path: Name,
+}
+
+/// Each mode has a group of its own, so that one experiment does not start at another's commits.
+pub fn default_group(env: &Env) -> Result<&'static str, BadSetting> {
+    Ok(env.read::<Variables>()?.offset_mode.0.preset().0)
+}
+
+struct Lesson {
+    variables: Variables,
+    settings: ConsumerSettings,
+    auto_store: bool,
+    auto_commit: bool,
+}
+
+impl Lesson {
+    /// A mode is a preset of two real properties, which the user may also set directly.
+    fn read(env: &Env) -> Result<Self, BadSetting> {
+        let variables: Variables = env.read()?;
+        let mode = variables.offset_mode.0;
+        let (_, auto_store, auto_commit) = mode.preset();
+        let mut settings = ConsumerSettings::read_with_any_offset_handling(env)?;
+        hardening::fit_session_to_poll_interval(&mut settings);
+        hardening::fetch_little_and_often(&mut settings);
+        let config = &mut settings.config;
+        set_default(config, "enable.auto.offset.store", auto_store);
+        set_default(config, "enable.auto.commit", auto_commit);
+        // To librdkafka 0 means never, and to the other lessons as often as can be.
+        let interval_ms = settings.commit_interval.as_millis().max(10);
+        set_default(config, "auto.commit.interval.ms", interval_ms);
+
+        let interval_ms = config.get("auto.commit.interval.ms").unwrap_or_default();
+        settings.commit_interval = Duration::from_millis(interval_ms.parse().unwrap_or_default());
+        let auto_store = config.get("enable.auto.offset.store") == Some("true");
+        let auto_commit = config.get("enable.auto.commit") == Some("true");
+        info!(
+            event = "offset_properties",
+            "enable.auto.offset.store={auto_store} enable.auto.commit={auto_commit} auto.commit.interval.ms={interval_ms}"
+        );
+        files::check_settings(env, config, mode == Mode::File)?;
+        Ok(Self {
+            variables,
+            settings,
+            auto_store,
+            auto_commit,
+        })
+    }
+}
+
+pub fn main() -> ExitCode {
+    common::run_blocking("offsets-consumer", DEFAULTS, run)
+}
+
+fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
+    let env = &env.or("KAFKA_GROUP_ID", default_group(env)?);
+    let lesson = Lesson::read(env)?;
+    let settings = &lesson.settings;
+    let path = &lesson.variables.kafka_offset_store_path.0;
+    let service = Service::new(env, shutdown)?;
+    settings.block_until_stack_is_up(&service, shutdown)?;
+    if shutdown.is_cancelled() {
+        return Ok(());
+    }
+
+    // bootstrap.servers, group.id and so on from the variables, and the properties of the mode.
+    let mut config = settings.config.clone();
+    let uses_files = lesson.variables.offset_mode.0 == Mode::File;
+    if uses_files {
+        // The prefix picks the legacy consumer's properties over the group consumer's of the same name.
+        let interval_ms = settings.commit_interval.as_millis().max(10);
+        (config.remove("offset.store.method"))
+            .set("topic.offset.store.method", "file")
+            .set("topic.auto.commit.interval.ms", interval_ms.to_string())
+            .set("offset.store.path", path)
+            .set("enable.auto.commit", "false");
+    } else {
+        // Or librdkafka warns that it is deprecated.
+        config.remove("offset.store.sync.interval.ms");
+    }
+    let log = ConsumerLog::new(settings);
+    let consumer: BaseConsumer<Context> = config
+        .create_with_context(Context { log })
+        .context(kafka::BAD_CONFIG)?;
+    let result = kafka::watch(&consumer, || {
+        // With files it joins no group, and reads every partition.
+        let files = uses_files
+            .then(|| OffsetFiles::start(&consumer, settings, path.as_ref()))
+            .transpose()?;
+        if !uses_files {
+            consumer.subscribe(&[&settings.topic.name])?;
+        }
+        consume(&consumer, &lesson, files.as_ref(), &service, shutdown)
+    });
+    hardening::close_within(Duration::from_secs(3), consumer);
+    result
 }
 
 #[cfg(test)]

@@ -8,6 +8,9 @@
 //! - **What to watch:** `evicted`, `commit refused`, `new consumer, same record`; a lag that only grows.
 //! - **What to change:** `KAFKA_MAX_POLL_INTERVAL_MS=90000` or `KAFKA_NUMBER_RETRY=13` ends the
 //!   evictions, and then every record is lost instead. The cure is in `consumer-infinite`.
+//!
+//! The idea is in `consume_until_evicted`.
+//! What it needs in order to hold up comes next, and the set-up last.
 
 mod round_log;
 
@@ -17,65 +20,14 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use common::Shutdown;
 use common::kafka::{
-    self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, log_poll_budget, partitions_of,
+    self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, hardening, log_poll_budget, partitions_of,
 };
 use common::service::{self, Service};
 use common::settings::{Defaults, Env};
-use common::time::{Timer, finishes_within, sleep};
+use common::time::{Timer, sleep};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
 use rdkafka::message::{Message, OwnedMessage};
 use round_log::RoundLog;
-
-pub const DEFAULTS: Defaults = &[
-    kafka::DEFAULTS,
-    kafka::CONSUMER_DEFAULTS,
-    service::DEFAULTS,
-    &[
-        ("KAFKA_GROUP_ID", "max-poll-internal-raising-consumer-group"),
-        ("KAFKA_NUMBER_RETRY", "20"),
-        ("KAFKA_MAX_POLL_INTERVAL_MS", "60000"),
-        ("KAFKA_MAX_POLL_RECORDS", "1"),
-        ("KAFKA_SIMULATE_EXTERNAL", "true"),
-        ("KAFKA_EXTERNAL_PERCENTAGE_FAILURES", "100"),
-        ("DURATION_SLEEP_SERVICE_FAIL", "4000"),
-        ("RETRY_BACKOFF_MS", "0"),
-    ],
-];
-
-pub fn main() -> ExitCode {
-    common::run_blocking("max-poll-internal-raising-consumer", DEFAULTS, run)
-}
-
-fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
-    let mut settings = ConsumerSettings::read(env)?;
-    set_properties(&mut settings);
-    let service = Service::new(env, shutdown)?;
-    log_poll_budget(&settings, &service);
-    settings.block_until_stack_is_up(&service, shutdown)?;
-
-    let mut rounds = RoundLog::default();
-    while !shutdown.is_cancelled() {
-        // All that a new consumer knows is the group's commit, and that has not moved.
-        let log = ConsumerLog::new(&settings);
-        // From the variables: bootstrap.servers, group.id, auto.offset.reset, and the limit that
-        // this lesson breaks, max.poll.interval.ms. session.timeout.ms must not be longer than that.
-        let consumer: BaseConsumer<Context> = (settings.config.clone())
-            // Both are on by default: `poll` would store each offset before its record is worked on,
-            // and a timer would commit it. This loop does both itself.
-            .set("enable.auto.offset.store", "false")
-            .set("enable.auto.commit", "false")
-            .create_with_context(Context { log })
-            .context(kafka::BAD_CONFIG)?;
-        consumer.subscribe(&[&settings.topic.name])?;
-        let result = kafka::watch(&consumer, || {
-            consume_until_evicted(&consumer, &settings, &service, shutdown, &mut rounds)
-        });
-        close(consumer);
-        result?;
-        rounds.consumer_closed();
-    }
-    Ok(())
-}
 
 fn consume_until_evicted(
     consumer: &BaseConsumer<Context>,
@@ -161,32 +113,16 @@ fn commit(consumer: &BaseConsumer<Context>) {
     consumer.context().log.commit(consumer, result);
 }
 
-/// The client's properties, where no `KAFKA_` variable says otherwise.
-fn set_properties(settings: &mut ConsumerSettings) {
-    // librdkafka refuses a session that is longer than the poll interval.
-    let session_ms = (settings.session_timeout.min(settings.max_poll_interval)).as_millis();
-    settings.set_defaults([
-        ("session.timeout.ms", session_ms),
-        ("heartbeat.interval.ms", (session_ms / 3).clamp(1, 3000)),
-        // Small fetches, or a loop that is held up would prefetch 64 MB.
-        (
-            "queued.min.messages",
-            settings.max_poll_records.max(1000) as u128,
-        ),
-        ("max.partition.fetch.bytes", 65_536),
-        ("fetch.queue.backoff.ms", 50),
-        // So that a new record, and a broker that is back, soon show in the log.
-        ("fetch.wait.max.ms", 100),
-        ("reconnect.backoff.max.ms", 2000),
-    ]);
-}
-
-/// Dropping a consumer revokes its partitions and leaves the group. That blocks while the broker
-/// is away, and for good after a fatal error.
-fn close(consumer: BaseConsumer<Context>) {
-    if !finishes_within(Duration::from_secs(3), || drop(consumer)) {
-        kafka::log_close_timed_out();
-    }
+/// The variables give bootstrap.servers, group.id, auto.offset.reset and the limit that this lesson
+/// breaks, max.poll.interval.ms.
+fn create_consumer(settings: &ConsumerSettings, context: Context) -> Result<BaseConsumer<Context>> {
+    (settings.config.clone())
+        // Both are on by default: `poll` would store each offset before its record is worked on,
+        // and a timer would commit it. This loop does both itself.
+        .set("enable.auto.offset.store", "false")
+        .set("enable.auto.commit", "false")
+        .create_with_context(context)
+        .context(kafka::BAD_CONFIG)
 }
 
 struct Context {
@@ -206,4 +142,48 @@ impl ConsumerContext for Context {
         }
         self.log.rebalance(consumer, rebalance);
     }
+}
+
+pub const DEFAULTS: Defaults = &[
+    kafka::DEFAULTS,
+    kafka::CONSUMER_DEFAULTS,
+    service::DEFAULTS,
+    &[
+        ("KAFKA_GROUP_ID", "max-poll-internal-raising-consumer-group"),
+        ("KAFKA_NUMBER_RETRY", "20"),
+        ("KAFKA_MAX_POLL_INTERVAL_MS", "60000"),
+        ("KAFKA_MAX_POLL_RECORDS", "1"),
+        ("KAFKA_SIMULATE_EXTERNAL", "true"),
+        ("KAFKA_EXTERNAL_PERCENTAGE_FAILURES", "100"),
+        ("DURATION_SLEEP_SERVICE_FAIL", "4000"),
+        ("RETRY_BACKOFF_MS", "0"),
+    ],
+];
+
+pub fn main() -> ExitCode {
+    common::run_blocking("max-poll-internal-raising-consumer", DEFAULTS, run)
+}
+
+fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
+    let mut settings = ConsumerSettings::read(env)?;
+    hardening::fit_session_to_poll_interval(&mut settings);
+    hardening::fetch_little_and_often(&mut settings);
+    let service = Service::new(env, shutdown)?;
+    log_poll_budget(&settings, &service);
+    settings.block_until_stack_is_up(&service, shutdown)?;
+
+    let mut rounds = RoundLog::default();
+    while !shutdown.is_cancelled() {
+        // All that a new consumer knows is the group's commit, and that has not moved.
+        let log = ConsumerLog::new(&settings);
+        let consumer = create_consumer(&settings, Context { log })?;
+        consumer.subscribe(&[&settings.topic.name])?;
+        let result = kafka::watch(&consumer, || {
+            consume_until_evicted(&consumer, &settings, &service, shutdown, &mut rounds)
+        });
+        hardening::close_within(Duration::from_secs(3), consumer);
+        result?;
+        rounds.consumer_closed();
+    }
+    Ok(())
 }

@@ -10,6 +10,9 @@
 //!   - `epoch`: work counts only under the assignment that it was read in. Neither happens.
 //! - **What to watch:** start a second member, and read this one's next lines.
 //! - **What to change:** `REBALANCE_GUARD`. With `BATCH_SIZE=1` single records fail the same way.
+//!
+//! The idea is in `Guard` and `consume`.
+//! What it needs in order to hold up comes next, and the set-up last.
 
 mod batches;
 
@@ -23,39 +26,15 @@ use anyhow::{Context as _, Result, bail};
 use batches::{Batch, Batches, Done, Place};
 use common::Shutdown;
 use common::kafka::{
-    self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, lock, offset_list, partitions_of,
+    self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, hardening, lock, offset_list, partitions_of,
 };
 use common::service::{self, Service};
 use common::settings::{BadSetting, Choice, Defaults, Env};
-use common::time::{Timer, finishes_within};
+use common::time::Timer;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
 use rdkafka::{Message, Offset, TopicPartitionList};
 use serde::Deserialize;
 use tracing::{info, warn};
-
-pub const DEFAULTS: Defaults = &[
-    kafka::DEFAULTS,
-    kafka::CONSUMER_DEFAULTS,
-    service::DEFAULTS,
-    &[
-        ("REBALANCE_GUARD", "none"),
-        ("BATCH_SIZE", "5"),
-        ("BATCH_TIMEOUT_MS", "5000"),
-        ("CONCURRENCY", "4"),
-        ("KAFKA_SIMULATE_EXTERNAL", "true"),
-        ("DURATION_SLEEP_SERVICE_FAIL", "3000"),
-        ("KAFKA_SESSION_TIMEOUT_MS", "6000"),
-        // A backlog would come one partition at a time, and a batch could miss the rebalance.
-        ("KAFKA_MAX_PARTITION_FETCH_BYTES", "256"),
-        ("KAFKA_NUMBER_RETRY", "-1"),
-        ("RETRY_BACKOFF_MS", "100"),
-    ],
-];
-
-#[derive(Deserialize)]
-struct Lesson {
-    rebalance_guard: Choice<Guard>,
-}
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -74,53 +53,6 @@ impl Guard {
             Self::Epoch => owned.epoch_of(place.partition) == Some(place.epoch),
         }
     }
-}
-
-/// Each guard has a group of its own, so that one experiment does not start at another's commits.
-pub fn default_group(env: &Env) -> Result<&'static str, BadSetting> {
-    Ok(match env.read::<Lesson>()?.rebalance_guard.0 {
-        Guard::None => "rebalance-none-group",
-        Guard::OwnedPartitions => "rebalance-owned-partitions-group",
-        Guard::Epoch => "rebalance-epoch-group",
-    })
-}
-
-pub fn main() -> ExitCode {
-    common::run_blocking("rebalance-consumer", DEFAULTS, run)
-}
-
-fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
-    let guard = env.read::<Lesson>()?.rebalance_guard.0;
-    let env = &env.or("KAFKA_GROUP_ID", default_group(env)?);
-    let mut settings = ConsumerSettings::read(env)?;
-    set_properties(&mut settings);
-    let service = Service::new(env, shutdown)?;
-    let batches = Batches::new(env)?;
-    settings.block_until_stack_is_up(&service, shutdown)?;
-
-    let context = Context {
-        log: ConsumerLog::new(&settings),
-        epochs: Mutex::default(),
-        assignments: AtomicU64::new(0),
-    };
-    // From the variables: bootstrap.servers, group.id, auto.offset.reset, max.poll.interval.ms.
-    let consumer: BaseConsumer<Context> = (settings.config.clone())
-        // Both are on by default: `poll` would store each offset before its record is worked on,
-        // and a timer would commit it. This loop does both itself.
-        .set("enable.auto.offset.store", "false")
-        .set("enable.auto.commit", "false")
-        .create_with_context(context)
-        .context(kafka::BAD_CONFIG)?;
-    consumer.subscribe(&[&settings.topic.name])?;
-    let worker = Arc::new(Worker {
-        context: Arc::clone(consumer.context()),
-        settings,
-        service,
-        shutdown: shutdown.clone(),
-    });
-    let result = kafka::watch(&consumer, || consume(&consumer, guard, batches, &worker));
-    close(consumer);
-    result
 }
 
 fn consume(
@@ -276,29 +208,15 @@ fn commit(consumer: &BaseConsumer<Context>) {
     consumer.context().log.commit(consumer, result);
 }
 
-/// The client's properties, where no `KAFKA_` variable says otherwise.
-fn set_properties(settings: &mut ConsumerSettings) {
-    // librdkafka refuses a session that is longer than the poll interval.
-    let session_ms = (settings.session_timeout.min(settings.max_poll_interval)).as_millis();
-    settings.set_defaults([
-        ("session.timeout.ms", session_ms),
-        ("heartbeat.interval.ms", (session_ms / 3).clamp(1, 3000)),
-        // Small fetches, or a loop that is held up would prefetch 64 MB.
-        ("queued.min.messages", 1000),
-        ("max.partition.fetch.bytes", 65_536),
-        ("fetch.queue.backoff.ms", 50),
-        // So that a new record, and a broker that is back, soon show in the log.
-        ("fetch.wait.max.ms", 100),
-        ("reconnect.backoff.max.ms", 2000),
-    ]);
-}
-
-/// Dropping a consumer revokes its partitions and leaves the group. That blocks while the broker
-/// is away, and for good after a fatal error.
-fn close(consumer: BaseConsumer<Context>) {
-    if !finishes_within(Duration::from_secs(3), || drop(consumer)) {
-        kafka::log_close_timed_out();
-    }
+/// The variables give bootstrap.servers, group.id, auto.offset.reset and max.poll.interval.ms.
+fn create_consumer(settings: &ConsumerSettings, context: Context) -> Result<BaseConsumer<Context>> {
+    (settings.config.clone())
+        // Both are on by default: `poll` would store each offset before its record is worked on,
+        // and a timer would commit it. This loop does both itself.
+        .set("enable.auto.offset.store", "false")
+        .set("enable.auto.commit", "false")
+        .create_with_context(context)
+        .context(kafka::BAD_CONFIG)
 }
 
 struct Context {
@@ -343,4 +261,69 @@ impl ConsumerContext for Context {
         }
         self.log.rebalance(consumer, rebalance);
     }
+}
+
+pub const DEFAULTS: Defaults = &[
+    kafka::DEFAULTS,
+    kafka::CONSUMER_DEFAULTS,
+    service::DEFAULTS,
+    &[
+        ("REBALANCE_GUARD", "none"),
+        ("BATCH_SIZE", "5"),
+        ("BATCH_TIMEOUT_MS", "5000"),
+        ("CONCURRENCY", "4"),
+        ("KAFKA_SIMULATE_EXTERNAL", "true"),
+        ("DURATION_SLEEP_SERVICE_FAIL", "3000"),
+        ("KAFKA_SESSION_TIMEOUT_MS", "6000"),
+        // A backlog would come one partition at a time, and a batch could miss the rebalance.
+        ("KAFKA_MAX_PARTITION_FETCH_BYTES", "256"),
+        ("KAFKA_NUMBER_RETRY", "-1"),
+        ("RETRY_BACKOFF_MS", "100"),
+    ],
+];
+
+#[derive(Deserialize)]
+struct Lesson {
+    rebalance_guard: Choice<Guard>,
+}
+
+/// Each guard has a group of its own, so that one experiment does not start at another's commits.
+pub fn default_group(env: &Env) -> Result<&'static str, BadSetting> {
+    Ok(match env.read::<Lesson>()?.rebalance_guard.0 {
+        Guard::None => "rebalance-none-group",
+        Guard::OwnedPartitions => "rebalance-owned-partitions-group",
+        Guard::Epoch => "rebalance-epoch-group",
+    })
+}
+
+pub fn main() -> ExitCode {
+    common::run_blocking("rebalance-consumer", DEFAULTS, run)
+}
+
+fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
+    let guard = env.read::<Lesson>()?.rebalance_guard.0;
+    let env = &env.or("KAFKA_GROUP_ID", default_group(env)?);
+    let mut settings = ConsumerSettings::read(env)?;
+    hardening::fit_session_to_poll_interval(&mut settings);
+    hardening::fetch_little_and_often(&mut settings);
+    let service = Service::new(env, shutdown)?;
+    let batches = Batches::new(env)?;
+    settings.block_until_stack_is_up(&service, shutdown)?;
+
+    let context = Context {
+        log: ConsumerLog::new(&settings),
+        epochs: Mutex::default(),
+        assignments: AtomicU64::new(0),
+    };
+    let consumer = create_consumer(&settings, context)?;
+    consumer.subscribe(&[&settings.topic.name])?;
+    let worker = Arc::new(Worker {
+        context: Arc::clone(consumer.context()),
+        settings,
+        service,
+        shutdown: shutdown.clone(),
+    });
+    let result = kafka::watch(&consumer, || consume(&consumer, guard, batches, &worker));
+    hardening::close_within(Duration::from_secs(3), consumer);
+    result
 }

@@ -9,6 +9,9 @@
 //!   outlasts the delays sends healthy records to the dead-letter topic.
 //! - **What to watch:** `an older value overwrites a newer one`.
 //! - **What to change:** `RETRY_DELAYS_MS` has one delay for each retry topic.
+//!
+//! The idea is in `consume` and `Worker::handle`.
+//! What it needs in order to hold up comes next, and the set-up last.
 
 mod headers;
 mod overwrites;
@@ -21,11 +24,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
 use common::Shutdown;
-use common::kafka::{self, ClientLog, ConsumerLog, ConsumerSettings};
+use common::kafka::{self, ClientLog, ConsumerLog, ConsumerSettings, hardening};
 use common::kafka::{POLL_TIMEOUT, lock, offset_list, set_default};
 use common::service::{self, Service};
 use common::settings::{BadSetting, Defaults, Env};
-use common::time::{Short, Timer, finishes_within};
+use common::time::{Short, Timer};
 use headers::Attempt;
 use overwrites::Overwrites;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
@@ -37,83 +40,9 @@ pub use tiers::Tiers;
 use tokio::runtime::Handle;
 use tracing::{info, warn};
 
-const GROUP: &str = "retry-topics-group";
-
-pub const DEFAULTS: Defaults = &[
-    kafka::DEFAULTS,
-    kafka::CONSUMER_DEFAULTS,
-    service::DEFAULTS,
-    &[
-        ("KAFKA_GROUP_ID", GROUP),
-        ("RETRY_DELAYS_MS", "1000,2000,4000"),
-        ("DEAD_LETTER_TOPIC", ""),
-    ],
-];
-
 const SEEK_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a partition waits after a record of it could not be moved.
 const WRITE_BACKOFF: Duration = Duration::from_secs(1);
-
-pub fn default_group(_: &Env) -> Result<&'static str, BadSetting> {
-    Ok(GROUP)
-}
-
-pub fn main() -> ExitCode {
-    common::run_blocking("retry-topics-consumer", DEFAULTS, run)
-}
-
-fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
-    let mut settings = ConsumerSettings::read(env)?;
-    set_properties(&mut settings);
-    if settings.config.get("auto.offset.reset") != Some("earliest") {
-        let why =
-            "expected earliest, or a retry topic with no commit yet would skip what waits in it";
-        return Err(env.refuse("KAFKA_RESET_STRATEGY", why).into());
-    }
-    let (tiers, service) = (Tiers::read(env)?, Service::new(env, shutdown)?);
-    settings.block_until_stack_is_up(&service, shutdown)?;
-    Handle::current().block_on(tiers.create(&settings, shutdown))?;
-
-    let mut config = settings.config.clone();
-    // So that any record that could be read can be moved, as far as the broker allows.
-    set_default(&mut config, "message.max.bytes", 100_000_000);
-    set_default(&mut config, "message.timeout.ms", 5000);
-    set_default(&mut config, "partitioner", "murmur2_random");
-    let producer = (config.set("acks", "all"))
-        .create_with_context(ClientLog::silent())
-        .context(kafka::BAD_CONFIG)?;
-    let compressing = (config.remove("compression.codec"))
-        .set("compression.type", "zstd")
-        .set("compression.level", "12")
-        .create_with_context(ClientLog::silent())?;
-
-    let (log, paused) = (ConsumerLog::new(&settings), Mutex::default());
-    // From the variables: bootstrap.servers, group.id, auto.offset.reset, max.poll.interval.ms.
-    let consumer: BaseConsumer<Context> = (settings.config.clone())
-        // Both are on by default: `poll` would store each offset before its record is worked on,
-        // and a timer would commit it. This loop does both itself.
-        .set("enable.auto.offset.store", "false")
-        .set("enable.auto.commit", "false")
-        .create_with_context(Context { log, paused })
-        .context(kafka::BAD_CONFIG)?;
-    // Spring has a consumer and a group for each of these. One does as well, since it can pause.
-    let topics = tiers.retry_topics().chain([settings.topic.name.as_str()]);
-    consumer.subscribe(&Vec::from_iter(topics))?;
-    let mut worker = Worker {
-        group: settings.config.get("group.id").unwrap_or_default(),
-        tiers: &tiers,
-        service,
-        producer,
-        compressing,
-        overwrites: Overwrites::default(),
-        shutdown,
-    };
-    let result = kafka::watch(&consumer, || {
-        consume(&consumer, &mut worker, &settings, shutdown)
-    });
-    close(consumer);
-    result
-}
 
 fn consume(
     consumer: &BaseConsumer<Context>,
@@ -249,30 +178,15 @@ fn commit(consumer: &BaseConsumer<Context>) {
     consumer.context().log.commit(consumer, result);
 }
 
-/// The client's properties, where no `KAFKA_` variable says otherwise.
-fn set_properties(settings: &mut ConsumerSettings) {
-    // librdkafka refuses a session that is longer than the poll interval.
-    let session_ms = (settings.session_timeout.min(settings.max_poll_interval)).as_millis();
-    settings.set_defaults([
-        ("session.timeout.ms", session_ms),
-        ("heartbeat.interval.ms", (session_ms / 3).clamp(1, 3000)),
-        // Small fetches, or a loop that is held up would prefetch 64 MB.
-        ("queued.min.messages", 1000),
-        ("max.partition.fetch.bytes", 65_536),
-        ("fetch.queue.backoff.ms", 50),
-        // A resumed partition has to wait for the fetch that is under way for the others.
-        ("fetch.wait.max.ms", 50),
-        // So that a broker that is back soon shows in the log.
-        ("reconnect.backoff.max.ms", 2000),
-    ]);
-}
-
-/// Dropping a consumer revokes its partitions and leaves the group. That blocks while the broker
-/// is away, and for good after a fatal error.
-fn close(consumer: BaseConsumer<Context>) {
-    if !finishes_within(Duration::from_secs(3), || drop(consumer)) {
-        kafka::log_close_timed_out();
-    }
+/// The variables give bootstrap.servers, group.id, auto.offset.reset and max.poll.interval.ms.
+fn create_consumer(settings: &ConsumerSettings, context: Context) -> Result<BaseConsumer<Context>> {
+    (settings.config.clone())
+        // Both are on by default: `poll` would store each offset before its record is worked on,
+        // and a timer would commit it. This loop does both itself.
+        .set("enable.auto.offset.store", "false")
+        .set("enable.auto.commit", "false")
+        .create_with_context(context)
+        .context(kafka::BAD_CONFIG)
 }
 
 struct Context {
@@ -304,4 +218,74 @@ impl ConsumerContext for Context {
         }
         self.log.rebalance(consumer, rebalance);
     }
+}
+
+const GROUP: &str = "retry-topics-group";
+
+pub const DEFAULTS: Defaults = &[
+    kafka::DEFAULTS,
+    kafka::CONSUMER_DEFAULTS,
+    service::DEFAULTS,
+    &[
+        ("KAFKA_GROUP_ID", GROUP),
+        ("RETRY_DELAYS_MS", "1000,2000,4000"),
+        ("DEAD_LETTER_TOPIC", ""),
+    ],
+];
+
+pub fn default_group(_: &Env) -> Result<&'static str, BadSetting> {
+    Ok(GROUP)
+}
+
+pub fn main() -> ExitCode {
+    common::run_blocking("retry-topics-consumer", DEFAULTS, run)
+}
+
+fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
+    let mut settings = ConsumerSettings::read(env)?;
+    // A resumed partition has to wait for the fetch that is under way for the others.
+    settings.set_defaults([("fetch.wait.max.ms", 50)]);
+    hardening::fit_session_to_poll_interval(&mut settings);
+    hardening::fetch_little_and_often(&mut settings);
+    if settings.config.get("auto.offset.reset") != Some("earliest") {
+        let why =
+            "expected earliest, or a retry topic with no commit yet would skip what waits in it";
+        return Err(env.refuse("KAFKA_RESET_STRATEGY", why).into());
+    }
+    let (tiers, service) = (Tiers::read(env)?, Service::new(env, shutdown)?);
+    settings.block_until_stack_is_up(&service, shutdown)?;
+    Handle::current().block_on(tiers.create(&settings, shutdown))?;
+
+    let mut config = settings.config.clone();
+    // So that any record that could be read can be moved, as far as the broker allows.
+    set_default(&mut config, "message.max.bytes", 100_000_000);
+    set_default(&mut config, "message.timeout.ms", 5000);
+    set_default(&mut config, "partitioner", "murmur2_random");
+    let producer = (config.set("acks", "all"))
+        .create_with_context(ClientLog::silent())
+        .context(kafka::BAD_CONFIG)?;
+    let compressing = (config.remove("compression.codec"))
+        .set("compression.type", "zstd")
+        .set("compression.level", "12")
+        .create_with_context(ClientLog::silent())?;
+
+    let (log, paused) = (ConsumerLog::new(&settings), Mutex::default());
+    let consumer = create_consumer(&settings, Context { log, paused })?;
+    // Spring has a consumer and a group for each of these. One does as well, since it can pause.
+    let topics = tiers.retry_topics().chain([settings.topic.name.as_str()]);
+    consumer.subscribe(&Vec::from_iter(topics))?;
+    let mut worker = Worker {
+        group: settings.config.get("group.id").unwrap_or_default(),
+        tiers: &tiers,
+        service,
+        producer,
+        compressing,
+        overwrites: Overwrites::default(),
+        shutdown,
+    };
+    let result = kafka::watch(&consumer, || {
+        consume(&consumer, &mut worker, &settings, shutdown)
+    });
+    hardening::close_within(Duration::from_secs(3), consumer);
+    result
 }

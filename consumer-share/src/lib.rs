@@ -9,6 +9,8 @@
 //! - **What to watch:** `delivery=5`, after which that record is never seen again.
 //! - **What to change:** `ON_FAILURE=hold` keeps a failed record and calls again, which outlasts an outage;
 //!   `RECORD_LOCK_MS` is how long the broker waits for an answer.
+//!
+//! The idea is in `consume` and `work_on`. The set-up comes last.
 
 mod group;
 mod native;
@@ -30,80 +32,24 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use serde::Deserialize;
 use tracing::{info, warn};
 
-const GROUP: &str = "share-group";
-
-pub const DEFAULTS: Defaults = &[
-    kafka::DEFAULTS,
-    kafka::CONSUMER_DEFAULTS,
-    service::DEFAULTS,
-    &[
-        ("KAFKA_GROUP_ID", GROUP),
-        ("KAFKA_MAX_POLL_RECORDS", "10"),
-        ("ON_FAILURE", "release"),
-        ("RETRY_BACKOFF_MS", "100"),
-        ("RECORD_LOCK_MS", "30000"),
-    ],
-];
-
 /// What the service answers to a record that can never succeed.
 const PERMANENT: [u16; 4] = [400, 413, 415, 422];
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(3);
 
-#[derive(Deserialize)]
-struct Lesson {
-    on_failure: Choice<OnFailure>,
-    record_lock_ms: Millis<1000>,
-}
-
-#[derive(Clone, Copy, PartialEq, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-enum OnFailure {
-    Release,
-    Hold,
-}
-
-pub fn default_group(_: &Env) -> Result<&'static str, BadSetting> {
-    Ok(GROUP)
-}
-
-pub fn main() -> ExitCode {
-    common::run_blocking("share-consumer", DEFAULTS, run)
-}
-
-fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
-    let (settings, lesson) = (ConsumerSettings::read(env)?, env.read::<Lesson>()?);
-    let service = Service::new(env, shutdown)?;
-    let mut config = settings.config.clone();
-    anyhow::ensure!(
-        !kafka::uses_tokens(&config),
-        "this lesson cannot log in with OAUTHBEARER"
-    );
-    // The broker decides these for a share group, and librdkafka refuses them.
-    for property in ["heartbeat.interval.ms", "auto.offset.reset"] {
-        config.remove(property);
-    }
-    // By default the next poll accepts all records of the last, whatever became of them.
-    config.set("share.acknowledgement.mode", "explicit");
-    // All locks of one poll start together, so the last record's runs during the others' calls.
-    // The broker goes over this number rather than split a producer's batch.
-    config.set("max.poll.records", settings.max_poll_records.to_string());
-    settings.block_until_stack_is_up(&service, shutdown)?;
-    if shutdown.is_cancelled() {
-        return Ok(());
-    }
-    let mut consumer = ShareConsumer::new(&config)
-        .map_err(|why| BadSetting(format!("{}: {why}", kafka::BAD_CONFIG)))?;
-    group::configure(env, &settings, lesson.record_lock_ms.0)?;
-    consumer.subscribe(&settings.topic.name)?;
-    tokio::spawn(group::explain_silence(settings.clone()));
-
+fn consume(
+    consumer: &mut ShareConsumer,
+    lesson: &Lesson,
+    settings: &ConsumerSettings,
+    service: &Service,
+    shutdown: &Shutdown,
+) -> Result<()> {
     while !shutdown.is_cancelled() {
         let records = consumer.poll(POLL_TIMEOUT).context("cannot poll")?;
         let acquired_at = Instant::now();
         for record in &records {
             let acknowledgement = match shutdown.is_cancelled() {
                 true => Acknowledgement::Release,
-                false => work_on(record, &lesson, &settings, &service, shutdown),
+                false => work_on(record, lesson, settings, service, shutdown),
             };
             consumer.acknowledge(record, acknowledgement)?;
         }
@@ -176,4 +122,69 @@ fn work_on(
         }
         common::time::sleep(settings.retry_backoff, shutdown);
     }
+}
+
+const GROUP: &str = "share-group";
+
+pub const DEFAULTS: Defaults = &[
+    kafka::DEFAULTS,
+    kafka::CONSUMER_DEFAULTS,
+    service::DEFAULTS,
+    &[
+        ("KAFKA_GROUP_ID", GROUP),
+        ("KAFKA_MAX_POLL_RECORDS", "10"),
+        ("ON_FAILURE", "release"),
+        ("RETRY_BACKOFF_MS", "100"),
+        ("RECORD_LOCK_MS", "30000"),
+    ],
+];
+
+#[derive(Deserialize)]
+struct Lesson {
+    on_failure: Choice<OnFailure>,
+    record_lock_ms: Millis<1000>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum OnFailure {
+    Release,
+    Hold,
+}
+
+pub fn default_group(_: &Env) -> Result<&'static str, BadSetting> {
+    Ok(GROUP)
+}
+
+pub fn main() -> ExitCode {
+    common::run_blocking("share-consumer", DEFAULTS, run)
+}
+
+fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
+    let (settings, lesson) = (ConsumerSettings::read(env)?, env.read::<Lesson>()?);
+    let service = Service::new(env, shutdown)?;
+    let mut config = settings.config.clone();
+    anyhow::ensure!(
+        !kafka::uses_tokens(&config),
+        "this lesson cannot log in with OAUTHBEARER"
+    );
+    // The broker decides these for a share group, and librdkafka refuses them.
+    for property in ["heartbeat.interval.ms", "auto.offset.reset"] {
+        config.remove(property);
+    }
+    // By default the next poll accepts all records of the last, whatever became of them.
+    config.set("share.acknowledgement.mode", "explicit");
+    // All locks of one poll start together, so the last record's runs during the others' calls.
+    // The broker goes over this number rather than split a producer's batch.
+    config.set("max.poll.records", settings.max_poll_records.to_string());
+    settings.block_until_stack_is_up(&service, shutdown)?;
+    if shutdown.is_cancelled() {
+        return Ok(());
+    }
+    let mut consumer = ShareConsumer::new(&config)
+        .map_err(|why| BadSetting(format!("{}: {why}", kafka::BAD_CONFIG)))?;
+    group::configure(env, &settings, lesson.record_lock_ms.0)?;
+    consumer.subscribe(&settings.topic.name)?;
+    tokio::spawn(group::explain_silence(settings.clone()));
+    consume(&mut consumer, &lesson, &settings, &service, shutdown)
 }

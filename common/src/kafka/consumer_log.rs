@@ -223,13 +223,6 @@ impl ConsumerLog {
     }
 }
 
-pub fn log_close_timed_out() {
-    warn!(
-        event = "close_timed_out",
-        "the broker did not confirm that this consumer left: its session will time out"
-    );
-}
-
 impl ClientContext for ConsumerLog {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
         self.client.log(level, facility, message);

@@ -4,6 +4,7 @@ mod budget;
 mod consumer_log;
 mod consumer_settings;
 mod fatal;
+pub mod hardening;
 mod watch;
 
 use std::time::Duration;
@@ -14,7 +15,7 @@ pub use cluster::{
     dead_letter_topic, describe, headers_of, lock, offset_list, partitions_of, set_default,
     uses_tokens, with_advice,
 };
-pub use consumer_log::{ConsumerLog, log_close_timed_out};
+pub use consumer_log::ConsumerLog;
 pub use consumer_settings::{
     CONSUMER_DEFAULTS, ConsumerSettings, uses_consumer_protocol, wait_for,
 };
