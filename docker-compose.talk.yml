@@ -26,3 +26,7 @@ services:
   mock-service:
     environment:
       FAILING_GROUPS: max-poll-internal-raising-consumer-group # all of its calls fail
+
+  lag-ui:
+    environment:
+      COMPOSE_FILES: docker-compose.yml,docker-compose.talk.yml

@@ -219,6 +219,8 @@ services:
       LISTEN_ADDR: 0.0.0.0:8082
       KAFKA_BOOTSTRAP_SERVER: kafka:9092
       MOCK_SERVICE_URL: http://mock-service:8090
+      COMPOSE_FILES: docker-compose.yml # for the commands that the page offers
+      COMPOSE_PROJECT: ${COMPOSE_PROJECT_NAME:-} # empty under docker-compose 1.29
 
   # kafka:9092 for the containers, 127.0.0.1:29092 for programs on this machine.
   kafka:

@@ -21,6 +21,7 @@ use anyhow::{Context as _, Result};
 use common::Shutdown;
 use common::kafka::{
     self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, hardening, lock, offset_list,
+    unless_partition_is_gone,
 };
 use common::service::{self, Service};
 use common::settings::{Choice, Defaults, Env};
@@ -42,7 +43,9 @@ fn consume(consumer: &BaseConsumer<Context>, lesson: &mut Lesson<'_>) -> Result<
             let (partition, offset) = (record.partition(), record.offset());
             if lesson.is_finished_by_one_call(consumer, &record) {
                 // The next record to read. Unlike `store_offset`, `store_offsets` does not add the 1.
-                consumer.store_offsets(&offset_list(topic, [(partition, offset + 1)])?)?;
+                let stored =
+                    consumer.store_offsets(&offset_list(topic, [(partition, offset + 1)])?);
+                stored.or_else(unless_partition_is_gone)?;
             } else {
                 consumer.pause(&lesson.scope_of(consumer, partition)?)?;
                 // Back to the failed record itself. There may be no earlier success to go back to.
@@ -125,10 +128,8 @@ fn poll(consumer: &BaseConsumer<Context>) -> Result<Option<BorrowedMessage<'_>>>
 /// With no commit at all, the partition's next owner would go by the reset strategy, and might
 /// skip the failed record.
 fn hold_the_commit_at(consumer: &BaseConsumer<Context>, record: &impl Message) -> KafkaResult<()> {
-    consumer.store_offsets(&offset_list(
-        record.topic(),
-        [(record.partition(), record.offset())],
-    )?)
+    let offsets = offset_list(record.topic(), [(record.partition(), record.offset())])?;
+    (consumer.store_offsets(&offsets)).or_else(unless_partition_is_gone)
 }
 
 /// A resume alone leaves librdkafka's fetcher asleep for up to a second. Any request wakes it.

@@ -15,7 +15,8 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use common::Shutdown;
 use common::kafka::{
-    self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, hardening, log_poll_budget, partitions_of,
+    self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, hardening, partitions_of,
+    unless_partition_is_gone,
 };
 use common::service::{self, Service};
 use common::settings::{Defaults, Env};
@@ -53,7 +54,8 @@ fn consume(
             }
             // Delivered or given up: the offset cannot tell the two apart. `store_offset` adds 1,
             // as a commit names the next record to read. `store_offsets` and `commit` do not.
-            consumer.store_offset(record.topic(), record.partition(), record.offset())?;
+            let stored = consumer.store_offset(record.topic(), record.partition(), record.offset());
+            stored.or_else(unless_partition_is_gone)?;
         }
         // After an eviction this is refused. The next poll joins again, at the old commit.
         if commit_timer.is_due() {
@@ -142,8 +144,8 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     let mut settings = ConsumerSettings::read(env)?;
     hardening::fit_session_to_poll_interval(&mut settings);
     hardening::fetch_little_and_often(&mut settings);
-    let service = Service::new(env, shutdown)?;
-    log_poll_budget(&settings, &service);
+    let mut service = Service::new(env, shutdown)?;
+    kafka::announce_poll_budget(&settings, &mut service);
     settings.block_until_stack_is_up(&service, shutdown)?;
 
     let log = ConsumerLog::new(&settings);

@@ -13,7 +13,9 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use common::Shutdown;
-use common::kafka::{self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, hardening};
+use common::kafka::{
+    self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, hardening, unless_partition_is_gone,
+};
 use common::service::{self, Service};
 use common::settings::{Defaults, Env, Retries};
 use common::time::Timer;
@@ -40,7 +42,8 @@ fn consume(
                 }
                 // Stores the record's offset + 1, which says "everything before this is done".
                 // A commit has no way to say "except that one", so a failed record is gone.
-                consumer.store_offset_from_message(&record)?;
+                let stored = consumer.store_offset_from_message(&record);
+                stored.or_else(unless_partition_is_gone)?;
             }
             // The client gets over most errors by itself, such as a broker's restart.
             Some(Err(error)) => kafka::fail_if_fatal(consumer, &error)?,

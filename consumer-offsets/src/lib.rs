@@ -27,6 +27,7 @@ use anyhow::{Context as _, Result};
 use common::Shutdown;
 use common::kafka::{
     self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, hardening, offset_list, set_default,
+    unless_partition_is_gone,
 };
 use common::service::{self, Service};
 use common::settings::{BadSetting, Choice, Count, Defaults, Env, Name};
@@ -135,7 +136,8 @@ fn consume(
                 Mode::OffByOne => offset,
                 _ => offset + 1,
             };
-            consumer.store_offsets(&offset_list(record.topic(), [(partition, next)])?)?;
+            let result = consumer.store_offsets(&offset_list(record.topic(), [(partition, next)])?);
+            result.or_else(unless_partition_is_gone)?;
             stored.insert(partition, next);
         }
         let mut took = None;

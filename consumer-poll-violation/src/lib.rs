@@ -20,7 +20,8 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use common::Shutdown;
 use common::kafka::{
-    self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, hardening, log_poll_budget, partitions_of,
+    self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, hardening, partitions_of,
+    unless_partition_is_gone,
 };
 use common::service::{self, Service};
 use common::settings::{Defaults, Env};
@@ -62,7 +63,8 @@ fn consume_until_evicted(
                 break;
             }
             // A commit names the next record to read, so `store_offset` adds 1 to what it is given.
-            consumer.store_offset(record.topic(), record.partition(), record.offset())?;
+            let stored = consumer.store_offset(record.topic(), record.partition(), record.offset());
+            stored.or_else(unless_partition_is_gone)?;
         }
         // librdkafka has left the group, from a thread of its own. This commit comes too late.
         if consumer.assignment_lost() && !records.is_empty() {
@@ -168,8 +170,8 @@ fn run(env: &Env, shutdown: &Shutdown) -> Result<()> {
     let mut settings = ConsumerSettings::read(env)?;
     hardening::fit_session_to_poll_interval(&mut settings);
     hardening::fetch_little_and_often(&mut settings);
-    let service = Service::new(env, shutdown)?;
-    log_poll_budget(&settings, &service);
+    let mut service = Service::new(env, shutdown)?;
+    kafka::announce_poll_budget(&settings, &mut service);
     settings.block_until_stack_is_up(&service, shutdown)?;
 
     let mut rounds = RoundLog::default();

@@ -27,6 +27,7 @@ use batches::{Batch, Batches, Done, Place};
 use common::Shutdown;
 use common::kafka::{
     self, ConsumerLog, ConsumerSettings, POLL_TIMEOUT, hardening, lock, offset_list, partitions_of,
+    unless_partition_is_gone,
 };
 use common::service::{self, Service};
 use common::settings::{BadSetting, Choice, Defaults, Env};
@@ -168,12 +169,12 @@ fn store_and_commit(
     let stored = consumer.store_offsets(&offsets);
     // If any partition is still ours the call returns Ok, and the error is on the element.
     for element in offsets.elements() {
-        if let Err(error) = element.error() {
+        if let Err(error) = element.error().or_else(unless_partition_is_gone) {
             let (partition, error) = (element.partition(), kafka::describe(&error));
             bail!("cannot store the offset of partition {partition}: {error}");
         }
     }
-    stored?;
+    stored.or_else(unless_partition_is_gone)?;
 
     let before = consumer.committed_offsets(offsets.clone(), Duration::from_secs(1));
     // The broker checks that this member is in the group, but not that the offsets move forward.

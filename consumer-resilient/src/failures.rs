@@ -114,7 +114,7 @@ pub(crate) fn count(error: &CallError) {
         CallError::Tls(_) => "tls",
         CallError::NoToken(_) => "token",
         CallError::BadAnswer(_) => "answer",
-        CallError::Simulated | CallError::Stopped => return,
+        CallError::Simulated | CallError::NotInLedger | CallError::Stopped => return,
     };
     metrics::counter!("relay_failed_calls_total", "cause" => cause.to_owned()).increment(1);
 }

@@ -24,7 +24,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
 use common::Shutdown;
-use common::kafka::{self, ClientLog, ConsumerLog, ConsumerSettings, hardening};
+use common::kafka::{
+    self, ClientLog, ConsumerLog, ConsumerSettings, hardening, unless_partition_is_gone,
+};
 use common::kafka::{POLL_TIMEOUT, lock, offset_list, set_default};
 use common::service::{self, Service};
 use common::settings::{BadSetting, Defaults, Env};
@@ -57,7 +59,10 @@ fn consume(
         log.polled();
         match polled {
             Some(Ok(record)) => match worker.handle(&record) {
-                Progress::Done => consumer.store_offset_from_message(&record)?,
+                Progress::Done => {
+                    let stored = consumer.store_offset_from_message(&record);
+                    stored.or_else(unless_partition_is_gone)?;
+                }
                 // A topic has one delay, so no record behind this one is due sooner. To sleep
                 // would hold up the other topics, and risk an eviction.
                 Progress::AgainIn(wait) => {

@@ -28,7 +28,8 @@ function morph(old, fresh) {
   const isSlider = old.matches(".slider");
   if (isSlider && (unsent > 0 || sliderTimers.size > 0 || old.contains(dragged))) return;
   for (const name of old.getAttributeNames()) {
-    if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+    // Whether a <details> is open is the viewer's choice.
+    if (!fresh.hasAttribute(name) && name !== "open") old.removeAttribute(name);
   }
   for (const { name, value } of fresh.attributes) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
@@ -85,11 +86,16 @@ async function refresh() {
     query.set("held_group", held.group);
     query.set("held_partition", held.partition);
   }
+  // A list stands still while one of its rows has the focus.
+  const row = document.activeElement.closest("tr[data-key]");
+  if (row) query.set("held", row.dataset.key);
+  if (row?.dataset.partition) query.set("from", row.parentElement.rows[0].dataset.key.replace("@", "-"));
   const [live, record] = await Promise.all([
     fetchPart(byId("live").dataset.part, query),
     selected && fetchPart("record", selected),
   ]).catch(() => []);
-  if (turn !== latestRefresh) return;
+  // The focus may have moved to a row meanwhile, which this answer does not hold.
+  if (turn !== latestRefresh || row !== document.activeElement.closest("tr[data-key]")) return;
   byId("offline").hidden = Boolean(live);
   byId("live").classList.toggle("stale", !live);
   if (!live) return;
@@ -204,7 +210,35 @@ function switchTheme() {
   localStorage.setItem("theme", root.dataset.theme);
 }
 
+// Without a secure address there is no clipboard, and the selection is what is left to copy.
+async function copy(button) {
+  const command = button.previousElementSibling;
+  getSelection().selectAllChildren(command);
+  try {
+    await navigator.clipboard.writeText(command.textContent);
+    notify("The command is copied.");
+  } catch {
+    notify("The command is selected: copy it with the keyboard.");
+  }
+}
+
+// The details are last in the document, but take their turn right after their cell.
+function tabThroughDetails(event) {
+  const cell = selectedCell();
+  if (!cell || byId("detail").hidden) return;
+  const stops = [...byId("detail").querySelectorAll("a, button")];
+  const [from, to] = event.shiftKey ? [stops[0], cell] : [cell, stops[0]];
+  if (event.target === from) {
+    event.preventDefault();
+    to.focus();
+  } else if (!event.shiftKey && event.target === stops.at(-1)) {
+    cell.focus(); // the browser goes on from there
+  }
+  markCells();
+}
+
 const BUTTONS = {
+  copy,
   theme: switchTheme,
   close: closeRecord,
   "end-outage": () => change({ outage_ms: 0 }),
@@ -216,7 +250,7 @@ const BUTTONS = {
 addEventListener("click", (event) => {
   const button = event.target.closest("button");
   if (button?.matches(".cell")) select(button);
-  else if (button?.ariaDisabled !== "true") BUTTONS[button?.id]?.(button);
+  else if (button?.ariaDisabled !== "true") BUTTONS[button?.dataset.action ?? button?.id]?.(button);
 });
 
 addEventListener("submit", (event) => {
@@ -238,6 +272,8 @@ addEventListener("pointerdown", (event) => (dragged = event.target));
 for (const name of ["pointerup", "pointercancel"]) addEventListener(name, () => (dragged = null));
 
 addEventListener("keydown", (event) => {
+  if (event.altKey || event.ctrlKey || event.metaKey) return; // the browser's own, such as Alt+Left
+  if (event.key === "Tab") tabThroughDetails(event);
   if (event.key === "Escape" && byId("live")) {
     notify("");
     closeRecord();

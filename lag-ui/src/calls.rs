@@ -41,7 +41,7 @@ pub(crate) struct Calls {
     streak: Streak,
 }
 
-/// What tells a group that simulates its calls from one that has none to make.
+/// What tells a group whose calls do not reach the ledger from one that has none to make.
 pub(crate) struct Activity {
     pub(crate) may_have_members: bool,
     pub(crate) commit_moved_at_ms: Option<i64>,
@@ -83,7 +83,8 @@ impl Calls {
         let counts = Counts {
             retrying: dead_letters.retrying.keys().filter(is_pending).count(),
             calls: self.ledger.facts.calls,
-            simulated: self.is_simulated(has_lag, activity, now_ms),
+            simulated: self.calls_elsewhere(has_lag, activity, now_ms)
+                || self.ledger.facts.simulated,
             ..Counts::of(self.verdict.all())
         };
         (self.audit, self.audited_at_ms) = (Some((Arc::new(audit), counts)), now_ms);
@@ -101,7 +102,7 @@ impl Calls {
         self.audit.as_ref().map(|&(_, counts)| counts)
     }
 
-    fn is_simulated(&mut self, has_lag: bool, activity: &Activity, now_ms: i64) -> bool {
+    fn calls_elsewhere(&mut self, has_lag: bool, activity: &Activity, now_ms: i64) -> bool {
         let (calls, last) = (self.ledger.facts.calls, self.counts());
         let no_new_call = last.is_some_and(|counts| counts.calls == calls);
         // Between two members of an eviction loop, the group is what it was.
@@ -132,7 +133,8 @@ impl Calls {
         };
         let streak = &mut self.streak;
         streak.observe(totals, now_ms);
-        let all_fail = faults.outage_ms > Some(0) || faults.percent_of_error >= Some(100.0);
+        let all_fail = !totals.simulated
+            && (faults.outage_ms > Some(0) || faults.percent_of_error >= Some(100.0));
         let is_long = streak.calls >= STREAK_CALLS
             && streak.last_ms - streak.first_ms >= STREAK_MS
             && now_ms - streak.last_ms <= LULL_MS;

@@ -26,6 +26,17 @@ pub(crate) fn open(path: &str) -> Option<Document> {
     Some(Document::Page(html! { main.doc { (body) } }))
 }
 
+/// For an address that is wrong, or was that of a page which has moved.
+pub(crate) fn not_found(address: &str) -> Markup {
+    html! {
+        main.doc {
+            h1 { "Not found" }
+            p { "There is nothing at " code { (address) } ". The manual has these pages:" }
+            (contents("docs"))
+        }
+    }
+}
+
 fn file(path: &str) -> Option<&'static [u8]> {
     let found = FILES.iter().find(|(known, _)| *known == path);
     found.map(|&(_, bytes)| bytes)
@@ -46,14 +57,20 @@ fn folder(path: &str) -> Option<Markup> {
         @if let Some(bytes) = file(&readme) { (markdown(&readme, &String::from_utf8_lossy(bytes))) }
         @else if path == "docs" { h1 { "The manual" } }
         @else { h1 { code { (path) } } }
+        (contents(path))
+    })
+}
+
+fn contents(folder: &str) -> Markup {
+    html! {
         ul {
-            @for (path, bytes) in files_in(path).filter(|(path, _)| *path != readme) {
+            @for (path, bytes) in files_in(folder).filter(|(path, _)| !path.ends_with("/README.md")) {
                 @let text = String::from_utf8_lossy(bytes);
                 @let title = text.lines().next().and_then(|line| line.strip_prefix("# ")).filter(|_| path.ends_with(".md"));
                 li { a href=(url(path)) { (title.unwrap_or(path).replace('`', "")) } }
             }
         }
-    })
+    }
 }
 
 fn url(path: &str) -> String {
@@ -103,6 +120,13 @@ fn markdown(path: &str, text: &str) -> Markup {
     });
     let mut body = String::new();
     pulldown_cmark::html::push_html(&mut body, events.into_iter());
+    // The content security policy allows no style attribute. In a text, `<` is escaped.
+    for cell in ["<th", "<td"] {
+        body = body.replace(
+            &format!("{cell} style=\"text-align: "),
+            &format!("{cell} class=\""),
+        );
+    }
     PreEscaped(body)
 }
 
@@ -149,6 +173,13 @@ mod tests {
             assert!(page(&source).contains("fn main()"));
         }
         assert!(open("docs/../Cargo.toml").is_none());
+    }
+
+    #[test]
+    fn a_column_is_aligned_without_a_style_attribute() {
+        let html = markdown("docs/a.md", "| a | b |\n|--:|:-:|\n| 1 | 2 |").into_string();
+        assert!(html.contains("<th class=\"right\">a") && html.contains("<td class=\"center\">2"));
+        assert!(!html.contains("style="), "{html}");
     }
 
     #[test]

@@ -113,6 +113,7 @@ impl Ledgers {
                 biased;
                 () = self.shutdown.cancelled() => None,
                 answer = request => answer.ok(),
+                () = self.mock.until_away() => None,
             }
         })
     }

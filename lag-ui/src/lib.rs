@@ -5,6 +5,7 @@
 //! and the `metrics` only show the latest snapshot, so a viewer costs the broker nothing.
 
 mod calls;
+mod commands;
 mod crash;
 mod discovery;
 mod docs;
@@ -37,6 +38,7 @@ use mock_service::api::MockClient;
 use serde::Deserialize;
 use tokio::net::TcpListener;
 
+use crate::commands::Commands;
 use crate::ledgers::Ledgers;
 use crate::mock::Mock;
 use crate::replays::Replays;
@@ -55,6 +57,9 @@ pub const DEFAULTS: Defaults = &[
             dead_letters::DEFAULT_PROGRESS_TOPIC,
         ),
         ("ALLOWED_HOSTS", ""),
+        ("COMPOSE_FILES", ""),
+        ("COMPOSE_PROJECT", ""),
+        ("UP_COMMAND", ""),
     ],
 ];
 
@@ -123,6 +128,7 @@ pub async fn run(env: &Env, listener: TcpListener, shutdown: Shutdown) -> anyhow
         snapshots.clone(),
         mock,
         replays,
+        Commands::read(env)?,
         settings.allowed_hosts.unwrap_or_default(),
     );
     // A page that went on without its sampler would pass old figures off as live.

@@ -96,6 +96,11 @@ impl Members {
         });
     }
 
+    /// Its members have other settings now, so the evictions so far foretell nothing.
+    pub(crate) fn end_loops(&mut self) {
+        self.last_evictions.clear();
+    }
+
     fn note_eviction(&mut self, eviction: &Eviction) {
         self.evictions += 1;
         // A loop runs like a clock. Restarts by hand do not.

@@ -4,11 +4,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use common::kafka::lock;
-use mock_service::api::{
-    CHANGES_KEPT, FaultChange, FaultState, Faults, MockClient, MockError, now_ms,
-};
+use mock_service::api::{FaultChange, FaultState, Faults, MockClient, MockError, now_ms};
 
 const INTERVAL: Duration = Duration::from_millis(500);
+/// A service that takes longer over its faults hangs.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 const MARKS_KEPT: usize = 200;
 /// Steps of one slider that are closer than this are one change.
 const ONE_MOVE_MS: i64 = 5000;
@@ -20,6 +20,8 @@ pub(crate) struct MockState {
     pub(crate) error: Option<String>,
     /// The changes to mark on a chart, oldest first. They outlast the service.
     pub(crate) marks: Vec<FaultChange>,
+    /// When it came back, and the faults that it had before. A change of the faults ends this.
+    pub(crate) restart: Option<(i64, FaultState)>,
     answered_at_ms: i64,
 }
 
@@ -27,15 +29,16 @@ impl MockState {
     fn note(&mut self, faults: FaultState, now_ms: i64) {
         let last = self.faults.changes.last();
         let known = faults.changes.iter().rposition(|it| Some(it) == last);
-        // A restart returns to the faults of the variables, and shortens the service's own list.
-        let has_restarted =
-            last.is_some() && known.is_none() && faults.changes.len() < CHANGES_KEPT;
-        self.marks.extend(has_restarted.then_some(FaultChange {
-            at_ms: self.answered_at_ms,
-            group: None,
-            faults: None,
-        }));
+        if self.answered_at_ms > 0 && faults.started_at_ms != self.faults.started_at_ms {
+            self.restart = Some((now_ms, self.faults.clone()));
+            self.marks.push(FaultChange {
+                at_ms: self.answered_at_ms,
+                group: None,
+                faults: None,
+            });
+        }
         for change in &faults.changes[known.map_or(0, |index| index + 1)..] {
+            self.restart = None;
             self.marks.pop_if(|last| is_one_move(last, change));
             self.marks.push(change.clone());
         }
@@ -81,11 +84,13 @@ impl Mock {
 
     pub(crate) async fn follow(self) {
         loop {
-            let error = self
-                .ask(self.client.faults())
-                .await
-                .err()
-                .map(|error| error.to_string());
+            let answer = tokio::time::timeout(ANSWER_TIMEOUT, self.ask(self.client.faults()));
+            let error = match answer.await {
+                Ok(answer) => answer.err().map(|error| error.to_string()),
+                Err(_) => Some(format!(
+                    "the mock service does not answer within {ANSWER_TIMEOUT:?}"
+                )),
+            };
             match (
                 std::mem::replace(&mut lock(&self.state).error, error.clone()),
                 error,
@@ -99,6 +104,13 @@ impl Mock {
                 }
                 _ => {}
             }
+            tokio::time::sleep(INTERVAL).await;
+        }
+    }
+
+    /// Ends when the service is found to be away, so that no other request waits for it longer.
+    pub(crate) async fn until_away(&self) {
+        while lock(&self.state).error.is_none() {
             tokio::time::sleep(INTERVAL).await;
         }
     }

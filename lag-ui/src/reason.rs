@@ -2,12 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use audit::PartitionLag;
-
 use crate::calls::Failing;
-use crate::snapshot::Group;
+use crate::snapshot::{Event, Group};
 use crate::status::Status;
-use crate::words::{counted, duration, number};
+use crate::words::{counted, duration, exact_duration, number};
 
 /// What is known of a group besides its card.
 pub(crate) struct Causes {
@@ -23,7 +21,7 @@ pub(crate) struct Causes {
 pub(crate) fn of(group: &Group, causes: &Causes) -> String {
     let eviction_loop = causes.eviction_loop_ms.map(|stay_ms| {
         format!(
-            "Each member is thrown out after about {} without a commit, and the next one starts on the same record.",
+            "Each member is evicted after about {} without a commit, and the next one starts on the same record.",
             duration(stay_ms)
         )
     });
@@ -57,7 +55,8 @@ pub(crate) fn of(group: &Group, causes: &Causes) -> String {
         Status::CatchingUp | Status::FallingBehind
             if failing.is_some() || transaction.is_some() =>
         {
-            None
+            let lost = group.verdict.map(|it| it.lost).filter(|&lost| lost > 0);
+            lost.map(|lost| format!("It has lost {}.", counted(lost, "record")))
         }
         _ => Some(behind(group, &causes.stuck)),
     };
@@ -101,7 +100,18 @@ fn despite_its_lag(group: &Group) -> Option<String> {
 
 fn behind(group: &Group, stuck: &BTreeMap<i32, i64>) -> String {
     let wait = duration(stuck.values().copied().min().unwrap_or_default());
+    let broken_budget = group.poll_budget.filter(|budget| !budget.is_safe());
+    let was_just_evicted = matches!(group.events.last(), Some((_, Event::Eviction)));
     match (group.status, stuck.keys().next()) {
+        (Status::NeverCommitted | Status::Stopped, _)
+            if let Some(budget) = broken_budget
+                && (was_just_evicted || group.status == Status::NeverCommitted && group.evictions > Some(0)) =>
+        {
+            format!(
+                "A member was evicted: it did not poll for {}. Its commit comes too late, so the next starts on the same records.",
+                exact_duration(budget.max_poll_interval_ms)
+            )
+        }
         (Status::Stuck, Some(only)) if stuck.len() == 1 => {
             format!(
                 "Partition {only} has records waiting, and its commit has not moved for {wait}."
@@ -112,8 +122,8 @@ fn behind(group: &Group, stuck: &BTreeMap<i32, i64>) -> String {
             stuck.len()
         ),
         (Status::Stopped, _) => "The group has no members, so nothing reads its partitions.".into(),
-        (Status::NeverCommitted, _) if group.evictions > Some(0) => {
-            "A member has left without one commit, so the next starts on the same records.".into()
+        (Status::NeverCommitted, _) if group.evictions > Some(0) && group.poll_budget.is_none() => {
+            "A member was evicted or killed before its first commit, so the next starts on the same records.".into()
         }
         (Status::NeverCommitted, _) => {
             "It has not committed one offset, so its lag counts from the start of the log.".into()
@@ -127,17 +137,15 @@ fn behind(group: &Group, stuck: &BTreeMap<i32, i64>) -> String {
 
 /// For a group whose commit is older than the log's start.
 fn deleted(group: &Group) -> Option<String> {
-    let after_commits = |offset_of: fn(&PartitionLag) -> i64| -> i64 {
-        let all = group.partitions.iter().map(|partition| &partition.offsets);
-        all.filter_map(|it| Some((offset_of(it) - it.committed?).max(0)))
-            .sum()
-    };
-    let gone = after_commits(|offsets| offsets.start);
+    let all = group.partitions.iter().map(|partition| &partition.offsets);
+    let gone: i64 = all
+        .filter_map(|it| Some((it.start - it.committed?).max(0)))
+        .sum();
     (gone > 0).then(|| {
         format!(
             "The broker has deleted {} unread. The lag leaves them out; Kafka's own tool says {}.",
             counted(gone, "record"),
-            number(after_commits(|offsets| offsets.end))
+            number(group.lag_by_kafkas_tool())
         )
     })
 }

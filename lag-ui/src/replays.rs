@@ -85,10 +85,10 @@ impl Replays {
     }
 
     /// It prints a plan, and writes nothing without `--yes`. An address has no quote in it.
-    pub(crate) fn command(&self, id: RecordId) -> String {
+    pub(crate) fn command(&self, retry_lab: &str, id: RecordId) -> String {
         let (topic, servers) = (&self.dead_letter_topic, &self.servers);
         let mut command = format!(
-            "retry-lab dead-letters replay {topic} --record {id} --bootstrap-server '{servers}'"
+            "{retry_lab} dead-letters replay {topic} --record {id} --bootstrap-server '{servers}'"
         );
         if self.progress_topic != DEFAULT_PROGRESS_TOPIC {
             command += &format!(" --progress-topic {}", self.progress_topic);

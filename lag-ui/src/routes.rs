@@ -15,6 +15,7 @@ use mock_service::api::{FaultState, Faults, MockError, RecordId, now_ms};
 use serde::Deserialize;
 use serve::Refusal;
 
+use crate::commands::Commands;
 use crate::docs::Document;
 use crate::mock::Mock;
 use crate::replays::Replays;
@@ -38,6 +39,7 @@ struct Page {
     snapshots: Snapshots,
     mock: Option<Mock>,
     replays: Arc<Replays>,
+    commands: Arc<Commands>,
 }
 
 impl Page {
@@ -51,6 +53,7 @@ impl Page {
             snapshot: &self.snapshot(),
             mock: mock.as_ref(),
             replays: &self.replays,
+            commands: &self.commands,
             now_ms: now_ms(),
         })
     }
@@ -67,12 +70,14 @@ pub(crate) fn all(
     snapshots: Snapshots,
     mock: Option<Mock>,
     replays: Arc<Replays>,
+    commands: Commands,
     allowed_hosts: Names,
 ) -> Router {
     let page = Page {
         snapshots,
         mock,
         replays,
+        commands: Arc::new(commands),
     };
     let asset =
         |kind: &'static str, text: &'static str| get(([(header::CONTENT_TYPE, kind)], text));
@@ -106,6 +111,7 @@ pub(crate) fn all(
             "/assets/icon.svg",
             asset("image/svg+xml", include_str!("../assets/icon.svg")),
         )
+        .fallback(not_found)
         .with_state(page.clone());
     // Prometheus reaches a target under any name.
     Router::new()
@@ -151,10 +157,15 @@ async fn doc(uri: Uri) -> Response {
         Some(Document::Picture(kind, bytes)) => {
             ([(header::CONTENT_TYPE, kind)], bytes).into_response()
         }
-        None => {
-            let why = "the manual has no such page: /docs/ lists them".to_owned();
-            Refusal(StatusCode::NOT_FOUND, why).into_response()
-        }
+        None => not_found(uri).await,
+    }
+}
+
+async fn not_found(uri: Uri) -> Response {
+    let (status, path) = (StatusCode::NOT_FOUND, uri.path());
+    match path.starts_with("/api/") {
+        true => Refusal(status, format!("there is no route {path}")).into_response(),
+        false => (status, view::doc_page("Not found", docs::not_found(path))).into_response(),
     }
 }
 

@@ -87,7 +87,8 @@ impl Sampler {
         let sample_on = move || {
             while !shutdown.is_cancelled() && !publish.is_closed() {
                 let start = Instant::now();
-                let snapshot = self.sample().unwrap_or_else(|error| self.stale(&error));
+                let mut snapshot = self.sample().unwrap_or_else(|error| self.stale(&error));
+                snapshot.note_gone(&self.last, now_ms());
                 // In a stack that is starting, the producer has yet to create the topic.
                 is_early &= snapshot.problem.is_some() && !grace.is_due();
                 match &snapshot.problem {

@@ -39,6 +39,8 @@ pub(crate) struct Search {
     pub(crate) like: String,
     /// and of the one to show in full.
     pub(crate) record: String,
+    /// The row that has the viewer's focus, as `PARTITION@OFFSET`. It must stay on the page.
+    held: String,
 }
 
 pub(crate) struct Found<'a> {
@@ -51,6 +53,15 @@ pub(crate) struct Found<'a> {
     pub(crate) later: Option<RecordId>,
     /// The one record that was asked for, whether it was found or not.
     pub(crate) wanted: Option<RecordId>,
+    /// The offsets that the search asks about and the broker has, but that are older than the page keeps.
+    pub(crate) not_searched: i64,
+}
+
+/// The nearest start to `first` of a page that has the row at `held`.
+pub(crate) fn start_holding(first: usize, held: Option<usize>) -> usize {
+    held.map_or(first, |held| {
+        first.clamp((held + 1).saturating_sub(PAGE_RECORDS), held)
+    })
 }
 
 /// As the page itself writes numbers, too.
@@ -96,12 +107,31 @@ impl Search {
             .map(place);
         let wanted = only_partition.zip(at_offset).map(place);
 
-        let (mut strips, keys) = (Vec::new(), self.keys());
+        let (mut strips, keys, held) = (Vec::new(), self.keys(), self.held());
+        let mut not_searched = 0;
         for of in &group.partitions {
             if only_partition.is_none_or(|id| id == of.offsets.partition) {
                 // A verdict's list has the records of its count, and no others.
                 strips.extend(Strip::far_behind(snapshot, group, of).filter(|_| set_of.is_none()));
-                strips.push(Strip::latest(snapshot, group, of));
+                let latest = Strip::latest(snapshot, group, of);
+                let older = of.offsets.start
+                    ..latest
+                        .records
+                        .front()
+                        .map_or(of.offsets.start, |it| it.offset);
+                not_searched += match at_offset {
+                    Some(offset) => i64::from(
+                        older.contains(&offset)
+                            && Strip::find(
+                                snapshot,
+                                group,
+                                RecordId::new(of.offsets.partition, offset),
+                            )
+                            .is_none(),
+                    ),
+                    None => (older.end - older.start).max(0),
+                };
+                strips.push(latest);
             }
         }
         let mut matches: Vec<(RecordId, &Strip<'a>, &'a Record)> = Vec::new();
@@ -109,7 +139,8 @@ impl Search {
             let set = set_of.map(|set_of| strip.verdict.as_deref().map(set_of));
             for record in strip.records {
                 let id = RecordId::new(strip.offsets.partition, record.offset);
-                if set.is_none_or(|set| set.is_some_and(|set| set.contains(&id)))
+                if (held == Some(id)
+                    || set.is_none_or(|set| set.is_some_and(|set| set.contains(&id))))
                     && (self.key.is_empty() || keys.iter().any(|key| record.has_key(key)))
                     && (wanted.is_some() || at_offset.is_none_or(|offset| offset == id.offset))
                     && matches.last().is_none_or(|&(last, ..)| last < id)
@@ -128,6 +159,7 @@ impl Search {
             None if only_partition.is_some() => last_page,
             None => 0,
         };
+        let before = start_holding(before, matches.iter().position(|it| Some(it.0) == held));
         let page = matches[before..].iter().take(PAGE_RECORDS);
         Ok(Found {
             cells: page.map(|(_, strip, record)| strip.cell(record)).collect(),
@@ -136,6 +168,7 @@ impl Search {
             earlier: (before > 0).then(|| matches[before.saturating_sub(PAGE_RECORDS)].0),
             later: matches.get(before + PAGE_RECORDS).map(|&(id, ..)| id),
             wanted,
+            not_searched,
         })
     }
 
@@ -166,6 +199,10 @@ impl Search {
         }));
         found.sort_by_key(|it| it.digest.id);
         Ok(found)
+    }
+
+    pub(crate) fn held(&self) -> Option<RecordId> {
+        dead_letters::parse_record(&self.held).ok()
     }
 
     /// What the key that was typed may mean.

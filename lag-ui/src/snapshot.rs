@@ -1,15 +1,16 @@
 //! What one sample found. `/api/groups` is its groups as JSON.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use audit::{
     DeadLetterList, DeadLetters, GroupMember, GroupState, KeptVerdict, LedgerCopy, PartitionLag,
     Record, SharedRecords, Spans, Verdict, Waiting,
 };
+use mock_service::api::PollBudget;
 use serde::Serialize;
 
-use crate::status::{Point, Status};
+use crate::status::{CHART_MS, Point, Status};
 
 pub(crate) type Snapshots = tokio::sync::watch::Receiver<Arc<Snapshot>>;
 
@@ -31,6 +32,8 @@ pub(crate) struct Snapshot {
     pub(crate) groups: Vec<Arc<Group>>,
     /// Groups that are named in the settings, or were seen lately, and that the broker has not.
     pub(crate) absent: BTreeSet<String>,
+    /// Groups whose card has gone lately, each with the time.
+    pub(crate) gone: BTreeMap<String, i64>,
     /// Whether the topic has more groups than are shown.
     pub(crate) too_many_groups: bool,
 }
@@ -64,6 +67,8 @@ pub(crate) struct Group {
     pub(crate) crashes: Option<u64>,
     /// `None` without a mock service, and until it has answered.
     pub(crate) verdict: Option<Counts>,
+    /// As its calls to the mock service state it.
+    pub(crate) poll_budget: Option<PollBudget>,
     /// `None` if the dead-letter topic is missing or cannot be read.
     pub(crate) dead_letters: Option<DeadLetterCounts>,
     pub(crate) partitions: Vec<Partition>,
@@ -73,6 +78,24 @@ pub(crate) struct Group {
     pub(crate) points: Vec<Point>,
     #[serde(skip)]
     pub(crate) events: Vec<(i64, Event)>,
+}
+
+impl Group {
+    /// Whether the mock service's faults are known to have no say in its calls.
+    pub(crate) fn is_out_of_reach(&self) -> bool {
+        self.verdict.is_some_and(|counts| counts.simulated)
+            || self
+                .audit
+                .as_ref()
+                .is_some_and(|it| it.ledger.facts.simulated)
+    }
+
+    /// What `kafka-consumer-groups.sh` adds up to: it has no lag for a partition with no commit.
+    pub(crate) fn lag_by_kafkas_tool(&self) -> i64 {
+        let all = self.partitions.iter().map(|partition| &partition.offsets);
+        all.filter_map(|it| Some((it.end - it.committed?).max(0)))
+            .sum()
+    }
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -135,7 +158,7 @@ pub(crate) struct Counts {
     pub(crate) retrying: usize,
     pub(crate) unknown: usize,
     pub(crate) calls: u64,
-    /// The group works, but the mock service gets no calls from it.
+    /// The group simulates its calls, or works and sends the mock service none: no fault reaches it.
     pub(crate) simulated: bool,
     /// The mock service did not answer, or the topic was not read to its end: these are older counts.
     pub(crate) stale: bool,
@@ -171,8 +194,19 @@ impl Snapshot {
             dead_letters: Err("they have not been read yet".to_owned()),
             groups: Vec::new(),
             absent: BTreeSet::new(),
+            gone: BTreeMap::new(),
             too_many_groups: false,
         }
+    }
+
+    /// Takes over the groups that have gone, and adds those that had a card in the `last`.
+    pub(crate) fn note_gone(&mut self, last: &Self, now_ms: i64) {
+        let mut gone = last.gone.clone();
+        gone.extend(last.groups().map(|group| (group.group.clone(), now_ms)));
+        gone.retain(|name, at_ms| {
+            now_ms - *at_ms < CHART_MS && self.group(name).is_none() && !self.absent.contains(name)
+        });
+        self.gone = gone;
     }
 
     pub(crate) fn groups(&self) -> impl Iterator<Item = &Group> {

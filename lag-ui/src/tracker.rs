@@ -116,6 +116,14 @@ impl Tracker {
         if self.history.observe(sample) {
             self.members.lose_sight();
         }
+        let poll_budget = self.calls.ledger.facts.poll_budget;
+        let last_budget = self.group.as_ref().and_then(|group| group.poll_budget);
+        if last_budget
+            .zip(poll_budget)
+            .is_some_and(|(old, new)| old != new)
+        {
+            self.members.end_loops();
+        }
         let described = findings.description.as_ref();
         if let Some(GroupDescription { members, .. }) = described {
             let calls = &self.calls.ledger.records;
@@ -127,7 +135,14 @@ impl Tracker {
             .retain(|&(at_ms, _)| (now_ms - at_ms).abs() <= CHART_MS);
 
         let is_stopped = described.is_some() && self.members.is_stopped(&self.history, now_ms);
+        // A loop that gives each record up in time works through one partition while the others wait.
+        let is_only_slow =
+            (poll_budget.zip(self.history.moved_at_ms())).is_some_and(|(budget, at_ms)| {
+                budget.is_safe()
+                    && now_ms - at_ms < STUCK_MS.saturating_add_unsigned(budget.worst_ms)
+            });
         let status = match self.history.judge(sample, is_stopped) {
+            Status::Stuck if is_only_slow => Status::FallingBehind,
             Status::CaughtUp if transaction_ms >= STUCK_MS => Status::Stuck,
             Status::CaughtUp if behind_transaction > 0 => Status::FallingBehind,
             status => status,
@@ -166,6 +181,7 @@ impl Tracker {
                 simulated: counts.simulated && status != Status::Stopped,
                 ..counts
             }),
+            poll_budget,
             partitions,
             audit: (self.calls.audit.as_ref()).map(|(audit, _)| Arc::clone(audit)),
             points: self.history.points.clone().into(),
@@ -286,6 +302,16 @@ mod tests {
     use super::*;
 
     fn observe(tracker: &mut Tracker, second: i64, start: i64, committed: i64) -> Arc<Group> {
+        observe_in(&Log::default(), tracker, second, start, committed)
+    }
+
+    fn observe_in(
+        log: &Log,
+        tracker: &mut Tracker,
+        second: i64,
+        start: i64,
+        committed: i64,
+    ) -> Arc<Group> {
         let spans = [(0, Span { start, end: 100 })].into();
         tracker.observe(Findings {
             now_ms: second * 1000,
@@ -296,7 +322,7 @@ mod tests {
             metadata: &CommitMetadata::new(),
             description: None,
             failing: None,
-            log: &Log::default(),
+            log,
             is_complete: true,
         });
         tracker.group.clone().unwrap()
@@ -315,6 +341,29 @@ mod tests {
             }
         }
         assert!((0..=35).chain([45, 55, 65]).chain(70..80).eq(sampled));
+    }
+
+    #[test]
+    fn a_group_that_commits_within_its_poll_budget_is_slow_and_not_stuck() {
+        let after = |seconds, max_poll_interval_ms| {
+            let mut tracker = Tracker::default();
+            tracker.calls.ledger.facts.poll_budget = Some(mock_service::api::PollBudget {
+                records: 1,
+                calls: 14,
+                call_ms: 4000,
+                worst_ms: 56_000,
+                max_poll_interval_ms,
+            });
+            let mut log = Log::default();
+            log.records
+                .insert(0, Arc::new((0..100).map(|it| Record::at(it, 1)).collect()));
+            for second in 0..=seconds {
+                observe_in(&log, &mut tracker, second, 0, second.min(1));
+            }
+            tracker.group.unwrap().status
+        };
+        assert_eq!(after(55, 60_000), Status::FallingBehind);
+        assert_eq!([after(90, 60_000), after(55, 50_000)], [Status::Stuck; 2]);
     }
 
     #[test]

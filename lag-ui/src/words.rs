@@ -26,6 +26,14 @@ pub(crate) fn duration(millis: i64) -> String {
     }
 }
 
+/// For a setting, which is not rounded: `250 ms`, `4 s`, `9.66 s`.
+pub(crate) fn exact_duration(millis: u64) -> String {
+    match millis {
+        ..1000 => format!("{millis} ms"),
+        _ => format!("{} s", millis as f64 / 1000.0),
+    }
+}
+
 /// A number in at most seven characters: `123,456`, then `1.23 M`.
 pub(crate) fn short(value: i64) -> String {
     let units = ["M", "G", "T", "P", "E"];

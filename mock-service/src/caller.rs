@@ -2,7 +2,7 @@
 
 use axum::http::HeaderMap;
 
-use crate::api::RecordId;
+use crate::api::{PollBudget, RecordId};
 use crate::limits::{MAX_PARTITIONS, MAX_TOPIC_BYTES, OverLimit, check_group};
 
 const BAD_KEY_CHARS_KEPT: usize = 300;
@@ -17,6 +17,8 @@ pub(crate) struct Caller {
     /// The record's own key in Kafka.
     pub(crate) record_key: Option<String>,
     pub(crate) bad_key: Option<String>,
+    pub(crate) poll_budget: Option<PollBudget>,
+    pub(crate) is_simulating: bool,
 }
 
 impl Caller {
@@ -35,6 +37,7 @@ impl Caller {
             group: group.as_deref().unwrap_or(default_group).to_owned(),
             named_group: group.is_some(),
             record_key: text("x-record-key").map(String::from),
+            poll_budget: text("x-poll-budget").and_then(|json| serde_json::from_str(&json).ok()),
             ..Self::default()
         };
         let named = |key: &str| {

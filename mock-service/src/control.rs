@@ -5,13 +5,16 @@ use std::time::Instant;
 use axum::extract::rejection::{JsonRejection, QueryRejection};
 use axum::extract::{FromRequestParts, Query, State};
 use axum::http::request::Parts;
+use axum::http::{HeaderMap, StatusCode};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde::Deserialize;
 
 use crate::api::{
-    FaultChange, FaultState, Faults, Hold, LedgerPage, LedgerQuery, LedgerSummary, now_ms,
+    CallOutcome, FaultChange, FaultState, Faults, Hold, LedgerPage, LedgerQuery, LedgerSummary,
+    now_ms,
 };
+use crate::caller::Caller;
 use crate::limits::{OverLimit, check_group};
 use crate::state::Mock;
 use serve::Refusal;
@@ -27,6 +30,7 @@ pub(crate) fn routes() -> Router<Mock> {
         .route("/holds", post(hold).delete(release))
         .route("/ledger", get(ledger).delete(clear_ledger))
         .route("/ledger/records", get(ledger_page))
+        .route("/ledger/simulated", post(enter_simulated_call))
 }
 
 /// `?group=NAME`, or all groups without it.
@@ -48,7 +52,11 @@ impl<S: Sync> FromRequestParts<S> for Scope {
 
 async fn faults(State(mock): State<Mock>) -> Json<FaultState> {
     let state = mock.lock();
-    Json(state.faults.state(state.holds.held(), Instant::now()))
+    Json(
+        state
+            .faults
+            .state(state.holds.held(), mock.started_at_ms, Instant::now()),
+    )
 }
 
 async fn set_faults(
@@ -112,7 +120,7 @@ async fn ledger(State(mock): State<Mock>) -> Json<LedgerSummary> {
 async fn clear_ledger(mock: State<Mock>, uri: axum::http::Uri) -> Answer<LedgerSummary> {
     if uri.query().is_some_and(|query| !query.is_empty()) {
         let why = "the ledger is cleared for all groups at once: leave the query out";
-        return Err(Refusal(axum::http::StatusCode::BAD_REQUEST, why.to_owned()));
+        return Err(Refusal(StatusCode::BAD_REQUEST, why.to_owned()));
     }
     mock.lock().ledger.clear(now_ms());
     tracing::info!(event = "ledger_cleared", "ledger cleared");
@@ -125,4 +133,32 @@ async fn ledger_page(
 ) -> Answer<LedgerPage> {
     let Query(query) = query?;
     Ok(Json(mock.lock().ledger.page(query)))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SimulatedCall {
+    accepted: bool,
+}
+
+/// A call that a lesson has decided by itself. It has the headers of a real one.
+async fn enter_simulated_call(
+    State(mock): State<Mock>,
+    headers: HeaderMap,
+    call: Result<Query<SimulatedCall>, QueryRejection>,
+) -> Result<StatusCode, Refusal> {
+    let outcome = match call?.accepted {
+        true => CallOutcome::Accepted,
+        false => CallOutcome::Failed(500),
+    };
+    let ledger = &mut mock.lock().ledger;
+    for mut caller in Caller::from_headers(&headers, &mock.default_group)? {
+        caller.is_simulating = true;
+        let ticket = ledger.begin(&caller, now_ms())?;
+        ledger.finish(&caller, ticket, outcome, now_ms());
+    }
+    Ok(match ledger.is_closed() {
+        true => StatusCode::SERVICE_UNAVAILABLE,
+        false => StatusCode::NO_CONTENT,
+    })
 }

@@ -3,8 +3,11 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use crate::api::{CHANGES_KEPT, FaultChange, FaultState, Faults, HeldCall, RecordId};
+use crate::api::{FaultChange, FaultState, Faults, HeldCall, RecordId};
 use crate::limits::{MAX_GROUPS, MAX_LISTED_RECORDS, OverLimit, check_list};
+
+/// How many of the latest changes the service tells.
+const CHANGES_KEPT: usize = 100;
 
 /// The faults of all groups, or what differs for one.
 #[derive(Debug, Default)]
@@ -133,7 +136,12 @@ impl FaultBoard {
         }
     }
 
-    pub(crate) fn state(&self, held: Vec<HeldCall>, now: Instant) -> FaultState {
+    pub(crate) fn state(
+        &self,
+        held: Vec<HeldCall>,
+        started_at_ms: i64,
+        now: Instant,
+    ) -> FaultState {
         let groups = self.groups.iter();
         FaultState {
             all: self.all.at(now),
@@ -142,6 +150,7 @@ impl FaultBoard {
                 .collect(),
             held,
             changes: self.changes.iter().cloned().collect(),
+            started_at_ms,
         }
     }
 }

@@ -178,6 +178,8 @@ impl Ledger {
         self.version += 1;
         let book = self.books.entry(name.clone()).or_default();
         (book.totals.group, book.totals.topic) = name;
+        (book.totals.simulated, book.totals.poll_budget) =
+            (caller.is_simulating, caller.poll_budget);
         book.totals.calls += 1;
         book.totals.in_flight += 1;
         let attempt = match caller.record {
@@ -257,6 +259,8 @@ impl Ledger {
             started_at_ms: self.totals.started_at_ms,
             downtimes_ms: self.downtimes_ms.clone(),
             calls: book.totals.calls,
+            simulated: book.totals.simulated,
+            poll_budget: book.totals.poll_budget,
             dropped: book.dropped.clone(),
             records: changed.by_ref().take(PAGE_RECORDS).collect(),
             more: changed.next().is_some(),

@@ -90,6 +90,7 @@ pub async fn run(env: &Env, listener: TcpListener, shutdown: Shutdown) -> anyhow
     let allowed_hosts = settings.allowed_hosts.unwrap_or_default();
     let mock = Mock {
         state: Arc::new(Mutex::new(state)),
+        started_at_ms: now_ms(),
         seed: settings.seed.map(|seed| seed.0),
         default_group: settings
             .default_group

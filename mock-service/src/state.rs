@@ -12,6 +12,7 @@ use crate::throttle::Throttle;
 #[derive(Clone)]
 pub(crate) struct Mock {
     pub(crate) state: Arc<Mutex<State>>,
+    pub(crate) started_at_ms: i64,
     pub(crate) seed: Option<u64>,
     /// The group of a call that names none.
     pub(crate) default_group: Arc<str>,

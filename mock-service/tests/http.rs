@@ -430,3 +430,41 @@ async fn a_bad_request_is_refused_with_its_reason_and_changes_nothing() {
         200
     );
 }
+
+#[tokio::test]
+async fn simulated_calls_reach_the_ledger_whatever_the_faults_and_none_succeeds_unseen() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (url, stop) = (
+        format!("http://{}/service", listener.local_addr().unwrap()),
+        Shutdown::new(),
+    );
+    let env = Env::new(mock_service::DEFAULTS, [("PERCENT_OF_ERROR", "100")]);
+    let server = mock_service::run(&env, listener, stop.clone());
+    let variables = [
+        ("KAFKA_GROUP_ID", "g"),
+        ("KAFKA_EXTERNAL_SERVICE_URL", &url),
+        ("KAFKA_SIMULATE_EXTERNAL", "true"),
+    ];
+    let simulating = || {
+        let env = Env::new(&[common::service::DEFAULTS], variables);
+        common::service::Service::new(&env, &Shutdown::new()).unwrap()
+    };
+    let lesson = simulating();
+    let (served, ()) = tokio::join!(server, async {
+        lesson.send("t", 0, 0, None, None).await.unwrap();
+        let summary = MockClient::new(&url).unwrap().ledger().await.unwrap();
+        let line = &summary.groups[0];
+        assert_eq!(
+            (&*line.group, line.accepted, line.simulated),
+            ("g", 1, true)
+        );
+        stop.cancel();
+    });
+    served.unwrap();
+    let error = lesson.send("t", 0, 1, None, None).await.unwrap_err();
+    assert!(
+        error.to_string().contains("has not taken this one"),
+        "{error}"
+    );
+    simulating().send("t", 0, 1, None, None).await.unwrap();
+}

@@ -46,6 +46,11 @@ impl BrokerArgs {
         self.connect_with("").await
     }
 
+    /// Whether a cluster is started for this command alone.
+    pub(crate) fn starts_one(&self) -> bool {
+        self.kind.is_some()
+    }
+
     async fn connect_with(&self, more_properties: &str) -> Result<Option<Cluster>> {
         match self.kind.filter(|_| self.bootstrap_server.is_none()) {
             Some(Kind::Embedded) => return Ok(None),

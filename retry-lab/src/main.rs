@@ -3,6 +3,7 @@
 mod broker_args;
 mod catalog;
 mod check;
+mod command_line;
 mod compare;
 mod dead_letters;
 mod output;

@@ -1,6 +1,6 @@
-//! Two lessons simulate their calls when they run alone, and the page can judge no such call. In a
-//! stack, under Compose and `retry-lab up` alike, they call the mock service, which then treats
-//! them as their simulation does.
+//! Two lessons simulate their calls when they run alone, and the ledger cannot see a crash cut such
+//! a call off. In a stack, under Compose and `retry-lab up` alike, they call the mock service, which
+//! then treats them as their simulation does.
 
 use player::Variables;
 

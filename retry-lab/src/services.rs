@@ -171,8 +171,9 @@ mod tests {
         }
     }
 
-    /// They name another host or folder in a container.
-    const PLACES: [&str; 6] = [
+    /// They name another host, folder or file in a container.
+    const PLACES: [&str; 7] = [
+        "COMPOSE_FILES",
         "KAFKA_BOOTSTRAP_SERVER",
         "KAFKA_EXTERNAL_SERVICE_URL",
         "MOCK_SERVICE_URL",
@@ -181,9 +182,9 @@ mod tests {
         "KAFKA_OFFSET_STORE_PATH",
     ];
 
-    fn compose_variables(service: &str) -> Vec<(&'static str, &'static str)> {
-        let lines = include_str!("../../docker-compose.yml").lines();
-        let block = lines
+    fn compose_variables(file: &'static str, service: &str) -> Vec<(&'static str, &'static str)> {
+        let block = file
+            .lines()
             .skip_while(|line| *line != format!("  {service}:"))
             .skip(1)
             .take_while(|line| line.starts_with("    "));
@@ -229,9 +230,23 @@ mod tests {
     }
 
     #[test]
+    fn compose_makes_the_change_that_each_lessons_card_suggests() {
+        let file = include_str!("../../docker-compose.try.yml");
+        for experiment in LESSONS.iter().map(|it| it.experiment().unwrap()) {
+            assert_eq!(
+                compose_variables(file, experiment.service),
+                experiment.variables
+            );
+            let service = find(experiment.service).unwrap();
+            assert!(experiment.variables.iter().all(|it| service.declares(it.0)));
+        }
+    }
+
+    #[test]
     fn compose_gives_every_service_the_values_that_up_does() {
         for service in SERVICES {
-            let in_compose = compose_variables(service.name);
+            let in_compose =
+                compose_variables(include_str!("../../docker-compose.yml"), service.name);
             assert!(
                 in_compose.len() >= 3,
                 "{} has no environment map",

@@ -1,5 +1,6 @@
 //! `retry-lab up`: the Compose stack as plain processes.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, TcpListener};
@@ -11,15 +12,18 @@ use anyhow::{Context, Result, bail};
 use broker::Broker;
 use common::Shutdown;
 use common::kafka::{Topic, dead_letter_topic};
-use common::settings::{Address, Env, Millis, clean};
+use common::logging::printable;
+use common::settings::{Address, Env, Millis, clean, without_secret};
 use mock_service::api::MockClient;
 use nix::sys::signal::Signal;
 use player::{MOCK, PRODUCER, Runnable, Variables, variables};
 use process::{Process, STOP_GRACE, describe_exit, service_command};
 use report::style::{BOLD, RED, YELLOW, paint};
 use serde::Deserialize;
+use textwrap::WordSplitter::NoHyphenation;
 
 use crate::broker_args::BrokerArgs;
+use crate::command_line::{self, quoted};
 use crate::output::say;
 use crate::overrides::{self, Override};
 use crate::real_calls;
@@ -34,6 +38,8 @@ Examples:
   retry-lab up --bootstrap-server 127.0.0.1:29092";
 
 const COLOURS: [u8; 8] = [36, 32, 35, 34, 96, 92, 95, 94];
+/// Of a text that is folded here. With a service's name before it, it is about as wide as a log line.
+const TEXT_WIDTH: usize = 110;
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -54,6 +60,8 @@ pub(crate) struct Args {
 struct Container {
     service: &'static Service,
     variables: Variables,
+    /// Those that were chosen for it, as they may be shown.
+    chosen: String,
     prefix: String,
     process: Option<Process>,
 }
@@ -73,6 +81,7 @@ pub(crate) async fn up(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
         overrides::apply(&args.overrides, service, &mut variables);
         stack.push(Container {
             service,
+            chosen: shown(&variables),
             variables,
             prefix: prefix(service.name, colour),
             process: None,
@@ -93,6 +102,8 @@ pub(crate) async fn up(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
     }
     let mut broker = Broker::new(cluster.as_ref())?;
     let scratch = tempfile::tempdir().context("cannot make a scratch folder")?;
+    let outlives_us = cluster.is_some() && !args.broker.starts_one();
+    tell_the_page_how_to_start_again(&mut stack, &inherited, outlives_us);
     let addresses = wire_up(&mut stack, &mut broker, scratch.path()).await?;
     let kind = cluster.as_ref().map_or("embedded broker", |_| "broker");
     let (kafka, address) = (prefix("kafka", BOLD), broker.address());
@@ -112,6 +123,28 @@ pub(crate) async fn up(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
     let result = supervise(&mut stack, shutdown).await;
     stop(&mut stack).await;
     result
+}
+
+fn shown(variables: &Variables) -> String {
+    let pairs =
+        (variables.iter()).map(|(name, value)| format!("{name}={}", without_secret(name, value)));
+    match variables.is_empty() {
+        true => "its defaults".to_owned(),
+        false => printable(&Vec::from_iter(pairs).join(" ")),
+    }
+}
+
+fn tell_the_page_how_to_start_again(stack: &mut [Container], shell: &Env, keeps_topics: bool) {
+    let mut inherited = shell.effective();
+    inherited.retain(|name, _| stack.iter().any(|it| it.service.takes(name)));
+    // The next ledger could not speak for this topic's records.
+    let new_topic = (keeps_topics && stack.iter().any(|it| it.service.name == PRODUCER))
+        .then(|| format!("sample-retry-{:04x}", rand::random::<u16>()));
+    let arguments = std::env::args_os().map(|it| it.to_string_lossy().into_owned());
+    let command = command_line::again(arguments, &inherited, new_topic.as_deref());
+    if let Some(page) = stack.iter_mut().find(|it| it.service.name == LAG_UI) {
+        page.set("UP_COMMAND", command);
+    }
 }
 
 fn choose(args: &Args) -> Vec<&'static Service> {
@@ -270,7 +303,18 @@ impl Container {
         let mut command = service_command(self.service.name)?;
         command.envs(&self.variables);
         let (prefix, shutdown) = (self.prefix.clone(), shutdown.clone());
+        let (starts, chosen) = (
+            format!(" INFO  {} starts with ", self.service.name),
+            self.chosen.clone(),
+        );
         self.process = Some(Process::start(command, move |line| {
+            // A service lists all its settings, which is hundreds of characters.
+            let line = match line.split_once(&starts) {
+                Some((time, _)) => {
+                    folded(&format!("{time}{starts}{chosen}")).join(&format!("\n{prefix} "))
+                }
+                None => line.to_owned(),
+            };
             let line = line
                 .replacen(" WARN ", &paint(" WARN ", YELLOW), 1)
                 .replacen(" ERROR ", &paint(" ERROR ", RED), 1);
@@ -283,11 +327,9 @@ impl Container {
 
     /// For a mock service that was stopped on purpose: its ledger lasts as long as the stack.
     fn say_how_to_start(&self) {
-        let quoted = |(name, value): (&String, &String)| {
-            format!("{name}='{}' ", value.replace('\'', r"'\''"))
-        };
+        let assigned = |(name, value): (&String, &String)| format!("{name}={} ", quoted(value));
         let given = self.variables.iter().filter(|(_, value)| !value.is_empty());
-        let (prefix, variables) = (&self.prefix, String::from_iter(given.map(quoted)));
+        let (prefix, variables) = (&self.prefix, String::from_iter(given.map(assigned)));
         say(&format!(
             "{prefix} to start it again with its ledger: {variables}retry-lab service {MOCK}"
         ));
@@ -313,6 +355,14 @@ impl Container {
     }
 }
 
+fn folded(text: &str) -> Vec<Cow<'_, str>> {
+    let options = textwrap::Options::new(TEXT_WIDTH).subsequent_indent("    ");
+    textwrap::wrap(
+        text,
+        options.break_words(false).word_splitter(NoHyphenation),
+    )
+}
+
 /// Returns at the shutdown, or when no service is left.
 async fn supervise(stack: &mut [Container], shutdown: &Shutdown) -> Result<ExitCode> {
     let (mut code, is_alone) = (ExitCode::SUCCESS, stack.len() == 1);
@@ -325,7 +375,7 @@ async fn supervise(stack: &mut [Container], shutdown: &Shutdown) -> Result<ExitC
             match container.reap().await {
                 Some(None) if container.service.name == MOCK => {
                     say(&format!(
-                        "{} starts again, with its ledger",
+                        "{} starts again with its ledger, but its faults are back to those of its variables",
                         container.prefix
                     ));
                     container.start(shutdown)?;

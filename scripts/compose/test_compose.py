@@ -1,5 +1,6 @@
 """Follows docs/lessons.md under Compose. `make test-compose` runs this."""
 
+import html
 import json
 import re
 import tempfile
@@ -106,17 +107,22 @@ class StackTest(unittest.TestCase):
         metrics = request(f"{self.stack.page}/metrics")
         self.assertIn(f'kafka_consumergroup_lag_sum{{consumergroup="{group}"', metrics)
 
-    def test_fewer_retries_turn_the_eviction_loop_into_losses(self):
-        self.stack.wait_for_events(POLL_VIOLATION, "evicted")
-        self.addCleanup(self.edit_poll_violation, retries=20, group=GROUPS[POLL_VIOLATION])
-        self.edit_poll_violation(retries=1, group="fewer-retries-group")
-        self.assertEqual(self.stack.wait_for_events(POLL_VIOLATION, "lost")[0]["attempt"], "2/2")
-        self.stack.wait_for_events(POLL_VIOLATION, "committed")
-        self.assertEqual(self.stack.events(POLL_VIOLATION, "evicted"), [])
+    def test_try_this_turns_the_eviction_loop_into_losses_and_starting_over_undoes_it(self):
+        group = GROUPS[POLL_VIOLATION]
+        self.stack.wait_for_group(group, "an eviction", lambda row: row["evictions"])
+        self.addCleanup(self.stack.compose, "up", "--detach")  # for its JSON logs
+        self.follow_the_page("Try this: fewer retries")
+        row = self.stack.wait_for_group(group, "a loss", lambda row: row["lost"])
+        self.assertEqual((row["unknown"], row["eviction_loop"]), (0, False))
 
-    def edit_poll_violation(self, retries, group):
-        self.stack.set(POLL_VIOLATION, KAFKA_NUMBER_RETRY=retries, KAFKA_GROUP_ID=group)
-        self.stack.compose("up", "--detach")
+        self.follow_the_page("Start over")
+        row = self.stack.wait_for_group(group, "a call", lambda row: row["poll_budget"])
+        self.assertEqual((row["poll_budget"]["calls"], row["lost"]), (21, 0))
+
+    def follow_the_page(self, heading):
+        after = request(self.stack.page).split(heading)[1]
+        command = html.unescape(re.findall(r'class="command">([^<]*)', after)[0])
+        run(["sh", "-c", command], self.stack.shell)
 
     def test_a_scaled_consumer_shares_its_partitions(self):
         group = GROUPS[INFINITE]

@@ -2,12 +2,31 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
 use super::consumer_settings::ConsumerSettings;
 use crate::service::Service;
 use crate::settings::Retries;
 use crate::time::Short;
+
+/// The worst case as a lesson states it with each call, for the page: no broker tells these.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PollBudget {
+    pub records: u32,
+    /// For each record.
+    pub calls: u32,
+    pub call_ms: u64,
+    /// All calls of one poll, with the waits between them.
+    pub worst_ms: u64,
+    pub max_poll_interval_ms: u64,
+}
+
+impl PollBudget {
+    pub fn is_safe(&self) -> bool {
+        self.worst_ms < self.max_poll_interval_ms
+    }
+}
 
 /// What can pass between two polls when every call fails.
 struct Budget {
@@ -29,10 +48,20 @@ impl Budget {
         self.wait_after_failure * calls + self.backoff * (calls - 1)
     }
 
+    /// `None` if the retries have no end.
+    fn stated(&self) -> Option<PollBudget> {
+        let millis = |time: Duration| time.as_millis().try_into().unwrap_or(u64::MAX);
+        self.retries.calls().map(|calls| PollBudget {
+            records: self.records,
+            calls,
+            call_ms: millis(self.call),
+            worst_ms: millis(self.worst_case(calls)),
+            max_poll_interval_ms: millis(self.max_poll_interval),
+        })
+    }
+
     fn is_safe(&self) -> bool {
-        self.retries
-            .calls()
-            .is_some_and(|calls| self.worst_case(calls) < self.max_poll_interval)
+        self.stated().is_some_and(|budget| budget.is_safe())
     }
 
     fn sum(&self) -> String {
@@ -62,8 +91,9 @@ impl Budget {
     }
 }
 
-/// Logs the worst case of a loop that retries between two polls, against the poll interval.
-pub fn log_poll_budget(settings: &ConsumerSettings, service: &Service) {
+/// Logs the worst case of a loop that retries between two polls, against the poll interval, and
+/// has each call state it.
+pub fn announce_poll_budget(settings: &ConsumerSettings, service: &mut Service) {
     let budget = Budget {
         records: settings.max_poll_records as u32,
         retries: settings.retries,
@@ -72,6 +102,7 @@ pub fn log_poll_budget(settings: &ConsumerSettings, service: &Service) {
         backoff: settings.retry_backoff,
         max_poll_interval: settings.max_poll_interval,
     };
+    service.endpoint.poll_budget = (budget.stated()).and_then(|it| serde_json::to_string(&it).ok());
     let (sum, safe) = (budget.sum(), budget.safe_retries());
     let limit = Short(budget.max_poll_interval);
     if budget.is_safe() {

@@ -1,9 +1,10 @@
-//! Names the setting behind an error that no poll gets past.
+//! Tells the errors that no poll gets past from those that pass, and names the setting behind them.
 
 use anyhow::{Result, bail};
 use cluster::with_advice;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
+use tracing::warn;
 
 use super::consumer_log::ConsumerLog;
 
@@ -35,4 +36,17 @@ pub fn fail_if_fatal<C: ConsumerContext + AsRef<ConsumerLog>>(
         ),
         _ => Ok(()),
     }
+}
+
+/// For an error from storing an offset. A topic can be deleted, or its broker wiped, during a call.
+/// There is then nothing left to commit, and the next poll waits for the topic to come back.
+pub fn unless_partition_is_gone(error: KafkaError) -> KafkaResult<()> {
+    if error.rdkafka_error_code() != Some(RDKafkaErrorCode::UnknownPartition) {
+        return Err(error);
+    }
+    warn!(
+        event = "partition_gone",
+        "offset not stored: the broker no longer has its partition"
+    );
+    Ok(())
 }

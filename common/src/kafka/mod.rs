@@ -9,7 +9,7 @@ mod watch;
 
 use std::time::Duration;
 
-pub use budget::log_poll_budget;
+pub use budget::{PollBudget, announce_poll_budget};
 pub use cluster::{
     BAD_CONFIG, BrokerProbe, ClientLog, DEFAULTS, IfMissing, Topic, TopicName, client_config,
     dead_letter_topic, describe, headers_of, lock, offset_list, partitions_of, set_default,
@@ -19,7 +19,7 @@ pub use consumer_log::ConsumerLog;
 pub use consumer_settings::{
     CONSUMER_DEFAULTS, ConsumerSettings, uses_consumer_protocol, wait_for,
 };
-pub use fatal::fail_if_fatal;
+pub use fatal::{fail_if_fatal, unless_partition_is_gone};
 pub use watch::watch;
 
 /// Short, so that a loop sees a shutdown or a due commit soon.

@@ -41,6 +41,8 @@ pub enum CallError {
     BadAnswer(String),
     #[error("simulated failure")]
     Simulated,
+    #[error("the mock service, which counts the simulated calls, has not taken this one")]
+    NotInLedger,
     #[error("cut short by the shutdown")]
     Stopped,
 }

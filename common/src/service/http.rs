@@ -47,10 +47,12 @@ crate::deserialize_from_str!([] ServiceUrl);
 /// Where the service is, and how it is called.
 #[derive(Clone)]
 pub struct Endpoint {
-    url: Url,
+    pub(super) url: Url,
     group: String,
     pub timeout: Duration,
     trust: Trust,
+    /// As JSON. Only a lesson that retries between two polls has one.
+    pub(crate) poll_budget: Option<String>,
 }
 
 impl Endpoint {
@@ -70,7 +72,16 @@ impl Endpoint {
             url,
             group: variables.kafka_group_id.0,
             timeout: variables.service_timeout_ms.0,
+            poll_budget: None,
         })
+    }
+
+    /// Another path of the same server.
+    pub(super) fn at(&self, path: &str) -> Self {
+        let mut other = self.clone();
+        other.url.set_path(path);
+        other.url.set_query(None);
+        other
     }
 
     pub(super) async fn wait_until_listening(&self) {
@@ -117,7 +128,12 @@ impl Endpoint {
 
     /// A request with no body yet.
     pub fn request(&self, client: &Client) -> RequestBuilder {
-        (client.post(self.url.clone())).header("X-Consumer-Group", self.group.as_bytes())
+        let request = client.post(self.url.clone());
+        let request = request.header("X-Consumer-Group", self.group.as_bytes());
+        match &self.poll_budget {
+            Some(budget) => request.header("X-Poll-Budget", budget),
+            None => request,
+        }
     }
 
     /// The same for one record.

@@ -12,6 +12,7 @@ use reqwest::Client;
 use reqwest::header::CONTENT_LENGTH;
 use serde::Deserialize;
 use tokio::runtime::Handle;
+use tokio::sync::OnceCell;
 
 pub use self::error::{Answer, CallError};
 pub use self::http::{Endpoint, read_answer};
@@ -58,6 +59,10 @@ impl Service {
         let simulation = Simulation {
             call_time: wait,
             failure_percent: (variables.kafka_external_percentage_failures).map_or(0.0, |it| it.0),
+            // At the default address may be the mock service of another stack, with the same groups.
+            has_ledger: OnceCell::new_with(
+                (!env.is_given("KAFKA_EXTERNAL_SERVICE_URL")).then_some(false),
+            ),
         };
         Ok(Self {
             client: endpoint.new_client()?,
@@ -80,7 +85,7 @@ impl Service {
 
     /// The longest that one call can take.
     pub(crate) fn longest_call(&self) -> Duration {
-        (self.simulation).map_or(self.endpoint.timeout, |it| it.call_time)
+        (self.simulation.as_ref()).map_or(self.endpoint.timeout, |it| it.call_time)
     }
 
     /// One call for `record`, blocking the thread as a poll loop does.
@@ -102,20 +107,45 @@ impl Service {
         key: Option<&[u8]>,
         value: Option<&[u8]>,
     ) -> Result<(), CallError> {
-        let request = (self.endpoint).post(&self.client, &place(topic, partition, offset));
-        self.attempt(self.endpoint.send(request, key, value)).await
+        let (endpoint, client, place) = (
+            &self.endpoint,
+            &self.client,
+            place(topic, partition, offset),
+        );
+        let call = async {
+            match &self.simulation {
+                Some(simulation) => simulation.call_on_record(endpoint, client, &place).await,
+                None => {
+                    endpoint
+                        .send(endpoint.post(client, &place), key, value)
+                        .await
+                }
+            }
+        };
+        self.finish(call).await
     }
 
-    /// Makes `real_call` unless calls are simulated, and cuts it short soon after the shutdown.
+    /// Makes `real_call` unless calls are simulated.
     pub async fn attempt<T: Default>(
         &self,
         real_call: impl Future<Output = Result<T, CallError>>,
     ) -> Result<T, CallError> {
         let call = async {
-            let result = match self.simulation {
+            match &self.simulation {
                 Some(simulation) => simulation.call().await.map(|()| T::default()),
                 None => real_call.await,
-            };
+            }
+        };
+        self.finish(call).await
+    }
+
+    /// Waits after a failed `call`, and cuts it short soon after the shutdown.
+    async fn finish<T>(
+        &self,
+        call: impl Future<Output = Result<T, CallError>>,
+    ) -> Result<T, CallError> {
+        let call = async {
+            let result = call.await;
             if result.is_err() {
                 let wait = tokio::time::sleep(self.wait_after_failure);
                 self.shutdown.run_until_cancelled(wait).await;

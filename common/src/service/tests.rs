@@ -112,3 +112,40 @@ async fn a_stalled_call_stays_open_and_owes_its_body() {
     let more = tokio::time::timeout(Duration::from_millis(200), socket.read_u8()).await;
     assert!(more.is_err(), "{more:?}");
 }
+
+#[tokio::test]
+async fn a_simulated_call_only_asks_a_real_service_once_whether_it_keeps_a_ledger() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}/orders?key=1", listener.local_addr().unwrap());
+    let variables = [
+        ("KAFKA_GROUP_ID", "g"),
+        ("KAFKA_EXTERNAL_SERVICE_URL", &url),
+        ("KAFKA_SIMULATE_EXTERNAL", "true"),
+    ];
+    let service = Service::new(&Env::new(&[DEFAULTS], variables), &Shutdown::new()).unwrap();
+    let requests = std::cell::RefCell::new(Vec::new());
+    let accept_anything = async {
+        loop {
+            let (mut socket, _) = listener.accept().await.unwrap();
+            let mut head = String::new();
+            while !head.ends_with("\r\n\r\n") {
+                head.push(socket.read_u8().await.unwrap().into());
+            }
+            requests
+                .borrow_mut()
+                .extend(head.lines().next().map(String::from));
+            let answer = b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 2\r\n\r\n{}";
+            socket.write_all(answer).await.unwrap();
+        }
+    };
+    let calls = async {
+        for offset in 0..3 {
+            service.send("t", 0, offset, None, None).await.unwrap();
+        }
+    };
+    tokio::select! {
+        _ = accept_anything => {}
+        () = calls => {}
+    }
+    assert_eq!(requests.take(), ["GET /ledger HTTP/1.1"]);
+}

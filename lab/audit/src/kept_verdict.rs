@@ -17,8 +17,8 @@ pub type SharedRecords = BTreeMap<i32, Arc<VecDeque<Record>>>;
 pub struct KeptVerdict {
     partitions: BTreeMap<i32, Judged>,
     dead_letters: Arc<DeadLetters>,
-    /// The ledger's start and its downtimes.
-    uptime: (i64, Vec<(i64, i64)>),
+    /// The ledger's start, its downtimes, and whether the group's calls do without it.
+    uptime: (i64, Vec<(i64, i64)>, bool),
     /// These two only tell lost from unknown.
     calling: Calling,
     dropped: Dropped,
@@ -57,7 +57,11 @@ impl KeptVerdict {
         ledger: &LedgerCopy,
     ) -> usize {
         let facts = &ledger.facts;
-        let uptime = (facts.started_at_ms, facts.downtimes_ms.clone());
+        let uptime = (
+            facts.started_at_ms,
+            facts.downtimes_ms.clone(),
+            facts.simulated,
+        );
         if uptime != self.uptime
             || !Arc::ptr_eq(dead_letters, &self.dead_letters)
             || partitions.len() < self.partitions.len()

@@ -217,8 +217,14 @@ impl<'a> Witness<'a> {
                     && gap_lasted_until_then
             };
         let mut downtimes = facts.downtimes_ms.iter().zip(&self.calling.downtimes);
+        // A simulated call can succeed while the service is away.
+        let was_unreachable = downtimes.any(|(&downtime, &calls)| missed_in(downtime, calls));
         !written_by(facts.started_at_ms)
             && group_had_begun
-            && (skipped || downtimes.any(|(&downtime, &calls)| missed_in(downtime, calls)))
+            && if was_unreachable {
+                !facts.simulated
+            } else {
+                skipped
+            }
     }
 }

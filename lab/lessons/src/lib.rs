@@ -1,5 +1,9 @@
 //! The list of the lessons, which the command, the page and the tests go by.
 
+mod experiments;
+
+pub use experiments::Experiment;
+
 /// Gives the macro `$then` the lessons, in the order that they are taught. It is a macro so that
 /// `retry-lab` can link each crate, while the page links none.
 ///
@@ -30,11 +34,13 @@ pub struct Lesson {
     pub title: &'static str,
     /// Separated by blanks.
     groups: &'static str,
+    /// Whether Compose starts it only under a profile, which is named as its anchor.
+    pub has_profile: bool,
 }
 
 macro_rules! as_data {
     ($($library:ident: $service:literal, $title:literal, $groups:literal $(, $profile:ident)?;)+) => {
-        &[$(Lesson { library: stringify!($library), service: $service, title: $title, groups: $groups }),+]
+        &[$(Lesson { library: stringify!($library), service: $service, title: $title, groups: $groups, has_profile: !stringify!($($profile)?).is_empty() }),+]
     };
 }
 

@@ -3,8 +3,8 @@
 use audit::GroupState;
 use maud::{Markup, html};
 
-use super::controls::OUT_OF_REACH;
-use super::{Choices, Scene, address, chart, dead_letters, faults, record};
+use super::controls::out_of_reach;
+use super::{Choices, Scene, address, budget, chart, dead_letters, experiments, faults, record};
 use crate::snapshot::{Event, Group, Partition};
 use crate::status::Status;
 use crate::strip::Strip;
@@ -59,13 +59,16 @@ pub(super) fn card(scene: &Scene<'_>, choices: &Choices, group: &Group) -> Marku
                         " " a href="/docs/on-call.md#an-eviction-loop" { "An eviction loop?" }
                     }
                 }
+                @if let Some(stated) = &group.poll_budget { (budget::budget(stated)) }
             }
             (figures(group))
             (chart::chart(scene, group))
             div.audit {
-                @if scene.mock.is_some() { (verdict(group)) } @else { (dead_letters::count(scene, group)) }
+                @if scene.mock.is_some() { (verdict(group)) }
+                @if scene.mock.is_none() || has_unjudged_dead_letters(group) { (dead_letters::count(scene, group)) }
                 (notes(scene, group))
             }
+            div.next { (experiments::try_this(scene, lessons::of(&group.group))) }
             div.strips {
                 @for partition in &partitions { (strip(scene, group, partition, if is_alone { MANY_CELLS } else { FEW_CELLS })) }
                 p.more data-key="more" {
@@ -83,6 +86,12 @@ pub(super) fn card(scene: &Scene<'_>, choices: &Choices, group: &Group) -> Marku
     }
 }
 
+/// The verdict counts only those that name the group, and whose originals the page keeps.
+fn has_unjudged_dead_letters(group: &Group) -> bool {
+    let judged = group.verdict.map_or(0, |counts| counts.dead_lettered);
+    (group.dead_letters).is_some_and(|all| all.records + all.without_group > judged)
+}
+
 /// The address of a list of the group's records.
 fn records(group: &Group, query: &[(&str, &str)]) -> String {
     address("/records", &[&[("group", &*group.group)], query].concat())
@@ -95,9 +104,9 @@ fn notes(scene: &Scene<'_>, group: &Group) -> Markup {
     let rewind = latest(|event| matches!(event, Event::Rewind { .. }));
     let state = scene
         .mock
-        .filter(|mock| mock.error.is_none())
+        .filter(|mock| mock.error.is_none() && !group.is_out_of_reach())
         .map(|mock| &mock.faults);
-    let is_reached = group.verdict.is_some_and(|counts| !counts.simulated);
+    let is_reached = group.verdict.is_some_and(|counts| counts.calls > 0);
     html! {
         @for &(at_ms, event) in crash.into_iter().chain(rewind) {
             p.note.bad { (chart::describe(event, scene.now_ms - at_ms)) "." }
@@ -108,6 +117,12 @@ fn notes(scene: &Scene<'_>, group: &Group) -> Markup {
 }
 
 fn figures(group: &Group) -> Markup {
+    let offsets = group.partitions.iter().map(|partition| &partition.offsets);
+    let uncommitted = offsets
+        .filter(|it| it.committed.is_none() && it.lag > 0)
+        .count();
+    let is_partly_committed =
+        uncommitted > 0 && group.status != Status::NeverCommitted && !group.share_group;
     html! {
         div.figures {
             dl.lag {
@@ -138,6 +153,9 @@ fn figures(group: &Group) -> Markup {
                     span.bad title="Records that the broker deleted before the commit had passed them" { (number(group.deleted_unread)) " deleted unread" }
                 }
             }
+            @if is_partly_committed {
+                p.note { "Kafka's own tool says " (number(group.lag_by_kafkas_tool())) ": it leaves out " (counted(uncommitted, "partition")) " with no commit." }
+            }
         }
     }
 }
@@ -146,7 +164,6 @@ fn verdict(group: &Group) -> Markup {
     let (counts, list) = (group.verdict, |word| records(group, &[("verdict", word)]));
     // Zeros would say "nothing lost" of a group that the ledger knows nothing about.
     let known = counts.filter(|counts| counts.calls > 0 || counts.dead_lettered > 0);
-    let simulated = counts.is_some_and(|counts| counts.simulated);
     html! {
         @if let Some(known) = known {
             div.verdict.stale[known.stale] {
@@ -154,11 +171,11 @@ fn verdict(group: &Group) -> Markup {
                     a.(word).some[count > 0] href=(list(word)) { b data-figure=(word) { (number(count)) } " " span { (word) } }
                 }
             }
-            @if simulated { p.note { (OUT_OF_REACH) } }
+            @if let Some(why) = out_of_reach(group) { p.note { (why) } }
         } @else {
             p.no-verdict {
                 b { "Delivered and lost: unknown" }
-                @if simulated { (OUT_OF_REACH) } @else { "The mock service has no call from this group." }
+                (out_of_reach(group).unwrap_or("The mock service has no call from this group."))
             }
         }
         @if let Some(counts) = counts {

@@ -43,9 +43,7 @@ pub(super) fn chart(scene: &Scene<'_>, group: &Group) -> Markup {
 
     let share =
         |at_ms: i64| (100.0 - (now_ms - at_ms) as f64 * 100.0 / span_ms as f64).clamp(0.0, 100.0);
-    let is_reached = group
-        .verdict
-        .is_some_and(|counts| counts.calls > 0 || !counts.simulated);
+    let is_reached = group.verdict.is_some() && !group.is_out_of_reach();
     let changes: Vec<&FaultChange> = scene
         .mock
         .iter()

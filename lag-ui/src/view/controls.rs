@@ -5,12 +5,20 @@ use mock_service::api::Faults;
 
 use super::{Choices, Scene, faults};
 use crate::mock::MockState;
+use crate::snapshot::Group;
 use crate::words::{counted, duration};
 
 /// Just above the consumers' default time-out, so that the slider can cause one.
 const SLIDER_MS: u64 = 6000;
-pub(super) const OUT_OF_REACH: &str =
-    "This group simulates its calls or sends them elsewhere: the controls cannot reach it.";
+
+/// Why the faults have no say in a group's calls, if they have none.
+pub(super) fn out_of_reach(group: &Group) -> Option<&'static str> {
+    let is_counted = (group.audit.as_ref()).is_some_and(|audit| audit.ledger.facts.simulated);
+    group.is_out_of_reach().then_some(match is_counted {
+        true => "It simulates its calls. They are counted, but the controls do not change them.",
+        false => "It sends its calls elsewhere, or tells nobody of simulated ones: the controls cannot reach it.",
+    })
+}
 
 pub(super) fn controls(scene: &Scene<'_>, choices: &Choices, mock: &MockState) -> Markup {
     let target = choices.target.as_deref().or(choices.group.as_deref());
@@ -28,13 +36,20 @@ pub(super) fn controls(scene: &Scene<'_>, choices: &Choices, mock: &MockState) -
     let outage_ms = faults
         .outage_ms
         .filter(|&left| left > 0 && mock.error.is_none());
+    // Ending the outage for all groups ends these too.
+    let own_outages = Vec::from_iter(
+        (mock.faults.groups.iter())
+            .filter(|_| target.is_none() && mock.error.is_none())
+            .filter_map(|(name, own)| Some((name, own.outage_ms.filter(|&left| left > 0)?))),
+    );
+    let has_outage = outage_ms.is_some() || !own_outages.is_empty();
     let has_cure = is_poisoned(&faults)
         || cures_all
         || (target.is_none() && mock.faults.groups.values().any(is_poisoned));
     let poison = faults.poison.as_ref().map_or(0, Vec::len);
     let target_group = target.and_then(|name| scene.snapshot.group(name));
     html! {
-        fieldset #controls .down[outage_ms.is_some()] data-key="controls" disabled[mock.error.is_some()] aria-label="Break the service" {
+        fieldset #controls .down[has_outage] data-key="controls" disabled[mock.error.is_some()] aria-label="Break the service" {
             label.target {
                 span { "Break the service for" }
                 select #target {
@@ -55,12 +70,14 @@ pub(super) fn controls(scene: &Scene<'_>, choices: &Choices, mock: &MockState) -
             }
             form #outage {
                 label for="seconds" {
-                    @if let Some(left) = outage_ms { b.bad { "Outage: " (duration(left as i64)) " left" } } @else { "Outage, in seconds" }
+                    @if let Some(left) = outage_ms { b.bad { "Outage: " (duration(left as i64)) " left" } }
+                    @else if has_outage { b.bad { "Outage for " (counted(own_outages.len(), "group")) } }
+                    @else { "Outage, in seconds" }
                 }
                 div {
                     input #seconds type="number" min="1" max="86400" value="45" required;
                     button #start-outage .danger { "Start" }
-                    button #end-outage type="button" aria-disabled=(outage_ms.is_none()) { "End" }
+                    button #end-outage type="button" aria-disabled=(!has_outage) { "End" }
                 }
             }
             div {
@@ -75,7 +92,8 @@ pub(super) fn controls(scene: &Scene<'_>, choices: &Choices, mock: &MockState) -
                 }
             }
             div { span { "Faults" } button #reset type="button" data-shared=[shared] { "Reset" } }
-            @if target_group.and_then(|group| group.verdict).is_some_and(|counts| counts.simulated) { p.note { (OUT_OF_REACH) } }
+            @if let Some(why) = target_group.and_then(out_of_reach) { p.note { (why) } }
+            @for (name, left) in own_outages { p.note { "Outage for " (name) " alone: " (duration(left as i64)) " left." } }
         }
     }
 }

@@ -5,8 +5,8 @@ use dead_letters::{Summary, parse_record};
 use maud::{Markup, html};
 use mock_service::api::RecordId;
 
-use super::{Scene, address};
-use crate::search::{PAGE_RECORDS, Search};
+use super::{Scene, address, experiments};
+use crate::search::{PAGE_RECORDS, Search, start_holding};
 use crate::snapshot::Group;
 use crate::words::{counted, duration, number};
 
@@ -53,6 +53,12 @@ pub(super) fn list(scene: &Scene<'_>, search: &Search) -> Result<Markup, String>
     let first = index_of(&search.from)
         .unwrap_or(0)
         .min(found.len().saturating_sub(1));
+    let first = start_holding(
+        first,
+        found
+            .iter()
+            .position(|it| Some(it.digest.id) == search.held()),
+    );
     let end = found.len().min(first + PAGE_RECORDS);
     let same_search = |from: usize, record: Option<RecordId>| {
         let [from, record] = [found.get(from).map(|it| it.digest.id), record]
@@ -89,7 +95,7 @@ pub(super) fn list(scene: &Scene<'_>, search: &Search) -> Result<Markup, String>
                         tr data-key=(it.digest.id) {
                             td { a href=(same_search(first, Some(it.digest.id))) { (it.digest.id) } }
                             td { @if let Some(id) = it.original { (id) } @else { "?" } }
-                            td.bytes { @if let Some(key) = &it.digest.key { code { (key) } } @else { span.note { "none" } } }
+                            td.bytes.key { @if let Some(key) = &it.digest.key { code { (key) } } @else { span.note { "none" } } }
                             td.bytes.wide { (it.digest.error().as_deref().unwrap_or("?")) }
                             td { (is_replayed(it).map_or("?", yes_or_no)) }
                         }
@@ -149,7 +155,10 @@ pub(super) fn details(scene: &Scene<'_>, listed: &Listed) -> Markup {
             dt { "replayed" }
             dd { @match replays.known() { Ok(marks) => (yes_or_no(marks.contains(digest.id))), Err(why) => { "unknown: " (why) } } }
             dt { "to replay" }
-            dd { code.command { (replays.command(digest.id)) } }
+            dd {
+                (experiments::command(&replays.command(&scene.commands.retry_lab(), digest.id)))
+                span.note { "It prints a plan, and writes only with " code { "--yes" } "." }
+            }
         }
     }
 }

@@ -63,6 +63,26 @@ fn in_force(faults: &Faults) -> Faults {
     }
 }
 
+/// What the service had `before` it restarted, and has no more.
+pub(super) fn ended(before: &FaultState, now: &FaultState) -> Option<String> {
+    let (old, new) = (&before.all, &now.all);
+    let for_all = describe(&Faults {
+        percent_of_error: old
+            .percent_of_error
+            .filter(|&it| Some(it) != new.percent_of_error),
+        latency_ms: old.latency_ms.filter(|&it| Some(it) != new.latency_ms),
+        ..in_force(old)
+    });
+    let changed =
+        (before.groups.keys()).filter(|name| before.groups.get(*name) != now.groups.get(*name));
+    let single = changed.filter_map(|name| Some(format!("{} for {name}", own(before, name)?)));
+    let parts = Some(for_all)
+        .filter(|it| !it.is_empty())
+        .into_iter()
+        .chain(single);
+    Some(Vec::from_iter(parts).join("; ")).filter(|it| !it.is_empty())
+}
+
 /// What is set for all groups and hits this one too.
 pub(super) fn shared(state: &FaultState, group: &str) -> Option<String> {
     let own = state.groups.get(group).cloned().unwrap_or_default();

@@ -65,10 +65,17 @@ fn table(scene: &Scene<'_>, search: &Search, found: &Found<'_>) -> Markup {
         @if let Some(wanted) = found.wanted.filter(is_missing) {
             p.banner data-key="missing" { (missing(scene, wanted)) }
         }
+        @if found.not_searched > 0 && found.wanted.is_none() && (found.total == 0 || !(search.offset.trim().is_empty() && search.key.is_empty())) {
+            p.banner data-key="older" {
+                strong { "Not all was searched" } ". The page keeps only the latest records. "
+                @if search.offset.trim().is_empty() { "The topic has up to " (counted(found.not_searched, "older record")) "." }
+                @else { "In " (counted(found.not_searched, "partition")) " this offset is older than those, and the broker still has it." }
+            }
+        }
         (pager("top", search, found))
         @if !found.cells.is_empty() {
             table data-key="records" {
-                thead { tr { th { "partition" } th { "offset" } th { "verdict" } th { "key" } th.wide { "value" } th.wide { "written" } } }
+                thead { tr { th { span.wide { "partition" } abbr.narrow title="partition" { "P" } } th { "offset" } th { "verdict" } th { "key" } th.wide { "value" } th.wide { "written" } } }
                 tbody { @for cell in &found.cells { (row(scene, cell, found.wanted == Some(cell.id))) } }
             }
             (pager("bottom", search, found))
@@ -87,7 +94,7 @@ fn missing(scene: &Scene<'_>, RecordId { partition, offset }: RecordId) -> Strin
             format!("the partition starts at {}", number(span.start))
         }
         (_, Some(first)) if offset < first.offset => format!(
-            "the page keeps its records from {} on",
+            "the broker has it, but the page keeps only the records from {} on",
             number(first.offset)
         ),
         _ => "it does not match, or is no record that a consumer can read".to_owned(),
@@ -121,7 +128,7 @@ fn pager(key: &str, search: &Search, found: &Found<'_>) -> Markup {
         nav.pager data-key=(key) aria-label="Pages" {
             @if let Some(id) = found.earlier { a rel="prev" data-key="prev" href=(page_from(id)) { "← Earlier" } }
             span {
-                @if found.cells.is_empty() { "No record matches." } @else {
+                @if found.cells.is_empty() { "No record " @if found.not_searched > 0 { "that the page keeps " } "matches." } @else {
                     (number(found.before + 1)) " to " (number(found.before + found.cells.len())) " of " (counted(found.total, "record"))
                 }
             }
@@ -137,7 +144,7 @@ fn row(scene: &Scene<'_>, cell: &Cell<'_>, is_wanted: bool) -> Markup {
             td { (cell.id.partition) }
             td { (number(cell.id.offset)) }
             td { label.fate { (record::cell(cell, true)) (record::word(cell)) } }
-            td.bytes { (record::excerpt(preview.and_then(|it| it.key.as_ref()))) }
+            td.bytes.key { (record::excerpt(preview.and_then(|it| it.key.as_ref()))) }
             td.bytes.wide { (record::excerpt(preview.and_then(|it| it.value.as_ref()))) }
             td.wide { @if let Some(at_ms) = cell.record.written_ms { (duration(scene.now_ms - at_ms)) " ago" } }
         }

@@ -1,9 +1,11 @@
 //! The page's HTML. maud escapes every value, so names, keys and values stay text.
 
+mod budget;
 mod card;
 mod chart;
 mod controls;
 mod dead_letters;
+mod experiments;
 mod faults;
 mod list;
 mod record;
@@ -14,11 +16,15 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 pub(crate) use record::record;
 use serde::Deserialize;
 
+use crate::commands::Commands;
 use crate::mock::MockState;
 use crate::replays::Replays;
 use crate::sampler::MAX_GROUPS;
 use crate::snapshot::Snapshot;
 use crate::words::{counted, duration, number};
+
+/// How long the mock service's restart is news.
+const RESTART_SHOWN_MS: i64 = 120_000;
 
 /// What the viewer has chosen, from the query.
 #[derive(Debug, Deserialize)]
@@ -37,6 +43,7 @@ pub(crate) struct Scene<'a> {
     /// `None` if no mock service is set.
     pub(crate) mock: Option<&'a MockState>,
     pub(crate) replays: &'a Replays,
+    pub(crate) commands: &'a Commands,
     pub(crate) now_ms: i64,
 }
 
@@ -171,6 +178,7 @@ pub(crate) fn groups(scene: &Scene<'_>, choices: &Choices) -> Markup {
                 }
             }
         }
+        (experiments::start_over(scene))
         footer data-key="legend" {
             (record::legend(scene.mock.is_some()))
             (chart::legend(scene.mock.is_some()))
@@ -201,6 +209,21 @@ fn banners(
         }
         @if let Some(error) = mock.and_then(|mock| mock.error.as_ref()) {
             p.banner data-key="mock" { strong { "The mock service is away, so the verdicts are stale" } ". Last try: " (error) }
+        }
+        @if let Some(MockState { error: None, restart: Some((at_ms, before)), faults, .. }) = mock {
+            @if now_ms - at_ms < RESTART_SHOWN_MS {
+                p.banner data-key="restart" {
+                    strong { "The mock service has restarted" } ", so its faults are those of its variables."
+                    @if let Some(ended) = faults::ended(before, faults) { " These have ended: " (ended) "." }
+                }
+            }
+        }
+        @if !snapshot.gone.is_empty() {
+            p.banner data-key="gone" {
+                strong { "No longer on this topic" } ": " (Vec::from_iter(snapshot.gone.keys().map(String::as_str)).join(", "))
+                ". A group loses its card when the broker has neither a commit nor a member of it, as after a deletion or a wipe. "
+                "If it should be back by now, its consumer's log says why it is not."
+            }
         }
         @if snapshot.problem.is_none() && !snapshot.unread.is_empty() {
             p.banner data-key="unread" { strong { "Not all could be read" } ": " (snapshot.unread.join("; ")) "." }

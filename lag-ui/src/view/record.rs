@@ -9,6 +9,8 @@ use crate::snapshot::Group;
 use crate::strip::{Cell, Strip};
 use crate::words::{self, counted, number};
 
+const REORDERED: &str = "A later record of its key was accepted first.";
+
 /// The word for a fate, which is its CSS class too, and what it means.
 fn meaning(fate: Option<Fate>) -> (&'static str, &'static str) {
     match fate {
@@ -38,7 +40,10 @@ fn meaning(fate: Option<Fate>) -> (&'static str, &'static str) {
 }
 
 pub(super) fn word(cell: &Cell<'_>) -> &'static str {
-    meaning(cell.fate).0
+    match (cell.fate, cell.reordered) {
+        (Some(Fate::Delivered), true) => "reordered",
+        (fate, _) => meaning(fate).0,
+    }
 }
 
 pub(super) fn excerpt(excerpt: Option<&Excerpt>) -> Markup {
@@ -56,8 +61,8 @@ pub(super) fn excerpt(excerpt: Option<&Excerpt>) -> Markup {
 pub(super) fn cell(cell: &Cell<'_>, is_tab_stop: bool) -> Markup {
     let (word, _) = meaning(cell.fate);
     html! {
-        button.cell.(word).tried[cell.attempts > 0] type="button" data-key=(cell.record.offset) tabindex=(if is_tab_stop { 0 } else { -1 })
-            aria-label={ "Offset " (cell.record.offset) ": " (word) @if cell.attempts > 0 { ", " (counted(cell.attempts, "call")) } } {
+        button.cell.(word).reordered[cell.reordered].tried[cell.attempts > 0] type="button" data-key=(cell.record.offset) tabindex=(if is_tab_stop { 0 } else { -1 })
+            aria-label={ "Offset " (cell.record.offset) ": " (word) @if cell.reordered { ", reordered" } @if cell.attempts > 0 { ", " (counted(cell.attempts, "call")) } } {
             @match cell.attempts {
                 0 => {}
                 ..100 => (cell.attempts),
@@ -80,6 +85,7 @@ pub(super) fn legend(has_mock: bool) -> Markup {
                 @let (word, text) = meaning(fate);
                 li title=(text) { span.cell.(word) aria-hidden="true" {} (word) }
             }
+            @if has_mock { li title=(REORDERED) { span.cell.delivered.reordered aria-hidden="true" {} "reordered" } }
             @if has_mock { li { span.cell.pending.tried aria-hidden="true" {} "pending, tried" } }
             li { span.commit {} "commit" }
             @if has_mock { li { "Numbers count calls. Select a cell to see them." } }
@@ -122,7 +128,7 @@ fn details(group: &Group, cell: &Cell<'_>) -> Markup {
     html! {
         @if group.stale || group.verdict.is_some_and(|counts| counts.stale) { p.bad { "These details are stale." } }
         p.fate {
-            span.cell.(word) aria-hidden="true" {}
+            span.cell.(word).reordered[cell.reordered] aria-hidden="true" {}
             span {
                 strong { (word) } ". "
                 @match (cell.retry_topic, cell.fate) {
@@ -130,7 +136,7 @@ fn details(group: &Group, cell: &Cell<'_>) -> Markup {
                     (None, Some(Fate::Lost)) if group.share_group => "The broker has dropped it: it was rejected, or delivered too often.",
                     _ => (text),
                 }
-                @if cell.reordered { " A later record of its key was accepted first." }
+                @if cell.reordered { " " (REORDERED) }
             }
         }
         @if let Some(preview) = &cell.record.preview {
@@ -149,6 +155,7 @@ fn details(group: &Group, cell: &Cell<'_>) -> Markup {
                     @if cell.in_flight { tr { td { (number(cell.attempts)) } td { "now" } td { "in flight" } } }
                 }
             }
+            @if group.is_out_of_reach() { p.note { "This group simulates its calls, and the ledger enters a failed one as 500." } }
             @if not_kept > 0 { p.note { "The ledger keeps no detail of " (counted(not_kept, "earlier call")) "." } }
         } @else if group.verdict.is_some() {
             p.note { "The mock service has no call for it from this group." }

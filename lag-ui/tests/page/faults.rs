@@ -55,4 +55,23 @@ async fn an_outage_shows_at_once_and_its_marks_outlast_the_mock_service() {
         .get_when("/?group=hit", |html| html.contains("faults reset"))
         .await;
     assert_eq!(marks(&hit), 3);
+    assert!(hit.contains("The mock service has restarted"));
+    assert!(
+        hit.contains("These have ended: 20% of calls fail, outage for"),
+        "{hit}"
+    );
+    page.change(json!({"latency_ms": 1})).send().await.unwrap();
+    assert!(!page.get("/", &[]).await.contains("has restarted"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_mock_service_that_hangs_is_told_from_one_that_answers() {
+    let rig = Rig::start(None, 1, &[]).await;
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", silent.local_addr().unwrap());
+    let page = Page::start_with(&rig, &[("MOCK_SERVICE_URL", &url)]).await;
+    let html = page
+        .get_when("/", |html| html.contains("The mock service is away"))
+        .await;
+    assert!(html.contains("does not answer within 3s"), "{html}");
 }

@@ -145,6 +145,27 @@ async fn without_a_mock_it_is_a_lag_page_that_outlasts_the_broker() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_wrong_address_gets_a_page_with_the_manuals_contents() {
+    let rig = Rig::start(None, 1, &[]).await;
+    let page = Page::start(&rig, false).await;
+    for path in ["/docs/gone.md", "/source/gone.rs", "/gone", "/api/gone"] {
+        let answer = rig
+            .http
+            .get(format!("{}{path}", page.url))
+            .send()
+            .await
+            .unwrap();
+        assert_eq!(answer.status(), 404);
+        let has_contents = answer
+            .text()
+            .await
+            .unwrap()
+            .contains("<li><a href=\"/docs/lessons.md\">");
+        assert_eq!(has_contents, !path.starts_with("/api/"), "{path}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_group_or_topic_that_may_not_be_read_is_named() {
     // Always the embedded broker: it refuses on request.
     let rig = Rig::start(None, 1, &[]).await;

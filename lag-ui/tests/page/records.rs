@@ -67,6 +67,13 @@ async fn each_count_lists_its_records_and_any_record_can_be_found() {
         rows(&find(&[("partition", "1"), ("offset", " 17")]).await)[0],
         "1@17"
     );
+    // The row that has the focus stays, although later ones have come or it no longer matches.
+    let held = find(&[("partition", "0"), ("held", "0@240")]).await;
+    assert_eq!(rows(&held), places(0, 240..290));
+    assert_eq!(
+        rows(&find(&[("verdict", "lost"), ("held", "0@2")]).await)[..2],
+        ["0@2", "0@6"]
+    );
     assert_eq!(rows(&find(&[("offset", "17")]).await), ["0@17", "1@17"]);
     let binary = find(&[("key", "0x00FF")]).await;
     assert!(rows(&binary) == ["1@300"] && binary.contains("<code>0x00ff</code>"));
@@ -92,6 +99,11 @@ async fn each_count_lists_its_records_and_any_record_can_be_found() {
     rig.call(group, 0, 7).await;
     page.get_when(&old, |html| html.contains("200 accepted"))
         .await;
+    page.get_when(
+        &format!("/records?group={}&offset=7", group.replace('&', "%26")),
+        |html| html.contains("Offset 7: delivered, reordered"),
+    )
+    .await;
     rig.delete_topics().await;
 }
 
@@ -114,6 +126,10 @@ async fn either_broker_the_bar_stands_at_a_commit_however_far_behind_and_a_rewin
             .await
             .contains("<code>value</code>")
     );
+    let older = page
+        .get("/records", &[("group", &rig.topic), ("offset", "500")])
+        .await;
+    assert!(older.contains("the broker still has it") && !older.contains("No record matches"));
     let html = page.get("/", &[]).await;
     assert!(html.contains("moved back from 4,900 to 20") && html.contains("1 rewind"));
     rig.delete_topics().await;
@@ -126,6 +142,8 @@ async fn a_card_keeps_its_strips_while_lags_change_and_always_has_the_one_in_use
     rig.produce(12, 5, "value", now_ms());
     rig.commit(&rig.topic, 4, 5);
     page.groups_when(|groups| groups[0]["lag"] == 40).await;
+    let words = "tool says 0: it leaves out 8 partitions with no commit";
+    assert!(page.get("/", &[]).await.contains(words));
     let strips = |html: String| all_between(&html, "data-partition=\"", "\"").join(" ");
     assert_eq!(strips(page.get("/", &[]).await), "0 1 2 3 4 5 6 7");
     let held = [("held_group", &*rig.topic), ("held_partition", "10")];

@@ -18,7 +18,7 @@ pub(crate) fn all_between(html: &str, open: &str, close: &str) -> Vec<String> {
 }
 
 pub(crate) struct Page {
-    url: String,
+    pub(crate) url: String,
     http: reqwest::Client,
     shutdown: Shutdown,
 }

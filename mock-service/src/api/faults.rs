@@ -126,9 +126,6 @@ pub struct HeldCall {
     pub record: Option<RecordId>,
 }
 
-/// How many of the latest changes the service tells.
-pub const CHANGES_KEPT: usize = 100;
-
 /// One change to the faults, for marking on a chart.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct FaultChange {
@@ -148,6 +145,9 @@ pub struct FaultState {
     pub held: Vec<HeldCall>,
     /// The latest changes, oldest first.
     pub changes: Vec<FaultChange>,
+    /// When the service last started, with the faults of its variables.
+    #[serde(default)]
+    pub started_at_ms: i64,
 }
 
 impl Faults {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::RecordId;
+use super::{PollBudget, RecordId};
 
 /// How a call ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -90,6 +90,10 @@ pub struct LedgerPage {
     pub downtimes_ms: Vec<(i64, i64)>,
     /// All of the group's calls for the topic, dropped ones too.
     pub calls: u64,
+    /// These two are as in [`GroupCalls`].
+    #[serde(default)]
+    pub simulated: bool,
+    pub poll_budget: Option<PollBudget>,
     pub dropped: Dropped,
     pub records: Vec<RecordCalls>,
     /// Whether to ask again, after the last record's version.
@@ -111,6 +115,11 @@ pub struct GroupCalls {
     pub in_flight: u64,
     /// How many records the ledger holds now.
     pub records: usize,
+    /// The latest call was simulated by the consumer, so no fault had a say in it.
+    pub simulated: bool,
+    /// What the latest call stated in `X-Poll-Budget`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub poll_budget: Option<PollBudget>,
 }
 
 /// The answer of `GET /ledger`.

@@ -8,7 +8,8 @@ mod table;
 
 pub use client::{MockClient, MockError};
 pub use cluster::{RecordId, now_ms};
-pub use faults::{CHANGES_KEPT, FaultChange, FaultState, Faults, HeldCall, Hold, RecordRange};
+pub use common::kafka::PollBudget;
+pub use faults::{FaultChange, FaultState, Faults, HeldCall, Hold, RecordRange};
 pub use ledger::{
     Call, CallOutcome, Dropped, GroupCalls, LedgerPage, LedgerQuery, LedgerSummary, RecordCalls,
 };

@@ -108,11 +108,13 @@ impl Page {
         self.find(selector).await.click().await.unwrap();
     }
 
-    async fn press(&self, key: Key) {
-        let value = key.into();
-        let stroke = KeyActions::new("keys".into())
-            .then(KeyAction::Down { value })
-            .then(KeyAction::Up { value });
+    async fn press(&self, together: &[Key]) {
+        let values = together.iter().map(|&key| char::from(key));
+        let downs = values.clone().map(|value| KeyAction::Down { value });
+        let ups = values.rev().map(|value| KeyAction::Up { value });
+        let stroke = downs
+            .chain(ups)
+            .fold(KeyActions::new("keys".into()), KeyActions::then);
         self.browser.perform_actions(stroke).await.unwrap();
     }
 
@@ -274,7 +276,7 @@ async fn browser_controls_work_by_keyboard_and_updates_disturb_nothing() {
         .select_by_value(SIMULATED)
         .await
         .unwrap();
-    page.until_shown("#controls", "the controls cannot reach it")
+    page.until_shown("#controls", "the controls do not change them")
         .await;
 
     // A poison record blocks the infinite consumer, so its strips stand still.
@@ -311,9 +313,9 @@ async fn browser_controls_work_by_keyboard_and_updates_disturb_nothing() {
             == true
     })
     .await;
-    page.press(Key::Right).await;
+    page.press(&[Key::Right]).await;
     page.until_shown("#record", "no call for it").await;
-    page.press(Key::Escape).await;
+    page.press(&[Key::Escape]).await;
     assert!(!page.find("#detail").await.is_displayed().await.unwrap());
 
     page.browser.set_window_size(500, 900).await.unwrap();
@@ -396,5 +398,79 @@ async fn browser_controls_keep_their_group_say_what_they_did_and_stay_readable()
         page.text("#notice").await.is_empty()
     })
     .await;
+    page.browser.clone().close().await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs chromedriver: make test-browser"]
+async fn browser_the_way_to_a_fix_and_to_a_records_details_is_short_and_stays_put() {
+    let page = Page::open(40).await;
+    let is = async |condition: &str| page.run(&format!("return {condition}")).await == true;
+    page.until("a partition fills a page", async || {
+        page.figure(NO_RETRY, "delivered").await > Some(300)
+    })
+    .await;
+
+    page.click(&format!("{NO_RETRY} .try summary")).await;
+    page.until_updated_twice().await;
+    page.click(&format!("{NO_RETRY} .try button")).await;
+    page.until_shown("#notice", "The command is").await;
+    assert!(is("`${getSelection()}`.trim().endsWith('mock-service.PERCENT_OF_ERROR=10')").await);
+
+    page.run("change({ outage_ms: '1h' }, 'infinite-retriable-consumer-group')")
+        .await;
+    page.until_shown(
+        "#controls",
+        "Outage for infinite-retriable-consumer-group alone",
+    )
+    .await;
+    page.click("#end-outage").await;
+    page.until("it has ended", async || {
+        !page.text("#controls").await.contains("alone")
+    })
+    .await;
+
+    // The evicted group's strips stand still.
+    let cell = format!("[data-group={SIMULATED}] .cell");
+    page.find(&cell).await.send_keys(&Key::Enter).await.unwrap();
+    page.until_shown("#record", "offset 0").await;
+    page.press(&[Key::Tab]).await;
+    assert!(is("document.activeElement.id == 'close'").await);
+    page.press(&[Key::Shift, Key::Tab]).await;
+    assert!(is("document.activeElement.matches('.cell[aria-current]')").await);
+    let is_left_to_the_browser = "document.activeElement.dispatchEvent(
+        new KeyboardEvent('keydown', { key: 'ArrowRight', altKey: true, bubbles: true, cancelable: true }))";
+    assert!(is(is_left_to_the_browser).await);
+    for _ in [
+        "the button that closes",
+        "the record's address",
+        "the next strip",
+    ] {
+        page.press(&[Key::Tab]).await;
+    }
+    assert!(is("document.activeElement.textContent == 'P1'").await);
+    page.press(&[Key::Escape]).await;
+
+    page.click(&format!("{NO_RETRY} .strip a")).await;
+    page.until_shown(".list", "Earlier").await;
+    let row = page
+        .run(
+            "document.querySelector('td .cell').focus(); return document.activeElement.dataset.key",
+        )
+        .await;
+    page.until_updated_twice().await;
+    assert_eq!(
+        page.run("return document.activeElement.dataset.key").await,
+        row
+    );
+    // No window is as narrow as a phone.
+    page.browser.set_window_size(500, 900).await.unwrap();
+    page.run("document.body.style.width = '340px'").await;
+    assert!(
+        is(
+            "[...document.querySelectorAll('td.key')].every(it => it.scrollWidth <= it.clientWidth)"
+        )
+        .await
+    );
     page.browser.clone().close().await.unwrap();
 }

@@ -45,6 +45,21 @@ impl Page {
         }
     }
 
+    /// Stops the stack, and runs the command that its page has after `heading`.
+    async fn follow(mut self, heading: &str) -> Self {
+        let html = self.get("/").await;
+        let (_, rest) = html.split_once(heading).unwrap();
+        let (_, rest) = rest.split_once("class=\"command\">").unwrap();
+        self.process.signal(Signal::SIGINT);
+        assert_eq!(self.process.exit_code_within(WAIT), Some(0));
+        let mut shell = std::process::Command::new("/bin/sh");
+        shell.env_clear().args([
+            "-c",
+            &format!("exec env {}", rest.split_once('<').unwrap().0),
+        ]);
+        Self::of(Running::start(&mut shell), "lag-ui on http://127.0.0.1:")
+    }
+
     /// Empty until it listens.
     async fn get(&self, path: &str) -> String {
         match self.http.get(format!("{}{path}", self.url)).send().await {
@@ -108,6 +123,97 @@ async fn the_demo_shows_members_and_the_eviction_loop_and_its_ledger_outlives_th
         groups[0]["verdict"]["unknown"] == 0 && first.contains("200 accepted"),
         "{groups}{first}"
     );
+}
+
+#[tokio::test]
+async fn either_broker_the_evicted_lessons_card_has_its_sum_and_commands_that_fix_it_and_start_over()
+ {
+    let page = Page::up(lab_on_broker(["up"]), &[LOOPING], &QUICK_LOOP);
+    page.groups_when(|groups| {
+        groups[0]["reason"]
+            .as_str()
+            .is_some_and(|it| it.contains("evicted"))
+            && groups[0]["verdict"]["calls"].as_u64() > Some(10)
+    })
+    .await;
+    let outage = page.http.patch(format!("{}/api/faults", page.url));
+    outage
+        .json(&serde_json::json!({"outage_ms": "1h"}))
+        .send()
+        .await
+        .unwrap();
+    let html = page.get("/").await;
+    assert!(
+        html.contains("21 × 250 ms = 5.25 s</b>, against <b>4 s"),
+        "{html}"
+    );
+    assert!(
+        !html.contains("For all groups"),
+        "no fault reaches a simulated call"
+    );
+
+    let page = page.follow("Try this: fewer retries").await;
+    let fixed = &page
+        .groups_when(|groups| groups[0]["verdict"]["lost"].as_u64() > Some(2))
+        .await[0];
+    assert!(
+        fixed["verdict"]["unknown"] == 0 && fixed["evictions"] == 0,
+        "{fixed}"
+    );
+
+    let before_ms = now_ms();
+    let page = page.follow("Start over").await;
+    let fresh = &page
+        .groups_when(|groups| groups[0]["verdict"]["records"].as_u64() > Some(0))
+        .await[0];
+    let written_since = (now_ms() - before_ms) / 1000 + 1;
+    assert!(
+        fresh["verdict"]["records"].as_i64() <= Some(written_since),
+        "{fresh}"
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs a real broker: make test-kafka"]
+async fn real_kafka_a_lesson_outlives_its_topic_and_the_page_says_that_its_card_went() {
+    let rig = Rig::start(Some(real_broker()), 1, &[]).await;
+    rig.produce(1, 1, "value", now_ms());
+    let url = format!("{}/service", rig.mock_url);
+    let places = [
+        ("KAFKA_TOPIC", &*rig.topic),
+        ("KAFKA_GROUP_ID", &rig.topic),
+        ("KAFKA_EXTERNAL_SERVICE_URL", &url),
+    ];
+    let mut page = lab_on_broker(["service", "lag-ui"]);
+    page.envs(places).env("LISTEN_ADDR", "127.0.0.1:0");
+    let page = Page::of(Running::start(&mut page), "address=127.0.0.1:");
+    let mock = mock_service::api::MockClient::new(&url).unwrap();
+    mock.hold(None, &Default::default()).await.unwrap();
+    let lesson = Running::start(lab_on_broker(["service", LOOPING]).envs(places).envs([
+        ("KAFKA_SIMULATE_EXTERNAL", "false"),
+        ("SERVICE_TIMEOUT_MS", "60s"),
+        ("KAFKA_TOPIC_METADATA_REFRESH_INTERVAL_MS", "200"),
+        ("KAFKA_TOPIC_METADATA_PROPAGATION_MAX_MS", "0"),
+        ("KAFKA_MAX_POLL_INTERVAL_MS", "8s"),
+    ]));
+    page.groups_when(|groups| groups[0]["lag"] == 1).await;
+    let deadline = Instant::now() + WAIT;
+    while mock.faults().await.unwrap().held.is_empty() {
+        assert!(Instant::now() < deadline);
+    }
+
+    rig.delete_topics().await;
+    lesson.wait_for(&["evicted: no poll"]);
+    page.groups_when(|groups| groups[0].is_null()).await;
+    assert!(page.get("/").await.contains("No longer on this topic"));
+    mock.release(None).await.unwrap();
+    lesson.wait_for(&["the broker no longer has its partition"]);
+    rig.create(&rig.topic).await;
+    rig.produce(1, 2, "value", now_ms());
+    lesson.wait_for(&["delivered", "offset=1"]);
+    page.groups_when(|groups| groups[0].is_object()).await;
+    assert!(!page.get("/").await.contains("No longer on this topic"));
+    rig.delete_topics().await;
 }
 
 #[tokio::test]

@@ -141,7 +141,7 @@ fn variables_pasted_from_compose_run_at_speed() {
 question = "?"
 timeline = [{ produce = 1 }, { start = "a" }, { wait = "a logs same_record" }]
 expect_logs = ["21 calls × 200ms = 4.2s, but max.poll.interval.ms is 3s"]
-expect = { evictions = ">= 1", pending = 1, calls = 0 }
+expect = { evictions = ">= 1", pending = 1, calls = ">= 21" }
 services.max-poll-internal-raising-consumer = '''
   KAFKA_NUMBER_RETRY: 20 # 0 = none, -1 = endless
   KAFKA_GROUP_ID: "pasted"

@@ -34,15 +34,21 @@ fn the_stack_shows_the_lessons_under_their_names_and_ctrl_c_leaves_nothing() {
     stack.wait_for(&["infinite-retries-consumer", "pausing"]);
     stack.wait_for(&["max-poll-internal-raising-consumer |", "same record"]);
     stack.wait_for(&["resilient-consumer", "delivered"]);
-    stack.wait_for(&[
-        "resilient-consumer",
-        "KAFKA_COMMIT_INTERVAL_MS=10000 ",
-        "RETRY_BACKOFF_MAX_MS=2000 ",
-    ]);
+    for setting in [
+        "KAFKA_COMMIT_INTERVAL_MS=10000",
+        "RETRY_BACKOFF_MAX_MS=2000",
+    ] {
+        stack.wait_for(&["resilient-consumer", setting]);
+    }
     stack.signal(Signal::SIGINT);
     assert_eq!(stack.exit_code_within(Duration::from_secs(30)), Some(0));
     assert_eq!(stack.lines_with("exited with code 0").len(), 8);
     assert_eq!(stack.lines_with("\x1b"), [""; 0], "a pipe gets no colours");
+    let first_lines = stack.lines_with("starts with");
+    assert!(
+        first_lines.iter().all(|it| it.len() < 150),
+        "{first_lines:#?}"
+    );
 }
 
 #[test]

@@ -1,0 +1,132 @@
+//! The commands that the page offers, for the way that this stack was started.
+
+use common::settings::{BadSetting, Env, Name, Names};
+use lessons::{Experiment, LESSONS};
+use serde::Deserialize;
+
+#[derive(Deserialize)]
+struct Variables {
+    compose_files: Option<Names>,
+    compose_project: Option<Name>,
+    up_command: Option<String>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Commands {
+    /// Compose, with the stack's project and files.
+    Compose(String),
+    /// The whole `retry-lab up`. Its processes and its records end with it.
+    Up(String),
+    /// Each service was started by itself.
+    ByHand,
+}
+
+impl Commands {
+    pub(crate) fn read(env: &Env) -> Result<Self, BadSetting> {
+        let variables: Variables = env.read()?;
+        Ok(match (variables.up_command, variables.compose_files) {
+            (Some(up), _) => Self::Up(up),
+            (None, Some(Names(files))) => {
+                let program = match variables.compose_project {
+                    Some(Name(project)) => format!("docker compose -p {project}"),
+                    None => "docker-compose".to_owned(),
+                };
+                Self::Compose(format!("{program} -f {}", files.join(" -f ")))
+            }
+            (None, None) => Self::ByHand,
+        })
+    }
+
+    /// What to do with any of the commands.
+    pub(crate) fn instruction(&self) -> &'static str {
+        match self {
+            Self::Compose(_) => "Run this where you started the stack:",
+            Self::Up(_) => "Stop the stack with Ctrl-C, and run this in its place:",
+            Self::ByHand => "Stop that service, and start it with its other variables and these:",
+        }
+    }
+
+    pub(crate) fn to_try(
+        &self,
+        Experiment {
+            service, variables, ..
+        }: &Experiment,
+    ) -> String {
+        let changes = variables
+            .iter()
+            .map(|(name, value)| format!("{name}={value}"));
+        match self {
+            Self::Compose(compose) => {
+                format!("{compose} -f docker-compose.try.yml up -d --no-deps {service}")
+            }
+            Self::Up(up) => changes.fold(up.clone(), |up, change| {
+                let option = format!(" --set {service}.{change}");
+                // The last one for a variable wins, and one is enough.
+                format!("{up} ")
+                    .replace(&format!("{option} "), " ")
+                    .trim_end()
+                    .to_owned()
+                    + &option
+            }),
+            Self::ByHand => format!(
+                "{} retry-lab service {service}",
+                Vec::from_iter(changes).join(" ")
+            ),
+        }
+    }
+
+    pub(crate) fn to_start_over(&self) -> Option<String> {
+        match self {
+            Self::Compose(compose) => {
+                let under_a_profile = LESSONS.iter().filter(|lesson| lesson.has_profile);
+                let profiles = Vec::from_iter(under_a_profile.map(|it| it.anchor())).join(",");
+                Some(format!(
+                    "COMPOSE_PROFILES={profiles} {compose} down --volumes && {compose} up -d"
+                ))
+            }
+            Self::Up(up) => Some(up.clone()),
+            Self::ByHand => None,
+        }
+    }
+
+    /// `retry-lab`, run from where it reaches the broker as the page does.
+    pub(crate) fn retry_lab(&self) -> String {
+        match self {
+            Self::Compose(compose) => format!("{compose} run --rm lab"),
+            Self::Up(up) => match format!("{up} ").split_once(" up ") {
+                Some((program, _)) => program.to_owned(),
+                None => Self::ByHand.retry_lab(),
+            },
+            Self::ByHand => "retry-lab".to_owned(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_change_is_given_for_the_way_that_the_stack_was_started() {
+        let lesson = lessons::of("limited-retriable-consumer-group").unwrap();
+        let to_try = |variables: &[(&str, &str)]| {
+            let commands = Commands::read(&Env::new(crate::DEFAULTS, variables.iter().copied()));
+            commands.unwrap().to_try(&lesson.experiment().unwrap())
+        };
+        let files = ("COMPOSE_FILES", "a.yml,b.yml");
+        let rest =
+            "-f a.yml -f b.yml -f docker-compose.try.yml up -d --no-deps limited-retries-consumer";
+        assert_eq!(to_try(&[files]), format!("docker-compose {rest}"));
+        assert_eq!(
+            to_try(&[files, ("COMPOSE_PROJECT", "p")]),
+            format!("docker compose -p p {rest}")
+        );
+        let changed = "./lab up --set limited-retries-consumer.KAFKA_NUMBER_RETRY=30";
+        assert_eq!(to_try(&[("UP_COMMAND", "./lab up")]), changed);
+        assert_eq!(to_try(&[("UP_COMMAND", changed)]), changed);
+        assert_eq!(
+            to_try(&[]),
+            "KAFKA_NUMBER_RETRY=30 retry-lab service limited-retries-consumer"
+        );
+    }
+}
