@@ -211,6 +211,7 @@ services:
     command: service lag-ui
     restart: on-failure # unlike a lesson's crash, the page's would teach nothing
     ports: ["127.0.0.1:${LAG_UI_PORT:-8082}:8082"]
+    volumes: [page:/data]
     healthcheck: *health
     depends_on:
       kafka: { condition: service_healthy }
@@ -219,6 +220,7 @@ services:
       LISTEN_ADDR: 0.0.0.0:8082
       KAFKA_BOOTSTRAP_SERVER: kafka:9092
       MOCK_SERVICE_URL: http://mock-service:8090
+      WRITERS_FILE: /data/writers.json # whose dead-letter records retention has deleted
       COMPOSE_FILES: docker-compose.yml # for the commands that the page offers
       COMPOSE_PROJECT: ${COMPOSE_PROJECT_NAME:-} # empty under docker-compose 1.29
 
@@ -273,3 +275,4 @@ volumes:
   kafka:
   ledger:
   offsets:
+  page:

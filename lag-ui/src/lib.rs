@@ -26,6 +26,7 @@ mod strip;
 mod tracker;
 mod view;
 mod words;
+mod writers_file;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -43,6 +44,7 @@ use crate::ledgers::Ledgers;
 use crate::mock::Mock;
 use crate::replays::Replays;
 use crate::sampler::{Sampler, Subject};
+use crate::writers_file::WritersFile;
 
 pub const DEFAULTS: Defaults = &[
     kafka::DEFAULTS,
@@ -60,6 +62,7 @@ pub const DEFAULTS: Defaults = &[
         ("COMPOSE_FILES", ""),
         ("COMPOSE_PROJECT", ""),
         ("UP_COMMAND", ""),
+        ("WRITERS_FILE", ""),
     ],
 ];
 
@@ -76,6 +79,7 @@ struct Settings {
     mock_service_url: Option<HttpUrl>,
     kafka_group_ids: Option<Names>,
     members_file: Option<Name>,
+    writers_file: Option<Name>,
     dead_letter_topic: Option<TopicName>,
     replay_progress_topic: TopicName,
     allowed_hosts: Option<Names>,
@@ -121,8 +125,11 @@ pub async fn run(env: &Env, listener: TcpListener, shutdown: Shutdown) -> anyhow
         named_groups: settings.kafka_group_ids.unwrap_or_default().0,
         members_file: settings.members_file.map(|path| path.0.into()),
     };
-    let snapshots =
-        Sampler::new(reader, subject, ledgers, Arc::clone(&replays)).start(shutdown.clone())?;
+    let writers_file = (settings.writers_file)
+        .map(|path| WritersFile::open(path.0.into(), env))
+        .transpose()?;
+    let snapshots = Sampler::new(reader, subject, ledgers, Arc::clone(&replays), writers_file)
+        .start(shutdown.clone())?;
 
     let routes = routes::all(
         snapshots.clone(),

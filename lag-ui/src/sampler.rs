@@ -21,6 +21,7 @@ use crate::log::Log;
 use crate::replays::Replays;
 use crate::snapshot::{DeadLetterCounts, Group, Snapshot, Snapshots};
 use crate::tracker::{Findings, Tracker};
+use crate::writers_file::WritersFile;
 
 pub(crate) const MAX_GROUPS: usize = 200;
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -41,6 +42,7 @@ pub(crate) struct Sampler {
     /// `None` without a mock service.
     ledgers: Option<Ledgers>,
     replays: Arc<Replays>,
+    writers_file: Option<WritersFile>,
     /// The reader's version of the last snapshot's dead-letter records.
     listed_version: Option<(i64, i64, bool)>,
     discovery: Discovery,
@@ -62,17 +64,22 @@ struct Answer {
 
 impl Sampler {
     pub(crate) fn new(
-        reader: Reader,
+        mut reader: Reader,
         subject: Subject,
         ledgers: Option<Ledgers>,
         replays: Arc<Replays>,
+        writers_file: Option<WritersFile>,
     ) -> Self {
+        if let Some(file) = &writers_file {
+            reader.writers = file.saved.clone();
+        }
         Self {
             last: Arc::new(Snapshot::of(&subject.topic)),
             reader,
             subject,
             ledgers,
             replays,
+            writers_file,
             listed_version: None,
             discovery: Discovery::default(),
             log: Log::default(),
@@ -130,6 +137,9 @@ impl Sampler {
         // Members before commits: one that commits and leaves in between is no eviction.
         let descriptions = self.describe(&names)?;
         let mut sample = self.reader.sample(&names, INTERVAL)?;
+        if let Some(file) = &mut self.writers_file {
+            file.save(&self.reader.writers);
+        }
         let ids = Vec::from_iter(sample.spans.keys().copied());
         let ends = self.reader.high_watermarks(&ids)?;
         let now_ms = now_ms();

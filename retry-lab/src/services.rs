@@ -172,7 +172,8 @@ mod tests {
     }
 
     /// They name another host, folder or file in a container.
-    const PLACES: [&str; 7] = [
+    const PLACES: [&str; 8] = [
+        "WRITERS_FILE",
         "COMPOSE_FILES",
         "KAFKA_BOOTSTRAP_SERVER",
         "KAFKA_EXTERNAL_SERVICE_URL",

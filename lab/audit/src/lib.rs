@@ -26,6 +26,7 @@ mod verdict;
 mod waiting;
 pub mod wire;
 mod witness;
+mod writers;
 
 pub use auditor::{Audit, Auditor, Target};
 pub use broker::{PartitionLag, Span, Spans, lags};
@@ -46,3 +47,4 @@ pub use records::DeadLetters;
 pub use verdict::{Fate, Verdict, judge};
 pub use waiting::Waiting;
 pub use witness::calls_for;
+pub use writers::Writers;

@@ -9,7 +9,6 @@ use cluster::{Commits, GroupDescription, GroupState, admin};
 use mock_service::api::{RecordId, now_ms};
 use rdkafka::{ClientConfig, Offset};
 
-use crate::Error;
 use crate::broker::{self, Client, Spans, TIMEOUT};
 use crate::commit_records::CommitRecords;
 use crate::dead_letter_list::DeadLetterList;
@@ -18,6 +17,7 @@ use crate::record::{Record, Records};
 use crate::records::{DeadLetterRecord, DeadLetters};
 use crate::retry_topics::RetryTopics;
 use crate::tail::{Keep, Tail};
+use crate::{Error, Writers};
 
 static NO_RECORDS: Records = Records::new();
 /// So many are kept even if fewer of the topic's own records are.
@@ -45,6 +45,8 @@ pub struct Reader {
     is_for_verdicts: bool,
     connection: Option<Connection>,
     lineage: Lineage,
+    /// To be saved, and given to the next reader before its first sample.
+    pub writers: Writers,
 }
 
 /// Tells the topic from an earlier one of its name. It outlives a connection.
@@ -88,6 +90,7 @@ impl Reader {
             is_for_verdicts: true,
             connection: None,
             lineage: Lineage::default(),
+            writers: Writers::default(),
         }
     }
 
@@ -186,6 +189,12 @@ impl Reader {
             lineage.earlier_ms = asked_ms;
         }
         self.lineage = lineage;
+        if let (Some(connection), Some(name)) = (&self.connection, &self.dead_letter_topic) {
+            if connection.dead_letter_trouble.is_none() {
+                (self.writers).note(name, connection.dead_letters.as_ref(), now_ms());
+            }
+            connection.retry_topics.note_writers(&mut self.writers);
+        }
         sample
     }
 
@@ -251,13 +260,13 @@ impl Reader {
     pub fn dead_letters(&self, group: &str, only_group: bool) -> DeadLetters {
         let mut found = DeadLetters::default();
         let connection = self.connection.as_ref();
-        if let Some(connection) = connection
-            && let Some(tail) = &connection.dead_letters
-        {
-            found = tail.of_group(&self.topic, group, only_group, connection.connected_ms);
-        }
-        if let Some(it) = connection {
-            (it.retry_topics).add_waiting(&mut found, &self.topic, group, it.connected_ms);
+        if let (Some(connection), Some(name)) = (connection, &self.dead_letter_topic) {
+            let tail = connection.dead_letters.as_ref();
+            if let Some(tail) = tail {
+                found = tail.of_group(&self.topic, group, only_group);
+            }
+            found.complete_since_ms = self.writers.complete_since_ms(name, tail, group);
+            (connection.retry_topics).add_waiting(&mut found, &self.topic, group, &self.writers);
         }
         if !connection.is_some_and(|connection| connection.dead_letters_complete) {
             found.complete_since_ms = i64::MAX;

@@ -24,24 +24,13 @@ pub struct DeadLetters {
     pub unclaimed_contents: BTreeSet<u64>,
     /// The records that are on their way there: each with the retry topic that it waits in.
     pub retrying: BTreeMap<RecordId, String>,
-    /// Those written before this time may be missing.
+    /// Those that the group wrote before this time may be missing.
     pub complete_since_ms: i64,
-}
-
-impl DeadLetters {
-    /// Whether any of those that are left may be the group's.
-    pub(crate) fn has_any(&self) -> bool {
-        self.records.len()
-            + self.by_content.len()
-            + self.unclaimed_records.len()
-            + self.unclaimed_contents.len()
-            > 0
-    }
 }
 
 pub(crate) struct DeadLetterRecord {
     pub(crate) offset: i64,
-    written_ms: i64,
+    pub(crate) written_ms: i64,
     content_hash: u64,
     /// As in [`dead_letters::DeadLetterHeaders::origins`], but only those that name one record.
     pub(crate) origins: Box<[Origin]>,
@@ -89,6 +78,15 @@ impl DeadLetterRecord {
 }
 
 impl Tail<DeadLetterRecord> {
+    /// It keeps every record of the partition from this offset on.
+    pub(crate) fn kept_from(&self, partition: i32) -> i64 {
+        let first = self.kept[&partition].front().map(|it| it.offset);
+        let first = first
+            .or(self.next(partition))
+            .filter(|_| self.cut_short[&partition]);
+        first.unwrap_or(0)
+    }
+
     /// The groups that its records name.
     pub(crate) fn groups(&self) -> BTreeSet<&[u8]> {
         let origins = self.kept.values().flatten().flat_map(|it| &it.origins);
@@ -96,13 +94,7 @@ impl Tail<DeadLetterRecord> {
     }
 
     /// `nameless_too` also takes those that name no group, or have no headers at all.
-    pub(crate) fn of_group(
-        &self,
-        topic: &str,
-        group: &str,
-        nameless_too: bool,
-        now_ms: i64,
-    ) -> DeadLetters {
+    pub(crate) fn of_group(&self, topic: &str, group: &str, nameless_too: bool) -> DeadLetters {
         let mut found = DeadLetters::default();
         for record in self.kept.values().flatten() {
             let mut origins = record.origins.iter();
@@ -119,15 +111,6 @@ impl Tail<DeadLetterRecord> {
                 },
             }
         }
-        found.complete_since_ms = self.complete_since_ms(now_ms);
         found
-    }
-
-    pub(crate) fn complete_since_ms(&self, now_ms: i64) -> i64 {
-        let cut_short = self.kept.iter().filter(|(id, _)| self.cut_short[id]);
-        // Each is written after its original, so one that is gone was about an older record.
-        let horizons =
-            cut_short.map(|(_, kept)| kept.front().map_or(now_ms, |record| record.written_ms));
-        horizons.max().unwrap_or(0)
     }
 }

@@ -11,7 +11,7 @@ use rdkafka::consumer::Consumer;
 use crate::broker::{self, Client, TIMEOUT};
 use crate::records::DeadLetterRecord;
 use crate::tail::Tail;
-use crate::{DeadLetters, Error};
+use crate::{DeadLetters, Error, Writers};
 
 #[derive(Default)]
 pub(crate) struct RetryTopics {
@@ -103,6 +103,12 @@ impl RetryTopics {
         Ok(behind)
     }
 
+    pub(crate) fn note_writers(&self, writers: &mut Writers) {
+        for (name, tier) in &self.tiers {
+            writers.note(name, Some(&tier.tail), now_ms());
+        }
+    }
+
     /// Changes whenever what [`Self::add_waiting`] finds may have.
     pub(crate) fn progress(&self) -> i64 {
         let read = self.tiers.values().map(|tier| tier.tail.progress());
@@ -115,7 +121,7 @@ impl RetryTopics {
         found: &mut DeadLetters,
         topic: &str,
         group: &str,
-        now_ms: i64,
+        writers: &Writers,
     ) {
         for (name, tier) in &self.tiers {
             let commits = tier.commits.get(group);
@@ -127,7 +133,7 @@ impl RetryTopics {
                     .retrying
                     .extend(originals.map(|id| (id, name.clone())));
             }
-            let complete_since_ms = tier.tail.complete_since_ms(now_ms);
+            let complete_since_ms = writers.complete_since_ms(name, Some(&tier.tail), group);
             found.complete_since_ms = found.complete_since_ms.max(complete_since_ms);
         }
     }

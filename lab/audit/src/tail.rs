@@ -45,6 +45,7 @@ pub(crate) struct Tail<T> {
     pub(crate) cut_short: BTreeMap<i32, bool>,
     /// Whether the last reading got to the end.
     pub(crate) complete: bool,
+    pub(crate) started_at_ms: i64,
     /// The client's last error since a record came.
     last_error: Option<String>,
     /// See [`Arrival::earlier_topic_ms`].
@@ -68,6 +69,7 @@ impl<T: Keep> Tail<T> {
             next: BTreeMap::new(),
             cut_short: BTreeMap::new(),
             complete: false,
+            started_at_ms: now_ms(),
             last_error: None,
             earlier_topic_ms,
             last_look: None,
@@ -106,6 +108,10 @@ impl<T: Keep> Tail<T> {
     pub(crate) fn log_start(&self, partition: i32) -> i64 {
         let span = self.last_look.as_ref().and_then(|it| it.0.get(&partition));
         span.map_or(0, |span| span.start)
+    }
+
+    pub(crate) fn next(&self, partition: i32) -> Option<i64> {
+        self.next.get(&partition).copied()
     }
 
     /// The most that a partition may keep. Small ones leave the rest of their share to the others.

@@ -91,27 +91,12 @@ pub(crate) fn with_gaps<'s, 'a>(
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct Calling {
     first_ms: Option<i64>,
-    /// Whether it has passed a record that had only failed, and whose dead-letter record would be there.
-    has_dropped_one: bool,
     /// For each of the service's downtimes: the last call before it, and whether one came after.
     downtimes: Vec<(Option<i64>, bool)>,
 }
 
 impl Calling {
     pub(crate) fn of(evidence: &Evidence<'_>, seen: &[(&PartitionLag, Vec<Seen<'_>>)]) -> Self {
-        let dead_letters = evidence.dead_letters;
-        let since_ms = (dead_letters.complete_since_ms.saturating_add(CLOCK_SKEW_MS))
-            .max(evidence.ledger.facts.started_at_ms);
-        let was_dropped = |lag: &PartitionLag, it: &Seen<'_>| {
-            let id = RecordId::new(lag.partition, it.record.offset);
-            (it.accepted == 0 && !it.in_flight && !it.calls.is_empty())
-                && lag.committed > Some(id.offset)
-                && it.record.written_ms > Some(since_ms)
-                && !dead_letters.retrying.contains_key(&id)
-        };
-        let has_dropped_one = dead_letters.complete_since_ms > 0
-            && !dead_letters.has_any()
-            && (seen.iter()).any(|(lag, seen)| seen.iter().any(|it| was_dropped(lag, it)));
         let all = seen.iter().flat_map(|(_, seen)| seen);
         let times = all.flat_map(|seen| seen.calls).map(|call| call.at_ms);
         let around = |&(from_ms, until_ms): &(i64, i64)| {
@@ -122,13 +107,11 @@ impl Calling {
         Self {
             downtimes: downtimes.map(around).collect(),
             first_ms: times.min(),
-            has_dropped_one,
         }
     }
 
     pub(crate) fn merged(mut self, other: &Self) -> Self {
         self.first_ms = self.first_ms.into_iter().chain(other.first_ms).min();
-        self.has_dropped_one |= other.has_dropped_one;
         self.downtimes.resize(other.downtimes.len(), (None, false));
         for (ours, theirs) in self.downtimes.iter_mut().zip(&other.downtimes) {
             *ours = (ours.0.max(theirs.0), ours.1 || theirs.1);
@@ -170,10 +153,8 @@ impl<'a> Witness<'a> {
         let written_by = |at_ms: i64| written_ms <= at_ms.saturating_add(CLOCK_SKEW_MS);
 
         let among_dropped = facts.dropped.offsets.get(&lag.partition) >= Some(&seen.record.offset);
-        // A group that is seen to drop records, and never to dead-letter one, had none among those that are gone.
-        let dead_letter_may_be_gone = !self.calling.has_dropped_one
-            && dead_letters.complete_since_ms > 0
-            && written_by(dead_letters.complete_since_ms);
+        let dead_letter_may_be_gone =
+            dead_letters.complete_since_ms > 0 && written_by(dead_letters.complete_since_ms);
         let id = RecordId::new(lag.partition, seen.record.offset);
         let dead_letter_may_be_ours = dead_letters.unclaimed_records.contains(&id)
             || dead_letters

@@ -229,19 +229,12 @@ fn what_a_bound_dropped_is_unknown_even_with_the_whole_history() {
 }
 
 #[test]
-fn a_trimmed_dead_letter_topic_hides_no_loss_of_a_group_that_writes_none() {
+fn a_later_loss_says_nothing_of_a_record_whose_dead_letter_record_may_be_gone() {
     let mut history = History::delivering([0, 2, 3, 4, 5, 6, 8, 9]);
     history.call(1, FAILED);
     history.call(7, FAILED);
     history.dead_letters.complete_since_ms = written(5);
-    history.assert_lost_and_unknown([1, 7], []);
-
-    let mut writes_some = history.clone();
-    (writes_some.dead_letters.records).insert(RecordId::new(1, 0), None);
-    writes_some.assert_lost_and_unknown([7], [1]);
-    // All that it has given up may have been dead-lettered.
-    history.dead_letters.complete_since_ms = written(8);
-    history.assert_lost_and_unknown([], [1, 7]);
+    history.assert_lost_and_unknown([7], [1]);
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Dead-letter records, on a cluster with no mock service and with one.
 
+use std::time::Duration;
+
 use mock_service::api::now_ms;
 use rdkafka::admin::{AdminClient, AdminOptions};
 use rdkafka::message::{Header, OwnedHeaders};
@@ -117,40 +119,63 @@ async fn a_topic_that_may_not_be_read_is_not_shown_as_empty_and_the_lag_needs_no
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs a real broker: make test-kafka"]
-async fn real_kafka_retention_in_the_dead_letter_topic_hides_no_other_groups_losses() {
+async fn real_kafka_retention_in_the_dead_letter_topic_hides_only_what_cannot_be_known() {
     let rig = Rig::start(Some(real_broker()), 1, &[]).await;
     let faults = json!({"failing": [{"partition": 0, "offset": 0, "count": 3}]});
     let change = rig.http.patch(format!("{}/faults", rig.mock_url));
     change.json(&faults).send().await.unwrap();
-    let [drops, writes] = ["drops", "writes"].map(|it| format!("{}-{it}", rig.topic));
+    // Each group gives up all three records, and dead-letters these.
+    let groups = [("drops", &[][..]), ("early", &[0]), ("late", &[2])];
     rig.create(&rig.dead_letter_topic).await;
     // The audit allows two seconds between clocks, so the last record must be that much younger.
     for offset in 0..3 {
-        tokio::time::sleep(std::time::Duration::from_millis(
-            2100 * u64::from(offset == 2),
-        ))
-        .await;
+        tokio::time::sleep(Duration::from_millis(2100 * u64::from(offset == 2))).await;
         rig.produce(1, 1, "value", now_ms());
-        for group in [&drops, &writes] {
-            rig.call(group, 0, offset).await;
-            rig.commit(group, 1, offset + 1);
+        for (name, dead_letters) in groups {
+            let group = format!("{}-{name}", rig.topic);
+            rig.call(&group, 0, offset).await;
+            if dead_letters.contains(&offset) {
+                rig.send([dead_letter(&rig, (&rig.topic, offset), &group, "error")]);
+            }
+            rig.commit(&group, 1, offset + 1);
         }
-        rig.send([dead_letter(&rig, (&rig.topic, offset), &writes, "error")]);
+        if offset == 1 {
+            rig.send([dead_letter(&rig, (&rig.topic, 1), "another-group", "error")]);
+        }
     }
-    let admin: AdminClient<_> = rig.config.create().unwrap();
-    let before = common::kafka::offset_list(&rig.dead_letter_topic, [(0, 1)]).unwrap();
-    admin
-        .delete_records(&before, &AdminOptions::new())
-        .await
-        .unwrap();
-
-    let page = Page::start(&rig, true).await;
-    let groups = page
-        .groups_when(|it| it[0]["verdict"]["calls"] == 3 && it[1]["verdict"]["calls"] == 3)
-        .await;
-    let counts = |at: usize| {
-        ["lost", "unknown", "dead_lettered"].map(|it| groups[at]["verdict"][it].clone())
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("writers.json");
+    // What a page that starts now counts as lost, unknown and dead-lettered, for each group.
+    let counts = async |file: &str| {
+        let variables = [("MOCK_SERVICE_URL", &*rig.mock_url), ("WRITERS_FILE", file)];
+        let page = Page::start_with(&rig, &variables).await;
+        let groups = page
+            .groups_when(|it| (0..3).all(|at| it[at]["verdict"]["calls"] == 3))
+            .await;
+        [0, 1, 2].map(|at| {
+            ["lost", "unknown", "dead_lettered"].map(|it| groups[at]["verdict"][it].clone())
+        })
     };
-    assert_eq!([counts(0), counts(1)], [[3, 0, 0], [0, 1, 2]]);
+    let file = file.to_str().unwrap();
+    assert_eq!(counts(file).await, [[3, 0, 0], [2, 0, 1], [2, 0, 1]]);
+
+    let (admin, options): (AdminClient<_>, _) = (rig.config.create().unwrap(), AdminOptions::new());
+    let before = common::kafka::offset_list(&rig.dead_letter_topic, [(0, 1)]).unwrap();
+    admin.delete_records(&before, &options).await.unwrap();
+    assert_eq!(counts(file).await, [[3, 0, 0], [1, 2, 0], [2, 0, 1]]);
+    // A page that never read the deleted record cannot tell whose it was.
+    assert_eq!(counts("").await, [[1, 2, 0], [1, 2, 0], [0, 2, 1]]);
+
+    let deleted = admin
+        .delete_topics(&[&rig.dead_letter_topic], &options)
+        .await;
+    deleted.unwrap().remove(0).unwrap();
+    let page = Page::start_with(
+        &rig,
+        &[("MOCK_SERVICE_URL", &rig.mock_url), ("WRITERS_FILE", file)],
+    )
+    .await;
+    page.groups_when(|it| it[0]["verdict"]["lost"] == 3 && it[2]["verdict"]["unknown"] == 3)
+        .await;
     rig.delete_topics().await;
 }

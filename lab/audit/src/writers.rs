@@ -1,0 +1,93 @@
+//! Which groups have written to a dead-letter topic or a retry topic. Once retention has deleted a
+//! record, only who has read it knows whose it was. So this outlives a connection, and can be saved.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::records::DeadLetterRecord;
+use crate::tail::Tail;
+
+/// Stands for a record that names no group, and so may be anyone's.
+const ANYONE: &str = "";
+
+/// By topic.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Writers(BTreeMap<String, Topic>);
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Topic {
+    partitions: BTreeMap<i32, Partition>,
+    /// By group: when its records were found gone with an earlier topic of this name.
+    deleted_at_ms: BTreeMap<String, i64>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Partition {
+    /// The next offset to read.
+    next: i64,
+    /// Records that were written before this time have gone unread.
+    unread_until_ms: i64,
+    /// By group.
+    first_offsets: BTreeMap<String, i64>,
+}
+
+impl Writers {
+    /// Takes what `tail` has read of the topic `name`, which is `None` if there is no such topic.
+    pub(crate) fn note(&mut self, name: &str, tail: Option<&Tail<DeadLetterRecord>>, now_ms: i64) {
+        if tail.is_some_and(|tail| !tail.complete) {
+            return;
+        }
+        let topic = self.0.entry(name.to_owned()).or_default();
+        let next_of = |id: i32| tail.and_then(|tail| tail.next(id));
+        if (topic.partitions.iter()).any(|(&id, known)| next_of(id) < Some(known.next)) {
+            let partitions = std::mem::take(&mut topic.partitions).into_values();
+            let groups = partitions.flat_map(|it| it.first_offsets.into_keys());
+            (topic.deleted_at_ms).extend(groups.map(|group| (group, now_ms)));
+        }
+        let Some(tail) = tail else { return };
+        for (&id, kept) in &tail.kept {
+            let known = topic.partitions.entry(id).or_default();
+            if tail.kept_from(id) > known.next {
+                known.unread_until_ms = kept.front().map_or(now_ms, |it| it.written_ms);
+            }
+            for record in kept.range(kept.partition_point(|it| it.offset < known.next)..) {
+                let named = (record.origins.iter()).map(|it| it.group.as_deref());
+                for group in named.chain(record.origins.is_empty().then_some(None)) {
+                    let group = group.map_or(ANYONE.into(), String::from_utf8_lossy);
+                    (known.first_offsets.entry(group.into_owned())).or_insert(record.offset);
+                }
+            }
+            known.next = next_of(id).unwrap_or_default();
+        }
+    }
+
+    /// Of the records that `group` wrote to the topic before this time, `tail` may lack some.
+    pub(crate) fn complete_since_ms(
+        &self,
+        name: &str,
+        tail: Option<&Tail<DeadLetterRecord>>,
+        group: &str,
+    ) -> i64 {
+        let Some(topic) = self.0.get(name) else {
+            return i64::MAX;
+        };
+        let of_group =
+            |by_group: &BTreeMap<String, i64>| [group, ANYONE].map(|it| by_group.get(it).copied());
+        let horizons = topic.partitions.iter().map(|(&id, known)| {
+            let Some(tail) = tail.filter(|tail| tail.kept.contains_key(&id)) else {
+                return i64::MAX;
+            };
+            let first = of_group(&known.first_offsets).into_iter().flatten().min();
+            match first.is_some_and(|first| first < tail.kept_from(id)) {
+                // Each is written after its original, so one that is gone was about an older record.
+                true => tail.kept[&id]
+                    .front()
+                    .map_or(tail.started_at_ms, |it| it.written_ms),
+                false => known.unread_until_ms,
+            }
+        });
+        let deleted = of_group(&topic.deleted_at_ms).into_iter().flatten();
+        horizons.chain(deleted).max().unwrap_or(0)
+    }
+}
