@@ -221,7 +221,9 @@ services:
       KAFKA_BOOTSTRAP_SERVER: kafka:9092
       MOCK_SERVICE_URL: http://mock-service:8090
       WRITERS_FILE: /data/writers.json # whose dead-letter records retention has deleted
-      COMPOSE_FILES: docker-compose.yml # for the commands that the page offers
+      # For the commands that the page offers.
+      COMPOSE_FILES: docker-compose.yml
+      COMPOSE_PORTS: LAG_UI_PORT=${LAG_UI_PORT:-},MOCK_SERVICE_PORT=${MOCK_SERVICE_PORT:-},BROKER_PORT=${BROKER_PORT:-}
       COMPOSE_PROJECT: ${COMPOSE_PROJECT_NAME:-} # empty under docker-compose 1.29
 
   # kafka:9092 for the containers, 127.0.0.1:29092 for programs on this machine.

@@ -8,12 +8,14 @@ use serde::Deserialize;
 struct Variables {
     compose_files: Option<Names>,
     compose_project: Option<Name>,
+    /// Each is `VARIABLE=PORT`, with no port if the shell did not set it.
+    compose_ports: Option<Names>,
     up_command: Option<String>,
 }
 
 #[derive(Debug)]
 pub(crate) enum Commands {
-    /// Compose, with the stack's project and files.
+    /// Compose, with the stack's ports, project and files.
     Compose(String),
     /// The whole `retry-lab up`. Its processes and its records end with it.
     Up(String),
@@ -31,7 +33,10 @@ impl Commands {
                     Some(Name(project)) => format!("docker compose -p {project}"),
                     None => "docker-compose".to_owned(),
                 };
-                Self::Compose(format!("{program} -f {}", files.join(" -f ")))
+                let mut words = variables.compose_ports.unwrap_or_default().0;
+                words.retain(|port| !port.ends_with('='));
+                words.push(format!("{program} -f {}", files.join(" -f ")));
+                Self::Compose(words.join(" "))
             }
             (None, None) => Self::ByHand,
         })
@@ -92,7 +97,7 @@ impl Commands {
     /// `retry-lab`, run from where it reaches the broker as the page does.
     pub(crate) fn retry_lab(&self) -> String {
         match self {
-            Self::Compose(compose) => format!("{compose} run --rm lab"),
+            Self::Compose(compose) => format!("{compose} run --rm --no-deps lab"),
             Self::Up(up) => match format!("{up} ").split_once(" up ") {
                 Some((program, _)) => program.to_owned(),
                 None => Self::ByHand.retry_lab(),
@@ -120,6 +125,11 @@ mod tests {
         assert_eq!(
             to_try(&[files, ("COMPOSE_PROJECT", "p")]),
             format!("docker compose -p p {rest}")
+        );
+        let ports = ("COMPOSE_PORTS", "A=,B=9,C=");
+        assert_eq!(
+            to_try(&[files, ports]),
+            format!("B=9 docker-compose {rest}")
         );
         let changed = "./lab up --set limited-retries-consumer.KAFKA_NUMBER_RETRY=30";
         assert_eq!(to_try(&[("UP_COMMAND", "./lab up")]), changed);

@@ -60,6 +60,7 @@ pub const DEFAULTS: Defaults = &[
         ),
         ("ALLOWED_HOSTS", ""),
         ("COMPOSE_FILES", ""),
+        ("COMPOSE_PORTS", ""),
         ("COMPOSE_PROJECT", ""),
         ("UP_COMMAND", ""),
         ("WRITERS_FILE", ""),

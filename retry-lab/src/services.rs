@@ -171,8 +171,9 @@ mod tests {
         }
     }
 
-    /// They name another host, folder or file in a container.
-    const PLACES: [&str; 8] = [
+    /// They name another host, port, folder or file in a container.
+    const PLACES: [&str; 9] = [
+        "COMPOSE_PORTS",
         "WRITERS_FILE",
         "COMPOSE_FILES",
         "KAFKA_BOOTSTRAP_SERVER",

@@ -122,7 +122,7 @@ class StackTest(unittest.TestCase):
     def follow_the_page(self, heading):
         after = request(self.stack.page).split(heading)[1]
         command = html.unescape(re.findall(r'class="command">([^<]*)', after)[0])
-        run(["sh", "-c", command], self.stack.shell)
+        run(["sh", "-c", command])
 
     def test_a_scaled_consumer_shares_its_partitions(self):
         group = GROUPS[INFINITE]
