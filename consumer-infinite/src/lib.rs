@@ -49,7 +49,8 @@ fn consume(consumer: &BaseConsumer<Context>, lesson: &mut Lesson<'_>) -> Result<
             } else {
                 consumer.pause(&lesson.scope_of(consumer, partition)?)?;
                 // Back to the failed record itself. There may be no earlier success to go back to.
-                consumer.seek(topic, partition, Offset::Offset(offset), SEEK_TIMEOUT)?;
+                let rewound = consumer.seek(topic, partition, Offset::Offset(offset), SEEK_TIMEOUT);
+                rewound.or_else(unless_partition_is_gone)?;
                 hold_the_commit_at(consumer, &record)?;
                 backoffs.start(partition, lesson.settings.retry_backoff);
             }

@@ -69,7 +69,8 @@ fn consume(
                     let (topic, partition) = (record.topic(), record.partition());
                     consumer.pause(&offset_list(topic, [(partition, 0)])?)?;
                     let offset = Offset::Offset(record.offset());
-                    consumer.seek(topic, partition, offset, SEEK_TIMEOUT)?;
+                    let rewound = consumer.seek(topic, partition, offset, SEEK_TIMEOUT);
+                    rewound.or_else(unless_partition_is_gone)?;
                     lock(paused).insert((topic.to_owned(), partition), Instant::now() + wait);
                 }
             },

@@ -38,15 +38,18 @@ pub fn fail_if_fatal<C: ConsumerContext + AsRef<ConsumerLog>>(
     }
 }
 
-/// For an error from storing an offset. A topic can be deleted, or its broker wiped, during a call.
-/// There is then nothing left to commit, and the next poll waits for the topic to come back.
+/// For an error from a store or a seek. A topic can be deleted, or its broker wiped, during a call.
+/// There is then nothing left to commit or to read again, and the next poll waits for the topic.
 pub fn unless_partition_is_gone(error: KafkaError) -> KafkaResult<()> {
-    if error.rdkafka_error_code() != Some(RDKafkaErrorCode::UnknownPartition) {
+    // Of a seek's error, rdkafka keeps only the text.
+    let is_gone = error.rdkafka_error_code() == Some(RDKafkaErrorCode::UnknownPartition)
+        || matches!(&error, KafkaError::Seek(text) if text == "Local: Unknown partition");
+    if !is_gone {
         return Err(error);
     }
     warn!(
         event = "partition_gone",
-        "offset not stored: the broker no longer has its partition"
+        "record dropped: the broker no longer has its partition"
     );
     Ok(())
 }

@@ -18,7 +18,7 @@ pub struct Writers(BTreeMap<String, Topic>);
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 struct Topic {
     partitions: BTreeMap<i32, Partition>,
-    /// By group: when its records were found gone with an earlier topic of this name.
+    /// By group: until when its records may have gone with an earlier topic of this name.
     deleted_at_ms: BTreeMap<String, i64>,
 }
 
@@ -26,6 +26,8 @@ struct Topic {
 struct Partition {
     /// The next offset to read.
     next: i64,
+    /// The offset and the time of the last record that was read.
+    last: Option<(i64, i64)>,
     /// Records that were written before this time have gone unread.
     unread_until_ms: i64,
     /// By group.
@@ -40,10 +42,22 @@ impl Writers {
         }
         let topic = self.0.entry(name.to_owned()).or_default();
         let next_of = |id: i32| tail.and_then(|tail| tail.next(id));
-        if (topic.partitions.iter()).any(|(&id, known)| next_of(id) < Some(known.next)) {
-            let partitions = std::mem::take(&mut topic.partitions).into_values();
-            let groups = partitions.flat_map(|it| it.first_offsets.into_keys());
-            (topic.deleted_at_ms).extend(groups.map(|group| (group, now_ms)));
+        let is_another_log = |(&id, known): (&i32, &Partition)| {
+            let has_another_last = known.last.is_some_and(|(offset, written_ms)| {
+                let kept = tail.and_then(|tail| tail.kept.get(&id));
+                kept.and_then(|kept| kept.get(kept.partition_point(|it| it.offset < offset)))
+                    .is_some_and(|it| it.offset == offset && it.written_ms != written_ms)
+            });
+            has_another_last || next_of(id) < Some(known.next)
+        };
+        if topic.partitions.iter().any(is_another_log) {
+            for known in std::mem::take(&mut topic.partitions).into_values() {
+                let groups = known.first_offsets.into_keys().map(|it| (it, now_ms));
+                for (group, at_ms) in groups.chain([(ANYONE.to_owned(), known.unread_until_ms)]) {
+                    let latest = topic.deleted_at_ms.entry(group).or_default();
+                    *latest = at_ms.max(*latest);
+                }
+            }
         }
         let Some(tail) = tail else { return };
         for (&id, kept) in &tail.kept {
@@ -59,6 +73,7 @@ impl Writers {
                 }
             }
             known.next = next_of(id).unwrap_or_default();
+            known.last = (kept.back().map(|it| (it.offset, it.written_ms))).or(known.last);
         }
     }
 

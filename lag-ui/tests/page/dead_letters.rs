@@ -166,16 +166,12 @@ async fn real_kafka_retention_in_the_dead_letter_topic_hides_only_what_cannot_be
     // A page that never read the deleted record cannot tell whose it was.
     assert_eq!(counts("").await, [[1, 2, 0], [1, 2, 0], [0, 2, 1]]);
 
-    let deleted = admin
-        .delete_topics(&[&rig.dead_letter_topic], &options)
-        .await;
+    // Its successor is as long as it was, so only a record tells the two apart.
+    let names = [&*rig.dead_letter_topic];
+    let deleted = admin.delete_topics(&names, &options).await;
     deleted.unwrap().remove(0).unwrap();
-    let page = Page::start_with(
-        &rig,
-        &[("MOCK_SERVICE_URL", &rig.mock_url), ("WRITERS_FILE", file)],
-    )
-    .await;
-    page.groups_when(|it| it[0]["verdict"]["lost"] == 3 && it[2]["verdict"]["unknown"] == 3)
-        .await;
+    rig.create(&rig.dead_letter_topic).await;
+    rig.send((0..3).map(|at| dead_letter(&rig, (&rig.topic, at), "another-group", "error")));
+    assert_eq!(counts(file).await, [[3, 0, 0], [0, 3, 0], [0, 3, 0]]);
     rig.delete_topics().await;
 }

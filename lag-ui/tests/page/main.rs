@@ -237,7 +237,11 @@ async fn real_kafka_groups_are_found_and_their_eviction_loops_recognised_under_b
         ),
         (2, &json!("never-committed"), &json!(6))
     );
-    assert!(page.get("/", &[]).await.contains("/docs/on-call.md#an-eviction-loop"));
+    assert!(
+        page.get("/", &[])
+            .await
+            .contains("/docs/on-call.md#an-eviction-loop")
+    );
     done.cancel();
     loops.into_iter().for_each(|thread| thread.join().unwrap());
     rig.delete_topics().await;

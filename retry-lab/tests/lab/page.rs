@@ -179,39 +179,59 @@ async fn real_kafka_a_lesson_outlives_its_topic_and_the_page_says_that_its_card_
     let rig = Rig::start(Some(real_broker()), 1, &[]).await;
     rig.produce(1, 1, "value", now_ms());
     let url = format!("{}/service", rig.mock_url);
-    let places = [
-        ("KAFKA_TOPIC", &*rig.topic),
-        ("KAFKA_GROUP_ID", &rig.topic),
-        ("KAFKA_EXTERNAL_SERVICE_URL", &url),
-    ];
     let mut page = lab_on_broker(["service", "lag-ui"]);
-    page.envs(places).env("LISTEN_ADDR", "127.0.0.1:0");
+    page.envs([("KAFKA_TOPIC", &*rig.topic), ("LISTEN_ADDR", "127.0.0.1:0")]);
     let page = Page::of(Running::start(&mut page), "address=127.0.0.1:");
     let mock = mock_service::api::MockClient::new(&url).unwrap();
     mock.hold(None, &Default::default()).await.unwrap();
-    let lesson = Running::start(lab_on_broker(["service", LOOPING]).envs(places).envs([
-        ("KAFKA_SIMULATE_EXTERNAL", "false"),
-        ("SERVICE_TIMEOUT_MS", "60s"),
-        ("KAFKA_TOPIC_METADATA_REFRESH_INTERVAL_MS", "200"),
-        ("KAFKA_TOPIC_METADATA_PROPAGATION_MAX_MS", "0"),
-        ("KAFKA_MAX_POLL_INTERVAL_MS", "8s"),
-    ]));
-    page.groups_when(|groups| groups[0]["lag"] == 1).await;
+    let fail_once = rig.http.patch(format!("{}/faults", rig.mock_url));
+    let fail_once = fail_once.json(&serde_json::json!({"fail_first_attempts": 1}));
+    fail_once.send().await.unwrap();
+    let lessons = [
+        LOOPING,
+        "no-retry-consumer",
+        "limited-retries-consumer",
+        "infinite-retries-consumer",
+        "offsets-consumer",
+    ]
+    .map(|name| {
+        Running::start(lab_on_broker(["service", name]).envs([
+            ("KAFKA_TOPIC", &*rig.topic),
+            ("KAFKA_GROUP_ID", &format!("{}-{name}", rig.topic)),
+            ("KAFKA_EXTERNAL_SERVICE_URL", &url),
+            ("KAFKA_SIMULATE_EXTERNAL", "false"),
+            ("OFFSET_MODE", "store-after"),
+            ("DURATION_SLEEP_SERVICE_FAIL", "0"),
+            ("SERVICE_TIMEOUT_MS", "60s"),
+            ("KAFKA_TOPIC_METADATA_REFRESH_INTERVAL_MS", "200"),
+            ("KAFKA_TOPIC_METADATA_PROPAGATION_MAX_MS", "0"),
+            ("KAFKA_MAX_POLL_INTERVAL_MS", "8s"),
+        ]))
+    });
     let deadline = Instant::now() + WAIT;
-    while mock.faults().await.unwrap().held.is_empty() {
+    while mock.faults().await.unwrap().held.len() < lessons.len() {
         assert!(Instant::now() < deadline);
+        tokio::time::sleep(Duration::from_millis(50)).await;
     }
+    page.groups_when(|groups| groups[0]["lag"] == 1).await;
 
     rig.delete_topics().await;
-    lesson.wait_for(&["evicted: no poll"]);
+    for lesson in &lessons {
+        lesson.wait_for(&["evicted: no poll"]);
+    }
     page.groups_when(|groups| groups[0].is_null()).await;
     assert!(page.get("/").await.contains("No longer on this topic"));
     mock.release(None).await.unwrap();
-    lesson.wait_for(&["the broker no longer has its partition"]);
+    for lesson in &lessons {
+        lesson.wait_for(&["the broker no longer has its partition"]);
+    }
     rig.create(&rig.topic).await;
     rig.produce(1, 2, "value", now_ms());
-    lesson.wait_for(&["delivered", "offset=1"]);
-    page.groups_when(|groups| groups[0].is_object()).await;
+    for lesson in &lessons {
+        lesson.wait_for(&["offset=1"]);
+    }
+    page.groups_when(|groups| groups[lessons.len() - 1].is_object())
+        .await;
     assert!(!page.get("/").await.contains("No longer on this topic"));
     rig.delete_topics().await;
 }
