@@ -3,7 +3,7 @@
 #   BUILD_TLS=true docker compose build
 #     adds TLS and SCRAM, for a cluster of your own
 #   docker build --build-arg tls=true --build-arg profile=release --tag retry-lab .
-#     is optimised too, and takes longer: the image for a relay (docs/shipping.md)
+#     is optimised too, and takes longer. consumer-resilient/Dockerfile has the relay alone.
 #
 # No BuildKit syntax here, so that docker-compose 1.29 builds it too.
 

@@ -19,7 +19,7 @@ WITH_KAFKA := BROKER_PORT=29192 scripts/kafka run
 
 .PHONY: help demo up talk reset lint lint-rust lint-scripts lint-java lint-go lint-js bench bench-relay clients dist
 .PHONY: test test-build test-kafka test-tls test-browser test-postgres test-examples test-deployment test-compose
-.PHONY: test-long test-long-rust test-long-java test-msk-iam test-install test-soak
+.PHONY: test-long test-long-rust test-long-java test-msk-iam test-install test-relay-image test-soak
 
 help:
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-15s %s\n", $$1, $$2 }' Makefile
@@ -102,7 +102,7 @@ test-deployment: $(VENV)/installed ## Test the relay's alert rules and manifest;
 test-compose: ## Test the Compose stack and its recipes; needs Docker
 	$(UNITTEST) $(COMPOSE_TESTS)
 
-test-long: test-long-rust test-long-java test-msk-iam test-install test-soak ## Everything that is too long for CI
+test-long: test-long-rust test-long-java test-msk-iam test-install test-relay-image test-soak ## Everything that is too long for CI
 
 test-long-rust:
 	$(WITH_KAFKA) scripts/test-ignored long_ --test-threads 1
@@ -118,6 +118,9 @@ test-msk-iam:
 
 test-install: dist
 	scripts/test-install
+
+test-relay-image:
+	$(UNITTEST) test_relay_image
 
 test-soak:
 	$(UNITTEST) test_soak

@@ -26,10 +26,7 @@ spec:
       containers:
         - name: relay
           image: registry.example/relay:1
-          args: [service, resilient-consumer]
           env:
-            - { name: METRICS_ADDR, value: "0.0.0.0:9090" }
-            - { name: RUST_LOG, value: "info,consumer_resilient=warn" }
             - { name: KAFKA_BOOTSTRAP_SERVER, value: "kafka:9092" }
             - { name: KAFKA_TOPIC, value: orders }
             - { name: KAFKA_GROUP_ID, value: orders-relay }
