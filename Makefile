@@ -6,6 +6,8 @@ COMPOSE ?= $(shell docker compose version >/dev/null 2>&1 && echo docker compose
 export FEATURES ?=
 # `make test-compose COMPOSE_TESTS=test_compose.StackTest` runs a part of them.
 COMPOSE_TESTS ?= test_compose
+# `make tour CHROMIUM=google-chrome` takes the picture with another browser.
+CHROMIUM ?= chromium
 
 PROFILES := --profile rebalance --profile offsets --profile retry-topics --profile share --profile lab
 VENV := target/venv
@@ -17,8 +19,8 @@ UNITTEST = cd scripts/compose && COMPOSE='$(COMPOSE)' python3 -m unittest --verb
 # An empty broker for one command, on a port that leaves a running demo alone.
 WITH_KAFKA := BROKER_PORT=29192 scripts/kafka run
 
-.PHONY: help demo up talk reset lint lint-rust lint-scripts lint-java lint-go lint-js bench bench-relay clients dist
-.PHONY: test test-build test-kafka test-tls test-browser test-postgres test-examples test-deployment test-compose
+.PHONY: help demo up talk reset lint lint-rust lint-scripts lint-java lint-go lint-js bench bench-relay clients dist tour java-loops
+.PHONY: test test-build test-kafka test-tls test-browser test-postgres test-examples test-loops test-deployment test-compose
 .PHONY: test-long test-long-rust test-long-java test-msk-iam test-install test-relay-image test-soak
 
 help:
@@ -95,6 +97,12 @@ test-examples: $(VENV)/installed ## Put both Python examples through `retry-lab 
 	  --poll-interval 10s --env 'SESSION_TIMEOUT_MS={session_timeout_ms}'
 	scripts/test-ignored python_
 
+test-loops: $(VENV)/installed java-loops ## Play the tour's Python and Java loops through their scenarios
+	scripts/test-ignored tour_loops_ --test-threads 1
+
+java-loops:
+	$(MAVEN) --file examples/java/pom.xml --projects client compile dependency:copy-dependencies
+
 test-deployment: $(VENV)/installed ## Test the relay's alert rules and manifest; needs promtool
 	promtool test rules examples/relay/alerts.test.yaml
 	$(VENV)/bin/kubernetes-validate --strict examples/relay/kubernetes.yaml
@@ -136,6 +144,11 @@ clients: test-build $(VENV)/installed ## Remake the clients' table in docs/check
 	npm ci --silent --no-audit --ignore-scripts --prefix examples/javascript
 	examples/go/build
 	$(WITH_KAFKA) $(VENV)/bin/python scripts/clients/table.py
+
+tour: test-build java-loops ## Record tour/index.html on a real Kafka, and its picture; needs Java, Maven and Chromium
+	target/debug/retry-lab tour tour/index.html --broker kafka-java
+	$(CHROMIUM) --headless --no-sandbox --hide-scrollbars --window-size=1280,800 \
+	  --screenshot=tour/tour.png 'file://$(CURDIR)/tour/index.html#no-retry-loses/lost'
 
 dist: ## Build retry-lab's archive in target/dist, optimised and with TLS
 	scripts/dist

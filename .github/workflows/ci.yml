@@ -25,7 +25,7 @@ jobs:
       fail-fast: false
       matrix:
         # test-compose pulls the official images here.
-        target: [lint, test, test-kafka, test-browser, test-postgres, test-examples, test-deployment, test-tls, test-compose, test-install]
+        target: [lint, test, test-kafka, test-browser, test-postgres, test-examples, test-loops, test-deployment, test-tls, test-compose, test-install]
         os: [ubuntu-24.04]
         include:
           - { target: test, os: macos-15 }

@@ -23,6 +23,9 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(600);
 struct OpenCall<'a> {
     mock: &'a Mock,
     caller: &'a Caller,
+    /// Who calls, as `?member=NAME` says.
+    member: &'a str,
+    began_ms: i64,
     ticket: Ticket,
     outcome: CallOutcome,
 }
@@ -30,9 +33,22 @@ struct OpenCall<'a> {
 impl Drop for OpenCall<'_> {
     fn drop(&mut self) {
         let (caller, ticket, outcome) = (self.caller, self.ticket, self.outcome);
-        let ledger = &mut self.mock.lock().ledger;
-        ledger.finish(caller, ticket, outcome, now_ms());
-        tracing::debug!(event = "call", group = caller.group, record = ?caller.record, attempt = ticket.attempt, ?outcome, "call");
+        let ended_ms = now_ms();
+        (self.mock.lock().ledger).finish(caller, ticket, outcome, ended_ms);
+        // A scenario's recording is made of these lines: the ledger keeps only a record's last calls.
+        tracing::debug!(
+            event = "call",
+            group = caller.group,
+            member = self.member,
+            partition = caller.record.map(|it| it.partition),
+            offset = caller.record.map(|it| it.offset),
+            key = caller.record_key,
+            attempt = ticket.attempt,
+            outcome = %serde_json::json!(outcome),
+            took_ms = ended_ms - self.began_ms,
+            ended_ms,
+            "call"
+        );
     }
 }
 
@@ -60,6 +76,11 @@ pub(crate) async fn call(State(mock): State<Mock>, request: Request) -> Result<R
         return Err(Refusal(StatusCode::FORBIDDEN, why));
     }
 
+    let member = request
+        .uri()
+        .query()
+        .and_then(|it| it.strip_prefix("member="));
+    let member = member.unwrap_or_default().to_owned();
     let (mut open, mut held) = (Vec::new(), None);
     for caller in &batch {
         let state = &mut *mock.lock();
@@ -73,6 +94,8 @@ pub(crate) async fn call(State(mock): State<Mock>, request: Request) -> Result<R
         open.push(OpenCall {
             mock: &mock,
             caller,
+            member: &member,
+            began_ms: now_ms(),
             ticket,
             outcome: CallOutcome::Abandoned,
         });

@@ -1,6 +1,5 @@
 //! `retry-lab compare`: each way to retry against each fault. A cell is a scenario made of the two.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -9,13 +8,13 @@ use broker::NO_SHARE_GROUPS;
 use common::Shutdown;
 use common::logging::printable;
 use common::settings::nearest;
-use player::Plan;
 use player::scenario::Scenario;
+use player::{Plan, Recording};
 use report::comparison::{Cell, draw};
 
 use crate::broker_args::BrokerArgs;
 use crate::catalog::{FAULTS, Files, READER, WAYS, named};
-use crate::output::{self, INTERRUPTED, Terminal, note, say};
+use crate::output::{self, HtmlFile, INTERRUPTED, Terminal, note, say};
 use crate::services::STACK;
 
 const EXAMPLES: &str = "\
@@ -38,6 +37,9 @@ pub(crate) struct Args {
     /// Run so many at once
     #[arg(long, short, value_name = "N", default_value = "4", value_parser = clap::value_parser!(u8).range(1..=32))]
     jobs: u8,
+    /// Also write a page on which each run can be stepped through
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
     /// Keep the logs, in a new folder inside this one
     #[arg(long, value_name = "FOLDER")]
     logs: Option<PathBuf>,
@@ -68,6 +70,7 @@ pub(crate) async fn compare(args: Args, shutdown: &Shutdown) -> Result<ExitCode>
         bail!("there is no way or fault {unknown:?}; the nearest is {nearest}");
     }
     let (ways, faults) = (chosen(WAYS, &wanted), chosen(FAULTS, &wanted));
+    let html = HtmlFile::create(args.html.as_deref())?;
     let connected = shutdown.run_until_cancelled(args.broker.connect_for_the_stack());
     let Some(cluster) = connected.await.transpose()? else {
         return Ok(INTERRUPTED.into());
@@ -75,32 +78,34 @@ pub(crate) async fn compare(args: Args, shutdown: &Shutdown) -> Result<ExitCode>
 
     let mut logs = output::log_folder(args.logs.as_deref())?;
     let terminal = Terminal::default();
-    let run_one = async |(row, column): (usize, usize)| -> Result<((usize, usize), Cell)> {
-        let scenario = scenario_of(ways[row], faults[column])?;
-        if cluster.is_none() && scenario.needs_real_kafka.is_some() {
-            return Ok(((row, column), Cell::NotRun));
-        }
-        let plan = Plan::for_service(&scenario, &STACK, 1.0, cluster.as_ref())?;
-        // A broker may refuse one way's settings, and the other cells are still worth having.
-        let (logs, alone) = (logs.path().join(&scenario.name), shutdown.child_token());
-        let cell = match player::play(&plan, cluster.as_ref(), &logs, &terminal, &alone).await {
-            Ok(run) => run.as_ref().map_or(Ok(Cell::NotRun), Cell::of),
-            Err(error) => Err(format!("{error:#}")),
+    let run_one =
+        async |(row, column): (usize, usize)| -> Result<(Cell, (Scenario, Option<Recording>))> {
+            let scenario = scenario_of(ways[row], faults[column])?;
+            if cluster.is_none() && scenario.needs_real_kafka.is_some() {
+                return Ok((Cell::NotRun, (scenario, None)));
+            }
+            let plan = Plan::for_service(&scenario, &STACK, 1.0, cluster.as_ref())?;
+            // A broker may refuse one way's settings, and the other cells are still worth having.
+            let (logs, alone) = (logs.path().join(&scenario.name), shutdown.child_token());
+            let played = player::play(&plan, cluster.as_ref(), &logs, &terminal, &alone).await;
+            let cell = match &played {
+                Ok(run) => run.as_ref().map_or(Ok(Cell::NotRun), Cell::of),
+                Err(error) => Err(format!("{error:#}")),
+            };
+            let no_result = |why| Cell::NoResult(printable(&format!("{}: {why}", scenario.name)));
+            let cell = cell.unwrap_or_else(no_result);
+            Ok((cell, (scenario, played.ok().flatten())))
         };
-        let no_result = |why| Cell::NoResult(printable(&format!("{}: {why}", scenario.name)));
-        let cell = cell.unwrap_or_else(no_result);
-        Ok(((row, column), cell))
-    };
     let places = (0..ways.len()).flat_map(|row| (0..faults.len()).map(move |column| (row, column)));
     let results = player::side_by_side(places, args.jobs.into(), run_one);
-    let cells = results.into_iter().collect::<Result<BTreeMap<_, _>>>()?;
+    let (cells, runs): (Vec<_>, Vec<_>) = results.into_iter().collect::<Result<_>>()?;
     if shutdown.is_cancelled() {
         return Ok(INTERRUPTED.into());
     }
 
-    let cells = Vec::from_iter(cells.into_values());
     let [rows, columns] = [ways, faults].map(|it| Vec::from_iter(it.iter().map(|part| part.0)));
     say(&draw(&rows, &columns, &cells, args.markdown));
+    html.write(|| report::html::comparison(&rows, &columns, &cells, &runs))?;
     if cells.contains(&Cell::NotRun) {
         note(&format!(
             "{NO_SHARE_GROUPS} For those rows, add --broker kafka."

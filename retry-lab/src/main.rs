@@ -11,6 +11,7 @@ mod overrides;
 mod real_calls;
 mod run;
 mod services;
+mod tour;
 mod up;
 
 use std::process::ExitCode;
@@ -66,6 +67,8 @@ enum Command {
     },
     #[command(hide = true)]
     Guard(process::Family),
+    #[command(hide = true)]
+    Tour(tour::Args),
 }
 
 /// Every error is one of use or of set-up. What the consumers do wrong is a result, not an error.
@@ -96,6 +99,7 @@ fn main() -> ExitCode {
         Command::Compare(args) => {
             until_signal(async |shutdown| compare::compare(args, shutdown).await)
         }
+        Command::Tour(args) => until_signal(async |shutdown| tour::record(args, shutdown).await),
         Command::Check(args) => until_signal(async |shutdown| check::check(args, shutdown).await),
     };
     result.unwrap_or_else(|error| fail(&format!("{error:#}")))

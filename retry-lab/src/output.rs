@@ -65,6 +65,33 @@ impl Terminal {
     }
 }
 
+/// Writes a report that an option has asked for, and makes its folder.
+pub(crate) fn write_file(path: &Path, text: &str) -> anyhow::Result<()> {
+    let folder = path.parent().map_or(Ok(()), std::fs::create_dir_all);
+    (folder.and_then(|()| std::fs::write(path, text)))
+        .with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// The file of `--html`, if that was given.
+pub(crate) struct HtmlFile<'a>(Option<&'a Path>);
+
+impl<'a> HtmlFile<'a> {
+    /// A bad path shows at once, and an earlier run's page cannot pass for this one's.
+    pub(crate) fn create(path: Option<&'a Path>) -> anyhow::Result<Self> {
+        path.map(|path| write_file(path, &report::html::unfinished()))
+            .transpose()?;
+        Ok(Self(path))
+    }
+
+    pub(crate) fn write(&self, page: impl FnOnce() -> String) -> anyhow::Result<()> {
+        if let Some(path) = self.0 {
+            write_file(path, &page())?;
+            note(&format!("To step through it, open {}", path.display()));
+        }
+        Ok(())
+    }
+}
+
 /// A new folder for a command's logs: inside `parent`, or among the temporary files.
 pub(crate) fn log_folder(parent: Option<&Path>) -> anyhow::Result<TempDir> {
     let parent = parent.map_or_else(std::env::temp_dir, Path::to_owned);

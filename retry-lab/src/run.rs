@@ -1,5 +1,6 @@
 //! `retry-lab list` and `retry-lab run`.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -12,7 +13,7 @@ use report::style::table;
 
 use crate::broker_args::BrokerArgs;
 use crate::catalog;
-use crate::output::{self, INTERRUPTED, Terminal, note, say};
+use crate::output::{self, HtmlFile, INTERRUPTED, Terminal, note, say};
 use crate::overrides::{self, Override};
 use crate::services::STACK;
 
@@ -20,6 +21,8 @@ const EXAMPLES: &str = "\
 Examples:
   retry-lab run poll-violation
   retry-lab run poll-violation --speed 60 --set KAFKA_MAX_POLL_INTERVAL_MS=5m --set DURATION_SLEEP_SERVICE_FAIL=20s
+  retry-lab run no-retry-loses --html run.html
+  retry-lab run no-retry-loses -- python examples/python/lessons/no_retry.py
   retry-lab run --all --jobs 4 --json
   retry-lab run share-outage-drops --broker kafka
   retry-lab run my-scenario.toml --bootstrap-server 127.0.0.1:29092
@@ -43,6 +46,9 @@ pub(crate) struct Args {
         conflicts_with = "all"
     )]
     scenarios: Vec<PathBuf>,
+    /// Your program, after `--`. It runs in place of the lesson, with the lesson's variables
+    #[arg(value_name = "COMMAND", last = true)]
+    command: Vec<OsString>,
     /// Every built-in scenario
     #[arg(long)]
     all: bool,
@@ -58,6 +64,9 @@ pub(crate) struct Args {
     /// One JSON object a line
     #[arg(long)]
     json: bool,
+    /// Also write a page on which each run can be stepped through
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
     /// Keep the logs, in a new folder inside this one. Without it they are kept only after a surprise
     #[arg(long, value_name = "FOLDER")]
     logs: Option<PathBuf>,
@@ -99,7 +108,8 @@ pub(crate) async fn run(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
         false => Result::from_iter(args.scenarios.iter().map(|name| catalog::scenario(name)))?,
     };
     let mut running: Vec<&dyn Runnable> = vec![STACK.producer, STACK.mock];
-    for scenario in &scenarios {
+    for scenario in &mut scenarios {
+        scenario.replace_lesson(args.command.clone());
         running.push(scenario.services()?.consumer);
     }
     overrides::check_all_apply(&args.overrides, &running)?;
@@ -113,6 +123,7 @@ pub(crate) async fn run(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
     for services in scenarios.iter_mut().flat_map(|it| &mut it.services) {
         overrides::apply_to_scenario(&args.overrides, services);
     }
+    let html = HtmlFile::create(args.html.as_deref())?;
     let Some(cluster) = shutdown
         .run_until_cancelled(args.broker.connect_for_the_stack())
         .await
@@ -164,6 +175,7 @@ pub(crate) async fn run(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
         logs.disable_cleanup(true);
         note(&format!("The logs are in {}", logs.path().display()));
     }
+    html.write(|| report::html::scenarios(&reports))?;
     match results.into_iter().find_map(Result::err) {
         Some(error) => return Err(error),
         None if abort.is_cancelled() => return Ok(INTERRUPTED.into()),

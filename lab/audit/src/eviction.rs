@@ -17,6 +17,7 @@ pub const SHORTEST_STAY_MS: i64 = 2000;
 #[derive(Debug, Clone, Default)]
 pub struct Membership {
     present: BTreeMap<String, Stay>,
+    last_observed: Vec<GroupMember>,
     /// Each with its time.
     departures: Vec<(i64, Stay)>,
     was_sampled: bool,
@@ -106,6 +107,7 @@ impl Membership {
     /// Takes all the members of one moment. Returns whether partitions have changed hands.
     pub fn observe(&mut self, members: &[GroupMember], now_ms: i64) -> bool {
         let was_sampled = std::mem::replace(&mut self.was_sampled, true);
+        members.clone_into(&mut self.last_observed);
         let mut rebalanced = false;
         let back_ms = std::mem::take(&mut self.has_lost_sight).then_some(now_ms);
         for stay in self.present.values_mut() {
@@ -137,6 +139,11 @@ impl Membership {
     /// broker misses that member only a session after it is back.
     pub fn lose_sight(&mut self) {
         self.has_lost_sight = true;
+    }
+
+    /// As the broker last described them.
+    pub fn members(&self) -> &[GroupMember] {
+        &self.last_observed
     }
 
     pub fn count(&self) -> usize {

@@ -41,7 +41,7 @@ pub(crate) struct Observer<'a> {
     pub(crate) has_refused_output: bool,
     /// On the clock of [`elapsed_ms`], as the next.
     pub(crate) first_call_ms: Option<i64>,
-    pub(crate) first_eviction_ms: Option<i64>,
+    pub(crate) evictions_ms: Vec<i64>,
 }
 
 impl<'a> Observer<'a> {
@@ -73,7 +73,7 @@ impl<'a> Observer<'a> {
             members_per_instance: 1,
             has_refused_output: false,
             first_call_ms: None,
-            first_eviction_ms: None,
+            evictions_ms: Vec::new(),
         })
     }
 
@@ -113,6 +113,9 @@ impl<'a> Observer<'a> {
                 }
             }
         }
+        if let Some(membership) = &self.membership {
+            (stage.recorder).group(membership.members(), self.is_rebalancing);
+        }
         self.rebalanced_at = self
             .rebalanced_at
             .max(self.is_rebalancing.then_some(started));
@@ -121,6 +124,8 @@ impl<'a> Observer<'a> {
             None => self.auditor.audit(&self.plan.group).await?,
         };
         let (ledger, faults) = tokio::try_join!(self.mock.ledger(), self.mock.faults())?;
+        stage.recorder.audit(&audit);
+        stage.recorder.faults(&faults.all);
         let mut rewinds = self.counts[Measure::Rewinds];
         for lag in &audit.partitions {
             if let Some(commit) = lag.committed {
@@ -191,7 +196,7 @@ impl<'a> Observer<'a> {
             // While it starts, a program may join only to see whether it can.
             evictions.retain(|it| self.first_call_ms.is_some_and(|first| it.at_ms >= first));
         }
-        self.first_eviction_ms = evictions.first().map(|it| it.at_ms);
+        self.evictions_ms = evictions.iter().map(|it| it.at_ms).collect();
         let instances = members.count().div_ceil(self.members_per_instance);
         self.counts.0.extend([
             (Measure::Evictions, evictions.len() as u64),

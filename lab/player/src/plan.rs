@@ -1,5 +1,6 @@
 //! What a run needs, with the user's numbers put in and its names made unique.
 
+use std::ffi::OsString;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -38,6 +39,8 @@ pub struct Plan {
     pub(crate) stack: &'static Stack,
     pub(crate) name: String,
     pub(crate) program: Program,
+    /// Unless it is empty, the members run this with the lesson's variables.
+    pub(crate) stand_in: Vec<OsString>,
     pub timeline: Vec<Step>,
     /// How long one step may wait.
     pub step_timeout: Duration,
@@ -96,6 +99,7 @@ impl Plan {
             stack,
             name: scenario.name.clone(),
             program,
+            stand_in: scenario.command.clone(),
             timeline: scenario.timeline.clone(),
             step_timeout: Duration::from_secs(45),
             member: variables([

@@ -131,7 +131,7 @@ async fn record(
     let mut stalled = None;
     for step in &plan.timeline {
         if let Err(reason) = player.play(step).await? {
-            player.stage.journal.step(&format!("gave up: {reason}"));
+            player.stage.note_step(&format!("gave up: {reason}"));
             stalled = Some((step.clone(), reason));
             break;
         }
@@ -141,6 +141,7 @@ async fn record(
     if let Some(harness) = &harness {
         harness.feed.stop().await;
     }
+    player.stage.recorder.step("stop all that still runs");
     // A last commit that skips something shows only after the stop.
     let (mock, mut running) = (Target(MOCK.to_owned()), player.stage.running());
     running.retain(|target| *target != mock);
@@ -162,7 +163,7 @@ async fn record(
     let began_ms = player
         .first_fault_ms
         .map(|it| it.max(player.observer.first_call_ms.unwrap_or(it)));
-    let evicted_after = (player.observer.first_eviction_ms.zip(began_ms))
+    let evicted_after = (player.observer.evictions_ms.first().zip(began_ms))
         .and_then(|(evicted, began)| u64::try_from(evicted - began).ok());
     Ok(Recording {
         counts,
@@ -176,6 +177,7 @@ async fn record(
         poison: poison.into_iter().flatten().collect(),
         incompatibility: broker.incompatibility(),
         timeline,
+        events: player.stage.recorder.finish(&player.observer.evictions_ms),
         stalled,
         ignored_sigterm: player.ignored_sigterm,
         member_logs: player.stage.member_logs,

@@ -9,6 +9,7 @@ use std::time::Duration;
 use audit::Audit;
 use mock_service::api::{RecordCalls, RecordId};
 
+use crate::event::Event;
 use crate::harness::Sightings;
 use crate::journal::Entry;
 use crate::scenario::{Counts, Scenario, Step, Target};
@@ -18,6 +19,8 @@ pub struct Recording {
     pub counts: Counts,
     pub audit: Audit,
     pub timeline: Vec<Entry>,
+    /// In the order of time. Unlike the timeline, they hold nothing that a member has logged.
+    pub events: Vec<Event>,
     /// The step at which the timeline was given up, and why.
     pub stalled: Option<(Step, String)>,
     /// Whether a member had to be killed, because it outlived SIGTERM.

@@ -1,6 +1,7 @@
 //! The processes of one run: the mock service, the producer and the group's members.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -16,11 +17,13 @@ use process::{Process, describe_exit, service_command};
 use tempfile::TempDir;
 use tokio::process::Command;
 
+use crate::event::ProcessState;
 use crate::harness::Harness;
 use crate::journal::Journal;
 use crate::plan::{Plan, Program};
+use crate::recorder::{LOG_CALLS, Recorder};
 use crate::scenario::{BURST, Target};
-use crate::stack::{MOCK, PRODUCER, Runnable, Variables};
+use crate::stack::{MOCK, PRODUCER, Runnable, Variables, variables};
 
 /// How far the sight of a departure can be from its cause: samples take time, and so does an exit.
 const SLACK_MS: i64 = 3000;
@@ -37,6 +40,7 @@ struct Actor {
 
 pub(crate) struct Stage<'a> {
     pub(crate) journal: Journal,
+    pub(crate) recorder: Recorder,
     pub(crate) crashes: u64,
     /// The plan's, with what the timeline has changed.
     pub(crate) producer: Variables,
@@ -62,6 +66,7 @@ impl<'a> Stage<'a> {
             .with_context(|| format!("cannot make the folder {}", logs.display()))?;
         Ok(Self {
             journal: Journal::new(&plan.topic),
+            recorder: Recorder::new(),
             crashes: 0,
             producer: plan.producer.clone(),
             plan,
@@ -78,12 +83,18 @@ impl<'a> Stage<'a> {
         })
     }
 
+    pub(crate) fn note_step(&self, text: &str) {
+        self.journal.step(text);
+        self.recorder.step(text);
+    }
+
     /// Returns its URL once it listens. A restart keeps the port and the ledger.
     pub(crate) async fn start_mock(&mut self) -> Result<String> {
         let target = Target(MOCK.to_owned());
         let mut command = self.own_service(&target, self.plan.stack.mock, &self.plan.mock)?;
         command
             .env("LISTEN_ADDR", &self.mock_address)
+            .env("RUST_LOG", LOG_CALLS)
             .env("DEFAULT_GROUP", &self.plan.group);
         self.spawn(&target, command)?;
         let deadline = Instant::now() + Duration::from_secs(60);
@@ -114,17 +125,22 @@ impl<'a> Stage<'a> {
             (MOCK, _) => return self.start_mock().await.map(drop),
             (PRODUCER, _) => self.own_service(target, self.plan.stack.producer, &self.producer)?,
             (_, Program::Service(service)) => {
-                self.own_service(target, *service, &self.plan.member)?
+                // The broker then describes the member by its name, unless the scenario gives another.
+                let mut named = variables([("KAFKA_CLIENT_ID", &target.0)]);
+                named.extend(self.plan.member.clone());
+                self.own_service(target, *service, &named)?
             }
             (_, Program::Command(_)) => {
                 let harness = self.harness.as_ref().context("the trial is not set up")?;
                 let variables = (self.plan.member.iter()).map(|(name, it)| (&**name, &**it));
-                harness.command(variables.chain(self.whereabouts())).await?
+                harness
+                    .command(target, variables.chain(self.whereabouts()))
+                    .await?
             }
         };
         if target.is_member() {
             if self.is_own(target) {
-                let url = format!("http://{}/service", self.mock_address);
+                let url = format!("http://{}/service?member={target}", self.mock_address);
                 command.env("KAFKA_EXTERNAL_SERVICE_URL", url);
             }
             self.starts += 1;
@@ -149,12 +165,23 @@ impl<'a> Stage<'a> {
         service: &dyn Runnable,
         variables: &Variables,
     ) -> Result<Command> {
-        let mut command = service_command(service.name())?;
+        let mut command = match self.stand_in(target) {
+            [] => service_command(service.name())?,
+            [program, arguments @ ..] => {
+                let mut command = Command::new(program);
+                command.args(arguments);
+                command
+            }
+        };
         for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
             let is_setting = name.starts_with("KAFKA_") || (self.plan.stack.declares)(&name);
             if is_setting && (!self.broker.is_the_users() || !is_about_connecting(&name)) {
                 command.env_remove(name);
             }
+        }
+        if !self.stand_in(target).is_empty() {
+            // It cannot know the lesson's defaults.
+            command.envs(service.env(variables).effective());
         }
         let folder = self.scratch.path().join(&target.0);
         fs::create_dir_all(&folder)?;
@@ -172,14 +199,18 @@ impl<'a> Stage<'a> {
         let mut log = log.with_context(|| format!("cannot write {}", path.display()))?;
         let is_own = self.is_own(target);
         let (journal, name) = (self.journal.clone(), target.clone());
+        let recorder = self.recorder.clone();
         let on_line = move |line: &str| {
+            if name.0 == MOCK && recorder.call(line) {
+                return;
+            }
             // A full disk costs the log, not the run.
             _ = log.write_all(format!("{line}\n").as_bytes());
             if is_own {
                 journal.read(&name, line);
             }
         };
-        let process = match is_own {
+        let process = match is_own && self.stand_in(target).is_empty() {
             true => Process::start(command, on_line)?,
             false => Process::start_guarded(command, on_line)?,
         };
@@ -189,7 +220,15 @@ impl<'a> Stage<'a> {
             frozen_at: None,
         };
         self.actors.insert(target.clone(), actor);
+        self.recorder.process(target, ProcessState::Running);
         Ok(())
+    }
+
+    fn stand_in(&self, target: &Target) -> &[OsString] {
+        match target.is_member() {
+            true => &self.plan.stand_in,
+            false => &[],
+        }
     }
 
     /// Whether it is one of the stack's services, not the user's program.
@@ -202,10 +241,16 @@ impl<'a> Stage<'a> {
             return;
         };
         match signal {
-            Signal::SIGSTOP => _ = actor.frozen_at.get_or_insert(elapsed_ms()),
+            Signal::SIGSTOP => {
+                actor.frozen_at.get_or_insert(elapsed_ms());
+                self.recorder.process(target, ProcessState::Frozen);
+            }
             Signal::SIGCONT => {
                 let frozen_at = actor.frozen_at.take().filter(|_| target.is_member());
-                self.past_interruptions.extend(frozen_at.map(freeze));
+                if let Some(since_ms) = frozen_at {
+                    self.past_interruptions.push(freeze(since_ms));
+                    self.recorder.process(target, ProcessState::Running);
+                }
             }
             _ => _ = actor.stopped_at.get_or_insert(elapsed_ms()),
         }
@@ -240,7 +285,9 @@ impl<'a> Stage<'a> {
                 continue;
             }
             self.remove(&target).await;
-            let is_bad_setting = status.code() == Some(2) && self.is_own(&target);
+            let is_bad_setting = status.code() == Some(2)
+                && self.is_own(&target)
+                && self.stand_in(&target).is_empty();
             if target.is_member() && !is_bad_setting {
                 self.journal.exited(&target, &describe_exit(status));
                 self.crashes += 1;
@@ -257,6 +304,8 @@ impl<'a> Stage<'a> {
         let Some(actor) = self.actors.remove(target) else {
             return;
         };
+        let state = (actor.stopped_at).map_or(ProcessState::Crashed, |_| ProcessState::Ended);
+        self.recorder.process(target, state);
         if target.is_member() {
             self.past_interruptions.extend(actor.frozen_at.map(freeze));
             // An exit that nobody asked for is noticed a little late.

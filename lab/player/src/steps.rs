@@ -7,6 +7,7 @@ use nix::sys::signal::Signal;
 use process::STOP_GRACE;
 use settings::Short;
 
+use crate::event::ProcessState;
 use crate::player::{Played, Player};
 use crate::scenario::{Outlet, Step, Target};
 use crate::stack::{PRODUCER, variables};
@@ -14,7 +15,7 @@ use crate::stack::{PRODUCER, variables};
 impl Player<'_> {
     pub(crate) async fn play(&mut self, step: &Step) -> Played {
         if !matches!(step, Step::Wait(_) | Step::Require(_)) {
-            self.stage.journal.step(&step.to_string());
+            self.stage.note_step(&step.to_string());
         }
         match step {
             Step::Faults(_) | Step::Outage(_) => {
@@ -87,10 +88,12 @@ impl Player<'_> {
                     outage_ms: Some(length.0.as_millis() as u64),
                     ..Faults::default()
                 };
-                mock.set_faults(None, &outage).await.with_context(failed)?;
+                let state = mock.set_faults(None, &outage).await.with_context(failed)?;
+                self.stage.recorder.faults(&state.all);
             }
             (Step::Faults(faults), _) => {
-                _ = mock.set_faults(None, faults).await.with_context(failed)?
+                let state = mock.set_faults(None, faults).await.with_context(failed)?;
+                self.stage.recorder.faults(&state.all);
             }
             (Step::Hold(hold), harness) => {
                 harness.inspect(|it| it.note_hold(true));
@@ -143,8 +146,11 @@ impl Player<'_> {
         if self.wait_until(|_| STOP_GRACE, have_ended).await?.is_err() {
             self.ignored_sigterm = true;
             let step = format!("no exit within {} of SIGTERM: killed", Short(STOP_GRACE));
-            self.stage.journal.step(&step);
+            self.stage.note_step(&step);
             for target in targets {
+                if self.stage.is_running(target) {
+                    (self.stage.recorder).process(target, ProcessState::IgnoredSigterm);
+                }
                 self.stage.kill(target).await;
             }
         }

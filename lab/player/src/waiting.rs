@@ -80,7 +80,7 @@ impl Player<'_> {
         }
         // With a session of its own, the group waits that long for the dead, and as long again
         // for one that was joining.
-        if self.disturbed_at_ms.is_some() || self.observer.first_eviction_ms.is_some() {
+        if self.disturbed_at_ms.is_some() || !self.observer.evictions_ms.is_empty() {
             timeout += 2 * self.stage.session().saturating_sub(self.plan.session);
         }
         timeout

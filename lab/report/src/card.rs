@@ -47,7 +47,7 @@ pub(crate) fn headline(found: &Finding) -> String {
     }
 }
 
-fn word(result: TrialResult) -> &'static str {
+pub(crate) fn word(result: TrialResult) -> &'static str {
     match result {
         TrialResult::Passed => "passed",
         TrialResult::Warned => "warned",
@@ -69,7 +69,7 @@ pub fn line(grade: &Grade) -> String {
 }
 
 /// What the results say nothing of, each with its trials. Empty if there is nothing.
-fn untested(grades: &[Grade], not_run: &[&Scenario]) -> String {
+pub(crate) fn untested(grades: &[Grade], not_run: &[&Scenario]) -> String {
     let mut all = BTreeMap::<&str, Vec<&str>>::new();
     for grade in grades {
         for doubt in grade.findings.iter().filter(|it| it.is_doubt()) {

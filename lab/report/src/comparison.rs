@@ -46,7 +46,7 @@ impl Cell {
         ))
     }
 
-    fn text(&self, separator: &str) -> String {
+    pub(crate) fn text(&self, separator: &str) -> String {
         match self {
             Self::Harms(harms) if harms.is_empty() => "no harm".to_owned(),
             Self::Harms(harms) => harms.join(separator),

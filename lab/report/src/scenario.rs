@@ -10,11 +10,11 @@ use settings::printable;
 use crate::style::{BOLD, GREEN, RED, YELLOW, paint, paragraph, some_records, table};
 
 pub struct Report<'a> {
-    scenario: &'a Scenario,
-    plan: &'a Plan,
+    pub(crate) scenario: &'a Scenario,
+    pub(crate) plan: &'a Plan,
     /// `None` if it was skipped.
-    run: Option<Recording>,
-    surprises: Vec<String>,
+    pub(crate) run: Option<Recording>,
+    pub(crate) surprises: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -48,7 +48,7 @@ impl<'a> Report<'a> {
         self.run.as_ref().map(|run| &run.counts)
     }
 
-    fn why_skipped(&self) -> Option<String> {
+    pub(crate) fn why_skipped(&self) -> Option<String> {
         let reason = self.scenario.needs_real_kafka.as_ref()?.trim();
         self.run.is_none().then_some(format!(
             "{reason} Run it with --broker kafka, or with --bootstrap-server HOST:PORT."
@@ -68,7 +68,7 @@ impl<'a> Report<'a> {
         serde_json::to_string(&json).unwrap_or_default()
     }
 
-    fn result(&self) -> (&'static str, u8) {
+    pub(crate) fn result(&self) -> (&'static str, u8) {
         match self.as_expected() {
             Some(true) => ("as expected", GREEN),
             Some(false) => ("NOT as expected", RED),

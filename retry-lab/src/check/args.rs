@@ -94,6 +94,9 @@ pub(crate) struct Args {
     /// Also write a JUnit report
     #[arg(long, value_name = "FILE")]
     pub(super) junit: Option<PathBuf>,
+    /// Also write a page on which each run can be stepped through
+    #[arg(long, value_name = "FILE")]
+    pub(super) html: Option<PathBuf>,
     /// Keep the logs in a new folder inside this one, not among the temporary files
     #[arg(long, value_name = "FOLDER")]
     pub(super) logs: Option<PathBuf>,

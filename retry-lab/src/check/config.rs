@@ -18,7 +18,7 @@ const USUAL_FILE: &str = "retry-lab.toml";
 const ADDED: [&str; 4] = ["env", "header", "response-header", "stub"];
 /// One of these on the command line replaces them all.
 const RIVALS: [[&str; 2]; 2] = [["broker", "bootstrap-server"], ["trial", "all"]];
-const PATHS: [&str; 3] = ["record", "junit", "logs"];
+const PATHS: [&str; 4] = ["record", "junit", "html", "logs"];
 const TEXTS_OR_FILES: [&str; 3] = ["key", "response", "stub"];
 
 fn parser() -> Command {

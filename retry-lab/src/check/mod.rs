@@ -6,7 +6,7 @@ mod config;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 pub(crate) use args::Args;
 use check::{Exploration, Grade, Series, USUAL_POLL_INTERVAL, check_surroundings};
 use common::Shutdown;
@@ -15,7 +15,7 @@ use player::scenario::Timing;
 use report::{card, junit};
 
 use crate::catalog;
-use crate::output::{self, INTERRUPTED, Terminal, note, say};
+use crate::output::{self, HtmlFile, INTERRUPTED, Terminal, note, say};
 use crate::services::STACK;
 
 pub(crate) async fn check(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
@@ -44,16 +44,11 @@ pub(crate) async fn check(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
     let mut names = args.trials.clone();
     // It shows whether the program is wired up.
     names.extend((exploration.is_some() && names.is_empty()).then(|| "steady".to_owned()));
-    let write_junit = |report: &str| {
-        let Some(path) = &args.junit else {
-            return Ok(());
-        };
-        let folder = path.parent().map_or(Ok(()), std::fs::create_dir_all);
-        (folder.and_then(|()| std::fs::write(path, report)))
-            .with_context(|| format!("cannot write {}", path.display()))
-    };
+    let write_junit =
+        |xml: &str| (args.junit.iter()).try_for_each(|it| output::write_file(it, xml));
     // A bad path shows at once, and an earlier run's report cannot pass for this one's.
     write_junit(&junit::xml(&[], &[])?)?;
+    let html = HtmlFile::create(args.html.as_deref())?;
     let connect = async {
         let cluster = args.broker.connect().await?;
         check_surroundings(&subject, cluster.as_ref()).await?;
@@ -113,6 +108,7 @@ pub(crate) async fn check(args: Args, shutdown: &Shutdown) -> Result<ExitCode> {
     }
     note(&format!("Your program's logs are in {}", folder.display()));
     write_junit(&junit::xml(&grades, not_run)?)?;
+    html.write(|| report::html::check(&grades, not_run))?;
     if shutdown.is_cancelled() {
         return Ok(INTERRUPTED.into());
     }

@@ -1,5 +1,7 @@
 //! The page in headless Chromium, against the running stack.
 
+mod replay;
+
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -19,10 +21,10 @@ const NO_RETRY: &str = "[data-group=no-retriable-consumer-group]";
 const INFINITE: &str = "[data-group=infinite-retriable-consumer-group]";
 const SIMULATED: &str = "max-poll-internal-raising-consumer-group";
 
-struct Page {
+struct Page<Stack = Running> {
     browser: Client,
     _driver: Running,
-    stack: Running,
+    stack: Stack,
     _profile: tempfile::TempDir,
 }
 
@@ -46,6 +48,18 @@ impl Page {
         }
         let stack = Running::start(&mut up);
         let url = stack.url_after("lag-ui on http://127.0.0.1:");
+        let page = Self::beside(stack).await;
+        page.until("the page loads", async || {
+            page.browser.goto(&url).await.is_ok() && page.text("#controls").await.contains("20")
+        })
+        .await;
+        page
+    }
+}
+
+impl<Stack> Page<Stack> {
+    /// An empty browser, which keeps `stack` alive.
+    async fn beside(stack: Stack) -> Self {
         let profile = tempfile::tempdir().unwrap();
         let driver = Running::start(
             Command::new("chromedriver")
@@ -69,17 +83,12 @@ impl Page {
             .connect(&driver.url_after("successfully on port "))
             .await
             .unwrap();
-        let page = Self {
+        Self {
             browser,
             _driver: driver,
             stack,
             _profile: profile,
-        };
-        page.until("the page loads", async || {
-            page.browser.goto(&url).await.is_ok() && page.text("#controls").await.contains("20")
-        })
-        .await;
-        page
+        }
     }
 
     async fn run(&self, script: &str) -> Value {

@@ -22,4 +22,5 @@ mod share;
 mod slow_clients;
 mod start_log;
 mod support;
+mod tour;
 mod up;

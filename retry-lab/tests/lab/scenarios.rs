@@ -117,6 +117,14 @@ fn bad_use_exits_with_2_and_names_the_cause() {
         ("run poll-violation --speed 0", "from 0.01 to 10000"),
         ("run share-outage-drops", "--bootstrap-server"),
         ("up share-consumer", "--broker kafka"),
+        (
+            "run poll-violation --html /dev/null/run.html",
+            "cannot write /dev/null/run.html",
+        ),
+        (
+            "run poll-violation -- ./no-such-program",
+            "cannot start \"./no-such-program\"",
+        ),
         ("compare outgae", "the nearest is outage"),
     ] {
         let output = lab(arguments.split(' ')).output().unwrap();

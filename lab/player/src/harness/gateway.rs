@@ -20,6 +20,7 @@ use tokio::net::TcpListener;
 
 use super::feed::Catalog;
 use super::requests::Requests;
+use crate::scenario::Target;
 use crate::subject::ids::MOST_BODY_BYTES;
 use crate::subject::{Pattern, Subject};
 
@@ -47,10 +48,17 @@ impl Referee {
     }
 
     /// `None` if the connection is to be dropped. Dropping the future abandons the call.
-    pub(super) async fn call(&self, records: &BTreeSet<RecordId>) -> Option<reqwest::Response> {
+    pub(super) async fn call(
+        &self,
+        member: &Target,
+        records: &BTreeSet<RecordId>,
+    ) -> Option<reqwest::Response> {
         let key = |it: &RecordId| format!("{}-{}-{}", self.topic, it.partition, it.offset);
         let keys = Vec::from_iter(records.iter().map(key)).join(",");
-        let mut request = self.http.post(&self.url).header("idempotency-key", keys);
+        let mut request = self
+            .http
+            .post(format!("{}?member={member}", self.url))
+            .header("idempotency-key", keys);
         // For the fault `failing_keys`, which knows one key of a call.
         let key = records.first().and_then(|&it| self.catalog.key_at(it));
         if let Some(key) =
@@ -76,8 +84,10 @@ pub(super) struct Gateway {
 }
 
 impl Gateway {
-    pub(super) async fn serve(self: Arc<Self>, listener: TcpListener) {
-        let routes = Router::new().fallback(answer).with_state(Arc::clone(&self));
+    pub(super) async fn serve(self: Arc<Self>, member: Target, listener: TcpListener) {
+        let routes = Router::new()
+            .fallback(answer)
+            .with_state((Arc::clone(&self), member));
         let listener = listener.tap_io(move |stream| {
             lock(&self.requests).connections += 1;
             _ = stream.set_nodelay(true);
@@ -109,7 +119,10 @@ impl Gateway {
     }
 }
 
-async fn answer(State(gateway): State<Arc<Gateway>>, request: Request) -> Response {
+async fn answer(
+    State((gateway, member)): State<(Arc<Gateway>, Target)>,
+    request: Request,
+) -> Response {
     let (head, body) = request.into_parts();
     let (answers, route) = (&gateway.subject.answers, route_of(&head));
     let Ok(body) = axum::body::to_bytes(body, MOST_BODY_BYTES).await else {
@@ -147,7 +160,7 @@ async fn answer(State(gateway): State<Arc<Gateway>>, request: Request) -> Respon
             None => gateway.success(ids.first().copied()),
         };
     }
-    let ruling = gateway.referee.call(&records).await;
+    let ruling = gateway.referee.call(&member, &records).await;
     let alone = records.first().copied().filter(|_| records.len() == 1);
     if let Some(record) = alone
         && !ruling.as_ref().is_some_and(|it| it.status().is_success())

@@ -37,7 +37,7 @@ use tokio::process::Command;
 use tokio::task::{JoinSet, spawn_blocking};
 
 use crate::plan::Plan;
-use crate::scenario::Outlet;
+use crate::scenario::{Outlet, Target};
 use crate::subject::{Sink, Subject, fill_in, fill_in_word};
 
 /// Between two runs of `--stored`, each of which starts a client and reads a table.
@@ -70,7 +70,7 @@ pub(crate) struct Harness {
     access: Access,
     copies: Arc<Mutex<Copies>>,
     account: Mutex<Account>,
-    _servers: JoinSet<()>,
+    servers: Mutex<JoinSet<()>>,
 }
 
 /// On a free port of the loopback.
@@ -89,7 +89,6 @@ impl Harness {
         created: &[String],
         mock_url: &str,
     ) -> Result<Self> {
-        let mut servers = JoinSet::new();
         let mut topics = vec![
             (plan.topic.clone(), Role::Retries),
             (plan.dead_letter_topic.clone(), Role::DeadLetters),
@@ -109,15 +108,13 @@ impl Harness {
             referee: Referee::new(mock_url, &plan.topic, feed.catalog())?,
             requests: Mutex::default(),
         });
-        let (listener, http_port) = listen().await?;
-        servers.spawn(Arc::clone(&gateway).serve(listener));
-        let (mut proxy, mut service_port) = (None, http_port);
+        let mut proxy = None;
         if let Sink::Tcp { address, stored } = &subject.sink {
             // This may fail until the program has made its table.
             let stored = fill_in(stored, &[("topic", &plan.topic), ("group", &plan.group)]);
             let earlier = stored::print(&stored, &subject.folder).await;
             subject.sample.ids.avoid(&earlier.unwrap_or_default());
-            let started = proxy.insert(Arc::new(Proxy {
+            proxy = Some(Arc::new(Proxy {
                 gateway: Arc::clone(&gateway),
                 mock: MockClient::on_loopback(mock_url)?,
                 address: address.clone(),
@@ -126,9 +123,6 @@ impl Harness {
                 is_blind: false.into(),
                 holds_calls: false.into(),
             }));
-            let listener;
-            (listener, service_port) = listen().await?;
-            servers.spawn(Arc::clone(started).serve(listener));
         }
 
         let variable = |name| plan.member.get(name).cloned().unwrap_or_default();
@@ -147,9 +141,7 @@ impl Harness {
                     "output_topic",
                     plan.output_topic.clone().unwrap_or_default(),
                 ),
-                ("service", format!("http://127.0.0.1:{http_port}")),
                 ("service_host", "127.0.0.1".to_owned()),
-                ("service_port", service_port.to_string()),
                 ("poll_interval_ms", variable("KAFKA_MAX_POLL_INTERVAL_MS")),
                 ("session_timeout_ms", variable("KAFKA_SESSION_TIMEOUT_MS")),
             ],
@@ -164,17 +156,39 @@ impl Harness {
             access,
             copies: Arc::new(Mutex::new(copies)),
             account: Mutex::default(),
-            _servers: servers,
+            servers: Mutex::default(),
         })
+    }
+
+    /// Returns `{service}` and `{service_port}`. Each instance has its own, which tells whose a call is.
+    async fn serve(&self, member: &Target) -> Result<(String, String)> {
+        let (listener, http_port) = listen().await?;
+        lock(&self.servers).spawn(Arc::clone(&self.gateway).serve(member.clone(), listener));
+        let mut service_port = http_port;
+        if let Some(proxy) = &self.proxy {
+            let listener;
+            (listener, service_port) = listen().await?;
+            lock(&self.servers).spawn(Arc::clone(proxy).serve(member.clone(), listener));
+        }
+        Ok((
+            format!("http://127.0.0.1:{http_port}"),
+            service_port.to_string(),
+        ))
     }
 
     /// One instance of the program. The user's variables go over `variables`.
     pub(crate) async fn command<'a>(
         &self,
+        member: &Target,
         variables: impl IntoIterator<Item = (&'a str, &'a str)>,
     ) -> Result<Command> {
         let (subject, port) = (&self.subject, listen().await?.1.to_string());
-        let mut values = vec![("port", port.as_str())];
+        let (service, service_port) = self.serve(member).await?;
+        let mut values = vec![
+            ("port", &*port),
+            ("service", &service),
+            ("service_port", &service_port),
+        ];
         values.extend((self.placeholders.iter()).map(|(name, value)| (*name, value.as_str())));
         let mut words = (subject.command.iter()).map(|word| fill_in_word(word, &values));
         let mut command = Command::new(words.next().unwrap_or_default());

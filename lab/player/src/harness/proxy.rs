@@ -15,6 +15,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
 use super::gateway::Gateway;
+use crate::scenario::Target;
 
 /// Where no id shows, this share of the writes are calls. With all, hardly a login would get through
 /// a flaky service, and a fixed rhythm could always meet the same harmless one.
@@ -32,18 +33,18 @@ pub(super) struct Proxy {
 }
 
 impl Proxy {
-    pub(super) async fn serve(self: Arc<Self>, listener: TcpListener) {
+    pub(super) async fn serve(self: Arc<Self>, member: Target, listener: TcpListener) {
         let mut connections = JoinSet::new();
         loop {
             if let Ok((client, _)) = listener.accept().await {
                 self.connections.fetch_add(1, Relaxed);
-                connections.spawn(Arc::clone(&self).relay(client));
+                connections.spawn(Arc::clone(&self).relay(member.clone(), client));
             }
             while connections.try_join_next().is_some() {}
         }
     }
 
-    async fn relay(self: Arc<Self>, mut client: TcpStream) -> io::Result<()> {
+    async fn relay(self: Arc<Self>, member: Target, mut client: TcpStream) -> io::Result<()> {
         let mut server = TcpStream::connect(&self.address).await?;
         client.set_nodelay(true)?;
         server.set_nodelay(true)?;
@@ -53,11 +54,12 @@ impl Proxy {
             tokio::io::copy(&mut from_server, &mut to_client).await?;
             to_client.shutdown().await
         };
-        tokio::try_join!(self.pass_writes(from_client, to_server), answers).map(drop)
+        tokio::try_join!(self.pass_writes(&member, from_client, to_server), answers).map(drop)
     }
 
     async fn pass_writes(
         &self,
+        member: &Target,
         mut client: ReadHalf<'_>,
         mut server: WriteHalf<'_>,
     ) -> io::Result<()> {
@@ -72,7 +74,7 @@ impl Proxy {
             self.has_seen_an_id.fetch_or(!records.is_empty(), Relaxed);
             if !records.is_empty() || self.stands_for_a_call().await {
                 let ruling = tokio::select! {
-                    ruling = gateway.referee.call(&records) => ruling,
+                    ruling = gateway.referee.call(member, &records) => ruling,
                     () = self.gives_up_a_held_call(&mut client) => None,
                 };
                 if !ruling.is_some_and(|ruling| ruling.status().is_success()) {

@@ -1,6 +1,7 @@
 //! The keys of a file, and what they must keep to.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 
 use anyhow::Context;
 use serde::de::IgnoredAny;
@@ -45,6 +46,9 @@ pub struct Scenario {
     /// Texts that a member's log must hold.
     #[serde(default)]
     pub expect_logs: Vec<String>,
+    /// What the members run in place of the lesson, unless it is empty.
+    #[serde(skip)]
+    pub(crate) command: Vec<OsString>,
 
     // For the user's program.
     /// It runs only when it is named, or with `--all`.
@@ -160,6 +164,15 @@ impl Scenario {
     /// Its services, for playing it against a consumer of the stack.
     pub fn services(&self) -> anyhow::Result<&Services> {
         (self.services.as_ref()).with_context(|| format!("{}: {NO_CONSUMER}", self.name))
+    }
+
+    /// Has the members run `command`, if there is one. It must end as the lesson does, but may log
+    /// in its own words.
+    pub fn replace_lesson(&mut self, command: Vec<OsString>) {
+        if !command.is_empty() {
+            self.command = command;
+            self.expect_logs.clear();
+        }
     }
 
     pub fn restarts_broker(&self) -> bool {

@@ -91,14 +91,19 @@ fn fields(value: impl serde::Serialize) -> String {
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Produce(Count(1)) => write!(f, "produce 1 record"),
             Self::Produce(count) => write!(f, "produce {} records", count.0),
             Self::KeyPrefix(Name(prefix)) => write!(f, "keys now begin with {prefix}"),
+            Self::Start(target) if target.is_member() => {
+                write!(f, "start member \"{target}\" of the consumer group")
+            }
             Self::Start(target) => write!(f, "start {target}"),
             Self::Stop(target) => write!(f, "stop {target} (SIGTERM)"),
             Self::Kill(target) => write!(f, "kill {target} (SIGKILL)"),
             Self::Freeze(target) => write!(f, "freeze {target} (SIGSTOP)"),
             Self::Thaw(target) => write!(f, "thaw {target} (SIGCONT)"),
             Self::Restart(target) => write!(f, "restart {target}"),
+            Self::Outage(length) if length.0.is_zero() => write!(f, "end the outage"),
             Self::Outage(length) => write!(f, "outage for {}", settings::Short(length.0)),
             Self::Faults(faults) => write!(f, "set faults{}", fields(faults)),
             Self::Hold(hold) => write!(f, "the service holds calls{}", fields(hold)),
