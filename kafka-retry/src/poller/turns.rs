@@ -14,7 +14,7 @@ use super::{Assigned, Flow, Poller};
 use crate::client::{Client, TopicPartition};
 use crate::policy::{Load, QUARTER};
 
-/// How long a round lasts, or a hundredth of this while workers are idle. With less, the first turns
+/// How long a round lasts while the workers are busy. With less, the first turns
 /// of many partitions come faster than the workers make room, and most of what they bring is dropped.
 const ROUND: Duration = Duration::from_millis(700);
 
@@ -85,7 +85,12 @@ impl<C: Client> Poller<'_, C> {
     /// Begins the next round if it is time, and says whether to stop waiting for room.
     pub(super) fn end_round(&mut self, now: Instant) -> Option<RoundEnd> {
         let (length, engine) = (now - self.round.began, self.shared.engine());
-        let is_over = length >= ROUND / if engine.is_saturated() { 1 } else { 100 };
+        let is_over = match (engine.is_saturated(), self.round.has_taken) {
+            (true, _) => length >= ROUND,
+            // No call may have ended yet, to make room.
+            (false, false) => length >= ROUND / 10,
+            (false, true) => length >= ROUND / 100,
+        };
         let load = engine.load();
         drop(engine);
         if !is_over {

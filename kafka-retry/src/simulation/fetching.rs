@@ -130,7 +130,7 @@ fn a_backlog_that_turns_compressible_costs_one_large_fetch() {
 }
 
 #[test]
-fn a_key_that_recovers_catches_up_with_a_frontier_whose_fetch_has_grown() {
+fn keys_that_recover_catch_up_with_a_frontier_whose_fetch_has_grown() {
     for (round_trip, records_per_second) in [(50, 3000), (1500, 100)] {
         simulate(async {
             let cure = Instant::now() + secs(100);
@@ -146,7 +146,9 @@ fn a_key_that_recovers_catches_up_with_a_frontier_whose_fetch_has_grown() {
             world.join([0]);
             for _ in 0..2000 {
                 backlog(&world, 0, records_per_second / 20);
-                (0..records_per_second / 20).for_each(|_| world.produce(0, Some("late"), RECORD));
+                for number in 0..records_per_second / 20 {
+                    world.produce(0, Some(&(number % 10).to_string()), RECORD);
+                }
                 sleep(ms(100)).await;
             }
             let waiting = world.oracle(|it| it.all().filter(|it| !it.is_done).count());

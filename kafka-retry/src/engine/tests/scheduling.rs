@@ -130,21 +130,24 @@ fn the_backoff_doubles_with_jitter_up_to_its_cap_and_never_overflows() {
 }
 
 #[test]
-fn in_an_outage_five_probes_a_second_go_to_changing_keys_and_spend_nothing() {
+fn in_an_outage_five_probes_a_second_go_to_changing_keys_and_spend_only_the_allowance() {
     let mut rig = Rig::new(|policy| policy.max_attempts = Some(2));
     rig.push(0, 0..1000, 50);
     rig.run(1, |_| true);
     assert!(rig.engine.is_breaker_open());
     rig.calls.clear();
 
-    rig.run(600, |_| true);
-    assert_eq!((rig.calls.len(), rig.given_up), (3000, 0));
+    rig.run(58, |_| true);
+    assert_eq!(rig.given_up, 0);
+    // Then three, and one a minute.
+    rig.run(542, |_| true);
+    assert_eq!((rig.calls.len(), rig.given_up), (3000, 11));
     let keys: HashSet<_> = rig.calls[..200].iter().map(Record::key).collect();
     assert_eq!(keys.len(), 50);
 
     rig.run(5, |_| false);
     assert!(!rig.engine.is_breaker_open());
-    assert_eq!((rig.engine.load.records, rig.given_up), (0, 0));
+    assert_eq!((rig.engine.load.records, rig.given_up), (0, 11));
 }
 
 #[test]
