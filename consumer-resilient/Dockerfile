@@ -7,9 +7,10 @@
 FROM docker.io/library/rust:1.95-bookworm AS build
 # Debian's OpenSSL, which has its security updates and need not be compiled.
 ENV OPENSSL_NO_VENDOR=1 OPENSSL_STATIC=1
+ARG features=tls
 WORKDIR /src
 COPY . .
-RUN cargo build --locked --release --package consumer-resilient --features tls \
+RUN cargo build --locked --release --package consumer-resilient --features "$features" \
     && strip -o /relay target/release/consumer-resilient \
     && rm -rf target
 

@@ -45,7 +45,9 @@ impl Commands {
     /// What to do with any of the commands.
     pub(crate) fn instruction(&self) -> &'static str {
         match self {
-            Self::Compose(_) => "Run this where you started the stack:",
+            Self::Compose(_) => {
+                "Run this where you started the stack, with any -p or -f of your own:"
+            }
             Self::Up(_) => "Stop the stack with Ctrl-C, and run this in its place:",
             Self::ByHand => "Stop that service, and start it with its other variables and these:",
         }

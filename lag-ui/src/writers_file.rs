@@ -21,6 +21,7 @@ impl WritersFile {
         };
         let saved = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Writers::default()),
+            Ok(json) if json.is_empty() => Ok(Writers::default()),
             read => read.and_then(|json| Ok(serde_json::from_slice(&json)?)),
         };
         let file = Self {

@@ -4,18 +4,17 @@ use std::time::Instant;
 
 use axum::extract::rejection::{JsonRejection, QueryRejection};
 use axum::extract::{FromRequestParts, Query, State};
+use axum::http::StatusCode;
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, StatusCode};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde::Deserialize;
 
 use crate::api::{
-    CallOutcome, FaultChange, FaultState, Faults, Hold, LedgerPage, LedgerQuery, LedgerSummary,
-    now_ms,
+    FaultChange, FaultState, Faults, Hold, LedgerPage, LedgerQuery, LedgerSummary, now_ms,
 };
-use crate::caller::Caller;
 use crate::limits::{OverLimit, check_group};
+use crate::service;
 use crate::state::Mock;
 use serve::Refusal;
 
@@ -30,7 +29,7 @@ pub(crate) fn routes() -> Router<Mock> {
         .route("/holds", post(hold).delete(release))
         .route("/ledger", get(ledger).delete(clear_ledger))
         .route("/ledger/records", get(ledger_page))
-        .route("/ledger/simulated", post(enter_simulated_call))
+        .route("/ledger/simulated", post(service::enter_simulated_call))
 }
 
 /// `?group=NAME`, or all groups without it.
@@ -133,32 +132,4 @@ async fn ledger_page(
 ) -> Answer<LedgerPage> {
     let Query(query) = query?;
     Ok(Json(mock.lock().ledger.page(query)))
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct SimulatedCall {
-    accepted: bool,
-}
-
-/// A call that a lesson has decided by itself. It has the headers of a real one.
-async fn enter_simulated_call(
-    State(mock): State<Mock>,
-    headers: HeaderMap,
-    call: Result<Query<SimulatedCall>, QueryRejection>,
-) -> Result<StatusCode, Refusal> {
-    let outcome = match call?.accepted {
-        true => CallOutcome::Accepted,
-        false => CallOutcome::Failed(500),
-    };
-    let ledger = &mut mock.lock().ledger;
-    for mut caller in Caller::from_headers(&headers, &mock.default_group)? {
-        caller.is_simulating = true;
-        let ticket = ledger.begin(&caller, now_ms())?;
-        ledger.finish(&caller, ticket, outcome, now_ms());
-    }
-    Ok(match ledger.is_closed() {
-        true => StatusCode::SERVICE_UNAVAILABLE,
-        false => StatusCode::NO_CONTENT,
-    })
 }

@@ -4,9 +4,11 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use axum::body::{Body, Bytes};
-use axum::extract::{FromRequest, Request, State};
-use axum::http::{StatusCode, header};
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{FromRequest, Query, Request, State};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use serde::Deserialize;
 use serve::Refusal;
 
 use crate::api::{CallOutcome, HeldCall, now_ms};
@@ -172,4 +174,40 @@ fn disconnect() -> Response {
     let aborted = io::Error::from(io::ErrorKind::ConnectionAborted);
     let body = Body::from_stream(futures_util::stream::iter([Err::<Bytes, _>(aborted)]));
     (StatusCode::BAD_GATEWAY, body).into_response()
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct SimulatedCall {
+    accepted: bool,
+    #[serde(default)]
+    member: String,
+}
+
+/// A call that a lesson has decided by itself. It has the headers of a real one.
+pub(crate) async fn enter_simulated_call(
+    State(mock): State<Mock>,
+    headers: HeaderMap,
+    call: Result<Query<SimulatedCall>, QueryRejection>,
+) -> Result<StatusCode, Refusal> {
+    let Query(call) = call?;
+    for mut caller in Caller::from_headers(&headers, &mock.default_group)? {
+        caller.is_simulating = true;
+        let ticket = mock.lock().ledger.begin(&caller, now_ms())?;
+        drop(OpenCall {
+            mock: &mock,
+            caller: &caller,
+            member: &call.member,
+            began_ms: now_ms(),
+            ticket,
+            outcome: match call.accepted {
+                true => CallOutcome::Accepted,
+                false => CallOutcome::Failed(500),
+            },
+        });
+    }
+    Ok(match mock.lock().ledger.is_closed() {
+        true => StatusCode::SERVICE_UNAVAILABLE,
+        false => StatusCode::NO_CONTENT,
+    })
 }

@@ -1,4 +1,5 @@
 //! The login for Amazon MSK's IAM, before a broker that checks the signature and then refuses.
+#![cfg(feature = "msk-iam")]
 #![allow(clippy::unwrap_used)]
 
 use std::collections::BTreeMap;

@@ -80,7 +80,9 @@ impl Endpoint {
     pub(super) fn at(&self, path: &str) -> Self {
         let mut other = self.clone();
         other.url.set_path(path);
-        other.url.set_query(None);
+        other
+            .url
+            .set_query(self.url.query().filter(|it| it.starts_with("member=")));
         other
     }
 

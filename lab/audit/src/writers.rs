@@ -10,6 +10,9 @@ use crate::tail::Tail;
 
 /// Stands for a record that names no group, and so may be anyone's.
 const ANYONE: &str = "";
+/// A writer may make up a group for each start. Beyond these, its records are anyone's.
+const MOST_GROUPS: usize = 1000;
+const LONGEST_GROUP: usize = 255;
 
 /// By topic.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -68,7 +71,11 @@ impl Writers {
             for record in kept.range(kept.partition_point(|it| it.offset < known.next)..) {
                 let named = (record.origins.iter()).map(|it| it.group.as_deref());
                 for group in named.chain(record.origins.is_empty().then_some(None)) {
-                    let group = group.map_or(ANYONE.into(), String::from_utf8_lossy);
+                    let has_room = known.first_offsets.len() < MOST_GROUPS;
+                    let group = (group.filter(|it| it.len() <= LONGEST_GROUP))
+                        .map(String::from_utf8_lossy)
+                        .filter(|it| has_room || known.first_offsets.contains_key(&**it))
+                        .unwrap_or(ANYONE.into());
                     (known.first_offsets.entry(group.into_owned())).or_insert(record.offset);
                 }
             }

@@ -26,7 +26,7 @@ impl Lesson {
                 ..own(
                     "a better service",
                     &[("PERCENT_OF_ERROR", "10")],
-                    "One record in ten is still lost, and the lag is as low as before. Only a retry saves a record, as in the next lesson.",
+                    "One record in ten is still lost, and the lag is as low as before. Only a retry saves a record, as in the next lesson. The other cards get the better service too.",
                 )
             },
             "limited" => own(

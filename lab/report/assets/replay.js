@@ -78,7 +78,7 @@ function faultsOf(faults) {
   ].filter(Boolean);
 }
 
-const serviceOf = (faults) => faultsOf(faults).join(", and ") || "is healthy";
+const serviceOf = (faults) => faultsOf(faults).join(", and ") || "is up";
 
 function groupOf({ members, is_rebalancing }) {
   if (is_rebalancing) return "is rebalancing";

@@ -90,15 +90,42 @@ pub(crate) fn untested(grades: &[Grade], not_run: &[&Scenario]) -> String {
     }
 }
 
+fn audited(grade: &Grade) -> Option<&Counts> {
+    let counts = &grade.run.counts;
+    (grade.wiring_advice().is_none() && !counts.0.is_empty()).then_some(counts)
+}
+
+pub(crate) fn unobserved(grades: &[Grade]) -> Option<&'static str> {
+    let is_blind =
+        (grades.iter().filter_map(audited)).any(|it| it.get(Measure::Evictions).is_none());
+    is_blind.then_some("Evictions were not observed: the broker does not describe the group. The results say nothing of them.")
+}
+
+/// How many trials had each result, and the colour of the worst.
+pub(crate) fn total(grades: &[Grade], not_run: &[&Scenario]) -> (String, u8) {
+    let count = |result| grades.iter().filter(|it| it.result() == result).count();
+    let (passed, all) = (count(TrialResult::Passed), grades.len() + not_run.len());
+    let mut total = format!("{passed} of {all} trials passed");
+    let mut colour = if not_run.is_empty() { GREEN } else { YELLOW };
+    for (result, words, its_colour) in [
+        (TrialResult::Warned, "warned", YELLOW),
+        (TrialResult::Inconclusive, "inconclusive", YELLOW),
+        (TrialResult::Failed, "failed", RED),
+    ] {
+        if let count @ 1.. = count(result) {
+            _ = write!(total, ", {count} {words}");
+            colour = its_colour;
+        }
+    }
+    (total, colour)
+}
+
 pub fn text(grades: &[Grade], not_run: &[&Scenario]) -> String {
     let columns = Measure::columns(&[Measure::Unknown, Measure::Calls, Measure::Rewinds]);
-    let (mut rows, mut details, mut is_blind) = (Vec::new(), String::new(), false);
+    let (mut rows, mut details) = (Vec::new(), String::new());
     for grade in grades {
-        let (trial, counts) = (&grade.trial, &grade.run.counts);
-        let result = word(grade.result());
-        let audited = (grade.wiring_advice().is_none() && !counts.0.is_empty()).then_some(counts);
-        is_blind |= audited.is_some_and(|counts| counts.get(Measure::Evictions).is_none());
-        rows.push((vec![&*trial.name, result], audited));
+        let trial = &grade.trial;
+        rows.push((vec![&*trial.name, word(grade.result())], audited(grade)));
         if !grade.findings.is_empty() {
             let name = paint(&trial.name, BOLD);
             _ = writeln!(details, "\n{name}: {}", printable(&trial.question));
@@ -114,26 +141,8 @@ pub fn text(grades: &[Grade], not_run: &[&Scenario]) -> String {
         }
     }
     rows.extend(not_run.iter().map(|it| (vec![&*it.name, "not run"], None)));
-    if is_blind {
-        details += "\nEvictions were not observed: the broker does not describe the group. The results say nothing of them.\n";
-    }
-    let count = |result| grades.iter().filter(|it| it.result() == result).count();
-    let mut total = format!(
-        "{} of {} trials passed",
-        count(TrialResult::Passed),
-        rows.len()
-    );
-    let mut colour = if not_run.is_empty() { GREEN } else { YELLOW };
-    for (result, words, its_colour) in [
-        (TrialResult::Warned, "warned", YELLOW),
-        (TrialResult::Inconclusive, "inconclusive", YELLOW),
-        (TrialResult::Failed, "failed", RED),
-    ] {
-        if let count @ 1.. = count(result) {
-            _ = write!(total, ", {count} {words}");
-            colour = its_colour;
-        }
-    }
+    details.extend(unobserved(grades).map(|line| format!("\n{line}\n")));
+    let (total, colour) = total(grades, not_run);
     let total = paint(&total, colour) + &untested(grades, not_run);
     let table = table(&["trial", "result"], &columns, rows);
     format!("{table}\n{details}\n{total}")

@@ -21,6 +21,10 @@ fn tour() -> Tour {
 fn the_committed_tour_is_small_and_quotes_the_sources_as_they_are() {
     let page = read("tour/index.html");
     assert!(page.len() < 1_000_000, "{} bytes", page.len());
+    let headings = page.split(r#"<h1 tabindex="-1">"#).skip(1);
+    let headings = Vec::from_iter(headings.map(|it| it.split('<').next().unwrap()));
+    let slides = tour().slides;
+    assert_eq!(headings, Vec::from_iter(slides.iter().map(|it| &it.title)));
     let renderer = ["js", "css"].map(|it| read(&format!("lab/report/assets/replay.{it}")));
     for text in tour().texts(ROOT.as_ref()).unwrap().iter().chain(&renderer) {
         assert!(page.contains(text), "run `make tour`, which lacks:\n{text}");

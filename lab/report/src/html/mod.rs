@@ -8,7 +8,7 @@ mod moments;
 mod replay;
 pub mod tour;
 
-use check::{Grade, TrialResult};
+use check::Grade;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use player::Recording;
 use player::scenario::Scenario;
@@ -192,13 +192,11 @@ pub fn check(grades: &[Grade], not_run: &[&Scenario]) -> String {
         views.push(View { name, title, body });
     }
     rows.extend((not_run.iter()).map(|trial| html! { th { (trial.name) } td { "not run" } td {} }));
-    let passed = grades
-        .iter()
-        .filter(|it| it.result() == TrialResult::Passed);
     let untested = card::untested(grades, not_run);
-    let heading = format!("{} of {} trials passed", passed.count(), rows.len());
+    let (heading, _) = card::total(grades, not_run);
     let body = html! {
         p { (untested.trim_start_matches(". ")) }
+        @if let Some(line) = card::unobserved(grades) { p.bad { (line) } }
         (table(&["trial", "result", "findings"], &rows))
     };
     with_overview("retry-lab check", &heading, body, views)

@@ -25,7 +25,7 @@ pub struct Tour {
 pub struct Slide {
     /// What a link calls it.
     name: String,
-    title: String,
+    pub title: String,
     /// Markdown.
     text: String,
     /// The answers to guess from. Each part of the tour opens with a guess.
