@@ -23,6 +23,20 @@ pub(crate) enum Commands {
     ByHand,
 }
 
+fn options(experiment: &Experiment) -> impl Iterator<Item = String> {
+    let service = experiment.service;
+    (experiment.variables.iter())
+        .map(move |(name, value)| format!(" --set {service}.{name}={value}"))
+}
+
+fn without(up: &str, experiment: &Experiment) -> String {
+    let remove = |up: String, option: String| up.replace(&format!("{option} "), " ");
+    options(experiment)
+        .fold(format!("{up} "), remove)
+        .trim_end()
+        .to_owned()
+}
+
 impl Commands {
     pub(crate) fn read(env: &Env) -> Result<Self, BadSetting> {
         let variables: Variables = env.read()?;
@@ -53,32 +67,18 @@ impl Commands {
         }
     }
 
-    pub(crate) fn to_try(
-        &self,
-        Experiment {
-            service, variables, ..
-        }: &Experiment,
-    ) -> String {
-        let changes = variables
-            .iter()
-            .map(|(name, value)| format!("{name}={value}"));
+    pub(crate) fn to_try(&self, experiment: &Experiment) -> String {
+        let service = experiment.service;
         match self {
             Self::Compose(compose) => {
                 format!("{compose} -f docker-compose.try.yml up -d --no-deps {service}")
             }
-            Self::Up(up) => changes.fold(up.clone(), |up, change| {
-                let option = format!(" --set {service}.{change}");
-                // The last one for a variable wins, and one is enough.
-                format!("{up} ")
-                    .replace(&format!("{option} "), " ")
-                    .trim_end()
-                    .to_owned()
-                    + &option
-            }),
-            Self::ByHand => format!(
-                "{} retry-lab service {service}",
-                Vec::from_iter(changes).join(" ")
-            ),
+            Self::Up(up) => without(up, experiment) + &String::from_iter(options(experiment)),
+            Self::ByHand => {
+                let changes =
+                    (experiment.variables.iter()).map(|(name, value)| format!("{name}={value} "));
+                format!("{}retry-lab service {service}", String::from_iter(changes))
+            }
         }
     }
 
@@ -91,7 +91,10 @@ impl Commands {
                     "COMPOSE_PROFILES={profiles} {compose} down --volumes && {compose} up -d"
                 ))
             }
-            Self::Up(up) => Some(up.clone()),
+            Self::Up(up) => {
+                let experiments = LESSONS.iter().filter_map(|it| it.experiment());
+                Some(experiments.fold(up.clone(), |up, it| without(&up, &it)))
+            }
             Self::ByHand => None,
         }
     }
@@ -136,6 +139,8 @@ mod tests {
         let changed = "./lab up --set limited-retries-consumer.KAFKA_NUMBER_RETRY=30";
         assert_eq!(to_try(&[("UP_COMMAND", "./lab up")]), changed);
         assert_eq!(to_try(&[("UP_COMMAND", changed)]), changed);
+        let start_over = Commands::Up(changed.to_owned()).to_start_over();
+        assert_eq!(start_over.as_deref(), Some("./lab up"));
         assert_eq!(
             to_try(&[]),
             "KAFKA_NUMBER_RETRY=30 retry-lab service limited-retries-consumer"

@@ -177,7 +177,7 @@ mod tests {
 
     #[test]
     fn a_column_is_aligned_without_a_style_attribute() {
-        let html = markdown("docs/a.md", "| a | b |\n|--:|:-:|\n| 1 | 2 |").into_string();
+        let html = markdown("docs/page.md", "| a | b |\n|--:|:-:|\n| 1 | 2 |").into_string();
         assert!(html.contains("<th class=\"right\">a") && html.contains("<td class=\"center\">2"));
         assert!(!html.contains("style="), "{html}");
     }

@@ -21,7 +21,7 @@ pub(crate) struct Causes {
 pub(crate) fn of(group: &Group, causes: &Causes) -> String {
     let eviction_loop = causes.eviction_loop_ms.map(|stay_ms| {
         format!(
-            "Each member is evicted after about {} without a commit, and the next one starts on the same record.",
+            "Each member is evicted after about {} without a commit, and the next one starts at the same commit.",
             duration(stay_ms)
         )
     });

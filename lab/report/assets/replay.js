@@ -27,7 +27,9 @@ function prepare(recorded) {
   const numbers = new Map();
   for (const member of events.flatMap((it) => it.members ?? [])) {
     if (!numbers.has(member.id)) numbers.set(member.id, numbers.size + 1);
-    member.name = processes.has(member.client_id) ? member.client_id : `#${numbers.get(member.id)}`;
+    // The user's program has client ids of its own, which name its process only if there is just one.
+    const [only] = processes.size === 1 ? processes : [`#${numbers.get(member.id)}`];
+    member.name = processes.has(member.client_id) ? member.client_id : only;
   }
   return { events, processes };
 }
@@ -177,7 +179,7 @@ function drawLanes(events, processes, end) {
     const calls = of("call", member);
     const life = spans(of("process", member), (it) => ["running", "frozen"].includes(it.state) && it.state);
     const failed = calls.filter((it) => !isAccepted(it));
-    return lane(`calls of ${member}`, [...life, ...ticks("refused", failed), ...ticks("accepted", calls.filter(isAccepted))]);
+    return lane(`member ${member}`, [...life, ...ticks("refused", failed), ...ticks("accepted", calls.filter(isAccepted))]);
   };
   const group = spans(of("group"), (it) => (it.is_rebalancing ? "rebalancing" : it.members.length > 0 && "running"));
   return [
@@ -202,7 +204,7 @@ class Player {
     this.steps = [...new Set([0, ...[...told, ...this.moments].map((it) => it.at_ms)])].sort((a, b) => a - b);
 
     this.part("lanes").append(...drawLanes(events, processes, this.end));
-    const marks = new Set(["pending", "failed", ...events.map((it) => it.mark)]);
+    const marks = new Set(["pending", "failed", ...events.map((it) => it.mark ?? it.kind)]);
     for (const it of root.querySelectorAll("[data-mark]")) it.hidden = !marks.has(it.dataset.mark);
     this.part("scrub").max = this.end;
     this.part("scrub").oninput = (event) => this.show(event.target.valueAsNumber);
@@ -304,6 +306,10 @@ function route() {
 }
 
 addEventListener("hashchange", route);
+// After a click on a language, the arrows should step again. A key's click has no `detail`.
+document.querySelector(".languages")?.addEventListener("click", (event) => {
+  if (event.detail > 0) setTimeout(() => document.activeElement.blur());
+});
 addEventListener("keydown", (event) => {
   if (event.altKey || event.ctrlKey || event.metaKey || event.target.matches("select")) return;
   const player = players.get(shown);

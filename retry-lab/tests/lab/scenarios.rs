@@ -159,13 +159,11 @@ services.max-poll-internal-raising-consumer = '''
   DURATION_SLEEP_SERVICE_FAIL: 4000
 '''"#;
     let file = scenario_file(&folder, "pasted", &scenario.replace('\n', "\r\n"));
-    assert_eq!(
-        json_lines(
-            &mut lab_on_broker(["run", "--json", "--speed", "20", &file]),
-            0
-        )[0]["as_expected"],
-        true
-    );
+    let page = folder.path().join("run.html");
+    let mut run = lab_on_broker(["run", "--json", "--speed", "20", &file, "--html"]);
+    assert_eq!(json_lines(run.arg(&page), 0)[0]["as_expected"], true);
+    let page = std::fs::read_to_string(page).unwrap();
+    assert!(page.matches(r#""kind":"call""#).count() >= 21);
 }
 
 #[test]

@@ -53,6 +53,7 @@ pub(super) fn with_evidence(run: &Recording, findings: &[Finding]) -> (Vec<Momen
         ("read-again", none),
         ("crashed", none),
         ("rewound", none),
+        ("rebalanced", none),
     ] {
         if !evidence.iter().any(|it| it == name) {
             moments.extend(story.first(name, records));
@@ -102,7 +103,7 @@ struct Story<'a>(&'a [Event]);
 
 impl<'a> Story<'a> {
     /// When what `name` says first happened, to one of `records` if it is about records. The names
-    /// are those of `check`'s findings, with two more.
+    /// are those of `check`'s findings, with some more.
     fn first(self, name: &str, records: &BTreeSet<RecordId>) -> Option<Moment> {
         let marked = |mark, what: &str| self.marked(mark, records, what);
         let (at_ms, sentence, record) = match name {
@@ -119,6 +120,7 @@ impl<'a> Story<'a> {
             "evicted" => self.evicted(),
             "read-again" => self.read_again(),
             "rewound" => self.rewound(),
+            "rebalanced" => self.rebalanced(),
             "crashed" => self.process(ProcessState::Crashed, "crashes: nobody asked it to exit"),
             "ignored-sigterm" => self.process(
                 ProcessState::IgnoredSigterm,
@@ -159,8 +161,11 @@ impl<'a> Story<'a> {
         })?;
         let calls = Vec::from_iter(self.calls().filter(|(_, call)| call.record() == record));
         let was_refused = !calls.is_empty() && calls.iter().all(|it| !it.1.outcome.is_accepted());
+        let is_running = (calls.iter())
+            .any(|(ended_ms, it)| (ended_ms - it.took_ms..*ended_ms).contains(&at_ms));
         let why = match name {
             "unknown" => "and nothing shows what became of it",
+            _ if is_running => "while its call is still running",
             _ if was_refused => "which the service never accepted",
             _ => "which was never delivered",
         };
@@ -178,12 +183,22 @@ impl<'a> Story<'a> {
         })
     }
 
-    /// The last call for the first of them, or else the end.
+    /// The last call for any of them, or else the end.
     fn unfinished(self, records: &BTreeSet<RecordId>) -> Found {
-        let record = *records.first()?;
-        let (at_ms, how) = match self.calls().rfind(|(_, call)| call.record() == record) {
-            Some((at_ms, call)) => (at_ms, format!("after call {} for it", call.attempt)),
-            None => (self.0.last()?.at_ms, "with no call for it".to_owned()),
+        let (at_ms, record, how) = match self
+            .calls()
+            .rfind(|(_, call)| records.contains(&call.record()))
+        {
+            Some((at_ms, call)) => (
+                at_ms,
+                call.record(),
+                format!("after call {} for it", call.attempt),
+            ),
+            None => (
+                self.0.last()?.at_ms,
+                *records.first()?,
+                "with no call for it".to_owned(),
+            ),
         };
         let sentence = format!(
             "The record at {} is still unfinished, {how}.",
@@ -273,6 +288,22 @@ impl<'a> Story<'a> {
             place(record)
         );
         Some((at_ms, sentence, Some(record)))
+    }
+
+    fn rebalanced(self) -> Found {
+        self.changes().find_map(|(at_ms, change)| match change {
+            Change::Group {
+                members,
+                is_rebalancing: false,
+            } if members.len() > 1 => {
+                let sentence = format!(
+                    "After a rebalance, {} members share the partitions.",
+                    members.len()
+                );
+                Some((at_ms, sentence, None))
+            }
+            _ => None,
+        })
     }
 
     fn rewound(self) -> Found {

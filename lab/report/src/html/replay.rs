@@ -5,8 +5,9 @@ use player::{MOST_EVENTS, Recording};
 
 use super::moments::Moment;
 
-const LEGEND: [(&str, &str); 8] = [
+const LEGEND: [(&str, &str); 9] = [
     ("pending", "not delivered yet"),
+    ("calling", "in a call"),
     ("failed", "its calls have failed"),
     ("delivered", "delivered"),
     ("duplicated", "delivered again"),
