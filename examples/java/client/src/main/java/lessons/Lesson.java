@@ -109,7 +109,9 @@ final class Lesson {
     return status;
   }
 
-  /** In a call that outlasts the commit interval. Only once, or a restart might never get past it. */
+  /**
+   * In a call that outlasts the commit interval. Only once, or a restart might never get past it.
+   */
   private static void crashIfAsked() throws IOException, InterruptedException {
     if (String.valueOf(calls++).equals(System.getenv("CRASH_AFTER_RECORDS"))) {
       var note = Path.of(System.getenv("KAFKA_OFFSET_STORE_PATH"), "has-crashed");
