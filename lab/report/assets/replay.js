@@ -18,7 +18,10 @@ function element(tag, className, ...children) {
 }
 
 /** Adds an event for the start of each long call, and names the group's members. */
-function prepare(recorded) {
+function prepare({ events: recorded, moments }) {
+  // A moment's sentence would hide the timeline's next step, which often follows at once.
+  const taken = new Set(moments.slice(0, -1).map((it) => it.at_ms));
+  for (const it of recorded) if (it.kind === "step" && taken.has(it.at_ms)) it.at_ms++;
   const starts = recorded
     .filter((it) => it.kind === "call" && it.took_ms >= LONG_CALL_MS)
     .map((call) => ({ ...call, kind: "calling", at_ms: call.at_ms - call.took_ms }));
@@ -116,6 +119,7 @@ const SENTENCES = {
 function sentenceOf(events) {
   const called = new Set(events.filter((it) => it.kind === "call").map(idOf));
   const news = events.filter((it) => it.mark !== "delivered" || !called.has(idOf(it)));
+  news.sort((one, other) => (other.kind === "step") - (one.kind === "step"));
   const sentences = news.map((it) => SENTENCES[it.kind](it)).filter(Boolean);
   return sentences.slice(0, 2).join(" ") + (sentences.length > 2 ? " …" : "");
 }
@@ -195,7 +199,7 @@ function drawLanes(events, processes, end) {
 class Player {
   constructor(root, view) {
     const recording = JSON.parse(root.querySelector("script").textContent);
-    const { events, processes } = prepare(recording.events);
+    const { events, processes } = prepare(recording);
     Object.assign(this, { view, events, moments: recording.moments, time: 0, timer: null });
     this.part = (name) => root.querySelector(`.${name}`);
     this.root = root;

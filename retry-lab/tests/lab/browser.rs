@@ -15,7 +15,7 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{Running, lab};
+use crate::support::{Running, free_port, lab};
 
 const NO_RETRY: &str = "[data-group=no-retriable-consumer-group]";
 const INFINITE: &str = "[data-group=infinite-retriable-consumer-group]";
@@ -63,7 +63,8 @@ impl<Stack> Page<Stack> {
         let profile = tempfile::tempdir().unwrap();
         let driver = Running::start(
             Command::new("chromedriver")
-                .arg("--port=0")
+                // With 0 it takes a port that is free for IPv6, and fails if IPv4's is not.
+                .arg(format!("--port={}", free_port()))
                 .env("TMPDIR", profile.path()),
         );
 

@@ -114,7 +114,7 @@ async fn browser_a_finding_of_check_leads_to_its_evidence() {
     let options = "check --trial sigkill --poll-interval 4s --".split(' ');
     let arguments = Vec::from_iter(options.chain([RETRY_LAB, "service", "offsets-consumer"]));
     let page = open(tempfile::tempdir().unwrap(), &arguments, 1).await;
-    assert_eq!(page.shown("h1").await, "0 of 1 trials passed");
+    assert_eq!(page.shown("h1").await, "0 of 1 trials passed, 1 failed");
     let finding = page.shown("td a.bad").await;
     let place = finding.strip_prefix("lost, partition@offset ").unwrap();
     let (partition, offset) = place.split_once('@').unwrap();
@@ -171,8 +171,11 @@ async fn browser_the_tour_goes_by_keyboard_and_fits_a_phone_and_a_projector() {
     }
     for (link, sentence) in [
         ("poll-violation/evicted", "Member a is evicted"),
-        ("poll-violation/read-again", "this is call 22 for it"),
-        ("offsets-auto/lost", "which the service never accepted"),
+        (
+            "poll-violation/read-again",
+            "After the eviction the group is at",
+        ),
+        ("offsets-auto/lost", "while its call is still running"),
         ("offsets-auto-java/duplicated", "is delivered again"),
     ] {
         page.browser.goto(&format!("{url}#{link}")).await.unwrap();
