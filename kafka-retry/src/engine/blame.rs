@@ -19,10 +19,14 @@ pub(super) const USUAL_OVER: f64 = 64.0;
 /// By chance, about one healthy record in a thousand fails so often that it looks bad.
 const CHANCE: f64 = 1e-3;
 
+/// Whether a healthy record may fail so often, where this share of the calls fails.
+pub(super) fn explains(share: f64, failures: u32) -> bool {
+    share.powf(failures.into()) > CHANCE
+}
+
 /// Calls are known by their numbers, which ascend in the order in which they start.
 pub(super) struct Blame {
-    /// How many calls one success speaks for: a fault may begin just after it.
-    calls_per_witness: usize,
+    concurrency: usize,
     witness: Option<Witness>,
     /// How many calls have had a witness.
     witnessed_calls: u64,
@@ -32,25 +36,29 @@ pub(super) struct Blame {
     last_drawn: Option<(u64, Instant)>,
     /// A moving average of how often a record has failed before it is accepted.
     usual_failures: f64,
+    /// About how many witnessed calls have failed beside the last eight successes.
+    confirmed: f64,
 }
 
 struct Witness {
     call: u64,
     ended: Instant,
+    speaks_for: usize,
     /// How many calls had had a witness when it started.
     witnessed_before: u64,
 }
 
 impl Blame {
-    pub(super) fn new(calls_per_witness: usize) -> Self {
+    pub(super) fn new(concurrency: usize) -> Self {
         Self {
-            calls_per_witness,
+            concurrency,
             witness: None,
             witnessed_calls: 0,
             successes: 0,
             allowance: ALLOWANCE,
             last_drawn: None,
             usual_failures: 0.0,
+            confirmed: 0.0,
         }
     }
 
@@ -60,6 +68,7 @@ impl Blame {
         let failures = f64::from(earlier_failures).max(f64::EPSILON);
         self.usual_failures += (failures - self.usual_failures) / USUAL_OVER;
         self.successes += 1;
+        self.confirmed = (self.confirmed * 0.875).max(f64::EPSILON);
         let latest = self
             .witness
             .as_ref()
@@ -70,6 +79,7 @@ impl Blame {
         self.witness = Some(Witness {
             call: latest,
             ended: now,
+            speaks_for: self.concurrency.min(self.confirmed as usize),
             witnessed_before,
         });
         // A call that was already running may be the last to pass before a fault.
@@ -77,22 +87,15 @@ impl Blame {
         self.allowance = ALLOWANCE.min(self.allowance + if is_news { ALLOWANCE } else { 1 });
     }
 
-    /// Whether a retry that starts now has a witness, if its record last failed in this call. If
-    /// healthy records fail as often, many of them may be on trial, and a success speaks only for
-    /// as many as are in flight.
-    pub(super) fn has_witness(
-        &self,
-        failed_call: u64,
-        failures: u32,
-        in_flight: usize,
-        now: Instant,
-    ) -> bool {
-        let most = match self.chance_explains(failures) {
-            true => in_flight + 1,
-            false => self.calls_per_witness,
-        };
+    /// Whether a retry that starts now has a witness, if its record last failed in this call.
+    ///
+    /// A fault may begin just after a success, so that speaks only for as many calls as are in
+    /// flight. While witnessed records keep failing, it speaks for more.
+    pub(super) fn has_witness(&self, failed_call: u64, in_flight: usize, now: Instant) -> bool {
         let speaks = |it: &Witness| {
-            it.call > failed_call && self.witnessed_calls - it.witnessed_before < most as u64
+            let most = (in_flight + 1).max(it.speaks_for);
+            it.call > failed_call
+                && self.witnessed_calls.saturating_sub(it.witnessed_before) < most as u64
         };
         self.witness.as_ref().is_some_and(speaks) && !self.is_in_the_dark(now)
     }
@@ -102,6 +105,15 @@ impl Blame {
     pub(super) fn started(&mut self, has_witness: bool) -> u64 {
         self.witnessed_calls += u64::from(has_witness);
         self.witnessed_calls
+    }
+
+    pub(super) fn confirm(&mut self) {
+        self.confirmed += 1.0;
+    }
+
+    /// A throttled call cannot give its record up, so the witness may speak for another.
+    pub(super) fn return_witness(&mut self) {
+        self.witnessed_calls = self.witnessed_calls.saturating_sub(1);
     }
 
     pub(super) fn allowance(&self, now: Instant) -> usize {
@@ -129,8 +141,7 @@ impl Blame {
 
     /// Whether healthy records too fail so often, on this service.
     pub(super) fn chance_explains(&self, failures: u32) -> bool {
-        let share = self.usual_failures / (self.usual_failures + 1.0);
-        share.powf(failures.into()) > CHANCE
+        explains(self.usual_failures / (self.usual_failures + 1.0), failures)
     }
 
     /// Whether no call has succeeded of late.

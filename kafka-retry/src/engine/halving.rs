@@ -28,11 +28,11 @@ impl Engine {
             FailureKind::Throttled | FailureKind::Cancelled => false,
             FailureKind::Filtered => true,
             _ => {
-                let failures = self.jobs[id]
-                    .trouble
-                    .as_ref()
-                    .map_or(0, |it| it.failed_at_size);
-                !self.blame.chance_explains(failures + 1)
+                let trouble = self.jobs[id].trouble.as_ref();
+                let failures = trouble.map_or(0, |it| it.failed_at_size);
+                // One that has had a result of its own does not fail its whole batch.
+                !trouble.is_some_and(|it| it.has_failed_in_batch)
+                    && !self.blame.chance_explains(failures + 1)
             }
         }
     }

@@ -176,6 +176,7 @@ impl Engine {
         let refusal = results[index].as_ref().err().map(|failed| Refusal {
             key: self.jobs[id].record.entry().key_hash,
             kind: failed.kind,
+            asks_to_wait: failed.kind == FailureKind::Throttled || failed.delay.is_some(),
             has_failed_alone: trouble
                 .is_some_and(|it| it.failures_alone > 0 || self.stands_out(it)),
         });
@@ -192,7 +193,8 @@ impl Engine {
             self.blame.accepted(call, by_chance, now);
         }
         if refusal.is_none() || !has_long_failed {
-            self.retries.earn(has_long_failed, self.policy.concurrency);
+            self.retries
+                .earn(has_long_failed, self.policy.concurrency, now);
             self.controller.answered(answer, now);
         }
     }
@@ -249,9 +251,12 @@ impl Engine {
             company != Company::Failed && !call.is_probe && !self.controller.is_probing();
         let has_limit = self.policy.max_attempts.is_some() || self.policy.max_age.is_some();
         let failed_before = self.trouble(id, now).failed_calls.total();
+        let is_overloaded = self.policy.breaker
+            && self.controller.is_overloaded(failed.kind)
+            && !self.blame.is_in_the_dark(now);
         let may_be_overload = self.controller.suspects_overload(failed.kind)
             && !self.blame.is_in_the_dark(now)
-            && self.blame.chance_explains(failed_before)
+            && (is_overloaded || self.blame.chance_explains(failed_before))
             && (failed.kind != Permanent || failed_before == 0);
         let trouble = self.trouble(id, now);
         // A witness vouches for a failure that is repeated, and this one may be new.
@@ -270,9 +275,11 @@ impl Engine {
         trouble.failures_alone = trouble
             .failures_alone
             .saturating_add(has_failed_alone.into());
-        trouble.owes_attempt = is_telling && has_limit && failed.kind == Unavailable;
+        trouble.owes_attempt =
+            is_telling && !is_overloaded && has_limit && failed.kind == Unavailable;
         let (failures, owes_attempt, witnesses) =
             (trouble.failures, trouble.owes_attempt, trouble.witnesses);
+        let had_witness = trouble.has_witness;
         let has_witness = std::mem::take(&mut trouble.has_witness) && is_repeated;
         // With a bad record first in every key no probe can pass, so in the end probes count too.
         let is_spent_probe =
@@ -280,6 +287,14 @@ impl Engine {
         trouble.failed_probes = trouble.failed_probes.saturating_add(is_spent_probe.into());
         let probes = (is_spent_probe && now - trouble.since >= ALLOWANCE_INTERVAL)
             .then(|| trouble.failed_probes - 1);
+
+        if call.tickets[0].job == id {
+            match failed.kind {
+                Throttled if had_witness => self.blame.return_witness(),
+                _ if has_witness && !may_be_overload => self.blame.confirm(),
+                _ => {}
+            }
+        }
 
         let because = match failed.kind {
             Permanent if company != Company::Failed => Some(GaveUpBecause::Permanent),
@@ -303,11 +318,16 @@ impl Engine {
             let reason = self.give_up(id, because, failed, now);
             return Some(RetryDecision::GiveUp { record, reason });
         }
-        // A probe's failure says nothing new.
+        // A probe's failure says nothing new, and nor does throttling.
         let trouble = self.trouble(id, now);
-        trouble.is_held =
-            because.is_some() || (trouble.is_held && !is_telling && failed.kind != Unavailable);
-        if is_telling && !owes_attempt && !matches!(failed.kind, Throttled | Permanent) {
+        trouble.is_held = because.is_some()
+            || (trouble.is_held
+                && (failed.kind == Throttled || (!is_telling && failed.kind != Unavailable)));
+        if is_telling
+            && !is_overloaded
+            && !owes_attempt
+            && !matches!(failed.kind, Throttled | Permanent)
+        {
             self.spend_attempt(id);
         }
 

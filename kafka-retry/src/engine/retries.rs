@@ -5,7 +5,7 @@ use std::collections::{BinaryHeap, VecDeque};
 
 use tokio::time::Instant;
 
-use super::blame::WITNESS_LIFETIME;
+use super::blame::{WITNESS_LIFETIME, explains};
 use super::controller::PROBE_INTERVAL;
 use super::schedule::Probe;
 use super::{Engine, JobId, Tickets};
@@ -75,9 +75,12 @@ impl Retries {
 
     /// A success of a record that had failed for long suggests that others like it are cured too.
     #[inline]
-    pub(super) fn earn(&mut self, is_cure: bool, most: usize) {
+    pub(super) fn earn(&mut self, is_cure: bool, most: usize, now: Instant) {
         let earned = if is_cure { 2.0 } else { LONG_FAILED_SHARE };
         self.credit = (self.credit + earned).min(most as f64);
+        if !is_cure {
+            self.next_free_call = Some(now + PROBE_INTERVAL);
+        }
     }
 }
 
@@ -119,11 +122,16 @@ impl Engine {
     }
 
     pub(super) fn has_long_failed(&self, id: JobId) -> bool {
+        // What records have needed for a success includes an overload that may be long over.
+        let is_chance = |failures| {
+            self.blame.chance_explains(failures)
+                && explains(self.controller.usual_share(), failures)
+        };
         self.jobs[id].trouble.as_ref().is_some_and(|trouble| {
             trouble.is_inherited
                 || (trouble.failures_alone > 0
                     && trouble.failures >= LONG_FAILED
-                    && !self.blame.chance_explains(trouble.failures))
+                    && !is_chance(trouble.failures))
         })
     }
 
@@ -148,7 +156,8 @@ impl Engine {
         let is_free = (self.rotation.is_empty() && due.is_empty()) || self.controller.is_probing();
         let has_credit = self.retries.credit >= 1.0;
         let may_go = if is_long_failed {
-            has_credit || (is_free && self.retries.next_free_call <= Some(now))
+            let is_idle = self.calls.is_empty() || self.blame.is_in_the_dark(now);
+            has_credit || (is_free && is_idle && self.retries.next_free_call <= Some(now))
         } else if now >= since + WITNESS_LIFETIME {
             // Straight after a success, as with a witness, a rate limit would refuse every retry.
             has_credit || is_free
@@ -187,6 +196,8 @@ impl Engine {
                         tickets.push(self.ticket(id));
                     }
                     if tickets.len() == before && !is_evicted {
+                        // It begins the next batch, or larger ones could keep it out for ever.
+                        self.retries.turn += QUEUES.len() - 1;
                         return false;
                     }
                     if is_on_credit && self.retries.credit >= 1.0 {

@@ -26,12 +26,9 @@ impl Engine {
         let any_will_do = !self.blame.chance_explains(trouble.failures_alone)
             && !trouble.owes_attempt
             && self.stands_out(trouble);
-        self.blame.has_witness(
-            trouble.last_call,
-            trouble.failed_calls.total(),
-            self.calls.len(),
-            now,
-        ) || (any_will_do && !self.blame.is_in_the_dark(now))
+        self.blame
+            .has_witness(trouble.last_call, self.calls.len(), now)
+            || (any_will_do && !self.blame.is_in_the_dark(now))
     }
 
     /// Whether a failure of a call that starts now would count, with a witness or by the allowance.

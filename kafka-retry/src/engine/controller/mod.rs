@@ -4,8 +4,8 @@
 //! `rate` for calls that are refused, `window` for calls that time out in a queue, and `halt` for
 //! when calls only fail. Failures that no lower load cures pull none of them.
 
+mod cure;
 mod halt;
-mod history;
 mod rate;
 mod round;
 mod window;
@@ -40,6 +40,8 @@ pub(super) struct Answer {
 pub(super) struct Refusal {
     pub(super) key: u64,
     pub(super) kind: FailureKind,
+    /// Then it blames the load, and not the record.
+    pub(super) asks_to_wait: bool,
     /// Whether the record has failed twice, with another's success in between.
     pub(super) has_failed_alone: bool,
 }
@@ -93,9 +95,16 @@ impl Controller {
             .into_iter()
             .chain(self.max_calls_per_second);
         self.next_call = rates.reduce(f64::min).map(|rate| {
-            let missed = (now - self.next_call.unwrap_or(now)).min(TIMER_SLACK);
+            let missed = now - self.next_call.unwrap_or(now);
+            // After a pause, a burst would only be refused again.
+            let missed = if missed < PROBE_INTERVAL {
+                missed.min(TIMER_SLACK)
+            } else {
+                Duration::ZERO
+            };
             now + Duration::from_secs_f64(rate.recip()) - missed
         });
+        self.rate.started(now);
         self.halt.started(now, running, self.concurrency);
     }
 
@@ -129,6 +138,16 @@ impl Controller {
     /// Whether the last failure may come from too much load.
     pub(super) fn suspects_overload(&self, kind: FailureKind) -> bool {
         self.has_timed_out_in_queue || self.rate.suspects_overload(kind)
+    }
+
+    /// The share of the calls that fails at any load.
+    pub(super) fn usual_share(&self) -> f64 {
+        self.rate.usual_share()
+    }
+
+    /// Whether healthy records fail in this way just now, so that it says nothing of a record.
+    pub(super) fn is_overloaded(&self, kind: FailureKind) -> bool {
+        self.rate.is_overloaded(kind)
     }
 
     /// The calls a second that the service has slowed the consumer to.

@@ -1,63 +1,75 @@
 //! How many calls may start in a second, for a service that refuses what is too much.
 //!
-//! Time passes in rounds, each under one limit. The limit rises from round to round, but stays
-//! under those that had more failures than lower ones. Failures that even the lowest limit has get
-//! a trial at a lower rate, and if that does not cure them, they are the service's usual ones.
+//! Time passes in rounds, each under one limit. A round with more failures than usual cuts the
+//! limit. Otherwise it rises, slowly at first and then ever faster, until it holds nothing back.
 
-use std::cmp::Ordering;
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::history::{ALIKE, ByLimit, History};
+use super::cure::{Cure, Finding, LOWER};
 use super::round::{ByKind, KINDS, Odds, Round, SIGNIFICANT};
 use super::{Answer, PROBE_INTERVAL};
-use crate::failure::FailureKind::{self, Permanent, Throttled};
+use crate::failure::FailureKind::{self, Permanent, Throttled, Unavailable};
 
 /// Services count their limits by the second.
 const ROUND: Duration = Duration::from_secs(1);
 const LEAST_CALLS: f64 = 8.0;
-/// A limit that is too low also makes answers rare, so no round waits longer than at this rate.
-const LEAST_HOPED_RATE: f64 = 20.0;
-/// The rate at which calls are first spaced out, where a burst of them says little.
-const SPACED_RATE: f64 = 50.0;
+const RECENT_ROUNDS: usize = 8;
 /// The share of a service's capacity to aim at.
 const MARGIN: f64 = 0.95;
-/// The limit rises by a factor between these: slowly near an overload, and ever faster without.
-const SMALL_STEP: f64 = 1.1;
-const LARGE_STEP: f64 = 2.0;
-/// Rounds at a lower rate that may leave open whether it helps, before it is taken not to.
-const MOST_TRIALS: usize = 5;
-/// How long the limit stays under an overload before it looks for more capacity.
-const STAY: Duration = Duration::from_secs(12);
+/// The factor by which the limit rises after a cut. Each round squares it, up to a doubling.
+const FIRST_STEP: f64 = 1.001;
+const DOUBLE: f64 = 2.0;
 
 pub(super) struct Rate {
+    limit: f64,
     step: f64,
-    history: History,
     /// The first begins with the first answer.
     round: Option<Round>,
-    /// The failures that no lower rate is known to cure.
-    usual: ByKind<Odds>,
+    recent: VecDeque<Round>,
+    /// Failures are judged by kind, so that one kind's noise does not hide what another says.
+    cures: ByKind<Cure>,
+    /// The kinds that have hit healthy records under a limit. The others come from bad records.
     is_suspect: ByKind<bool>,
+    /// The kinds for which the last round ended in a cut, and what the service admitted in it.
+    is_cut: ByKind<bool>,
+    admitted: f64,
+    /// The highest rate of late that needed no cut, if there was one since the last cut.
+    passed: Option<f64>,
+    /// Whether a cut has helped.
     has_capacity: bool,
+}
+
+fn lowest_limit(kind: FailureKind) -> f64 {
+    let longest_gap = if kind == Throttled {
+        ROUND
+    } else {
+        PROBE_INTERVAL
+    };
+    longest_gap.as_secs_f64().recip()
 }
 
 impl Rate {
     pub(super) fn new() -> Self {
         Self {
-            step: LARGE_STEP,
-            history: History::default(),
+            limit: f64::INFINITY,
+            step: DOUBLE,
             round: None,
-            usual: ByKind([Odds::default().with_share(0.0); KINDS.len()]),
+            recent: VecDeque::new(),
+            cures: ByKind([Cure::new(); KINDS.len()]),
             is_suspect: ByKind::default(),
+            is_cut: ByKind::default(),
+            admitted: 0.0,
+            passed: None,
             has_capacity: false,
         }
     }
 
     #[inline]
     pub(super) fn limit(&self) -> Option<f64> {
-        let limit = self.round.as_ref()?.limit;
-        limit.is_finite().then_some(limit)
+        self.limit.is_finite().then_some(self.limit)
     }
 
     /// The limit, once more than a trial speaks for it.
@@ -65,206 +77,196 @@ impl Rate {
         self.limit().filter(|_| self.has_capacity)
     }
 
-    pub(super) fn suspects_overload(&self, kind: FailureKind) -> bool {
-        let has_surged = |round: Round| round.odds(kind).worse_than(self.usual[kind]) > SIGNIFICANT;
-        self.is_suspect[kind] || (kind != Permanent && self.round.is_some_and(has_surged))
+    /// The share of the calls that fails at any rate.
+    pub(super) fn usual_share(&self) -> f64 {
+        self.cures.0.iter().map(|it| it.usual.share()).sum()
     }
 
-    /// An outage says nothing of the capacity, and ends a trial.
+    fn last(&self, rounds: usize, kind: FailureKind) -> Odds {
+        self.recent
+            .iter()
+            .rev()
+            .take(rounds)
+            .map(|it| it.odds(kind))
+            .sum()
+    }
+
+    /// This round so far, if it has more such failures than expected.
+    fn surge(&self, kind: FailureKind) -> Option<Odds> {
+        let odds = self.round?.odds(kind);
+        let expected =
+            match self.is_suspect[kind] || self.recent.is_empty() || odds.hits_healthy_records() {
+                true => self.cures[kind].usual,
+                false => self.last(1, kind),
+            };
+        (odds.worse_than(expected) > SIGNIFICANT).then_some(odds)
+    }
+
+    pub(super) fn suspects_overload(&self, kind: FailureKind) -> bool {
+        self.is_suspect[kind] || (kind != Permanent && self.surge(kind).is_some())
+    }
+
+    pub(super) fn is_overloaded(&self, kind: FailureKind) -> bool {
+        let is_load = |surge: Odds| {
+            // `unavailable` is believed at first: its retries wait for a success, which has just
+            // used up the service's rate, so none of them would prove healthy.
+            let is_new = || self.last(RECENT_ROUNDS, kind).refused < LEAST_CALLS;
+            (self.is_suspect[kind] && surge.refused > 1.0)
+                || surge.hits_healthy_records()
+                || (kind == Unavailable && surge.refused > 4.0 * LEAST_CALLS && is_new())
+        };
+        self.is_cut[kind] || self.surge(kind).is_some_and(is_load)
+    }
+
+    /// An outage says nothing of the capacity.
     pub(super) fn void_round(&mut self, now: Instant) {
-        let mut rounds = self.history.iter().chain(&self.round);
-        let limit = rounds.rfind(|it| !it.is_trial).map(|it| it.limit);
-        self.round = limit.map(|limit| Round::new(now, limit, false));
+        self.round = self.round.map(|_| Round::new(now));
+    }
+
+    #[inline]
+    pub(super) fn started(&mut self, now: Instant) {
+        if let Some(round) = self.round.as_mut().filter(|it| now >= it.start) {
+            round.sent += 1.0;
+        }
     }
 
     #[inline]
     pub(super) fn answered(&mut self, answer: Answer, now: Instant) {
-        // So long without a success is an outage, also where long runs of failures are usual.
-        let is_silent =
-            |it: &Round| (now - it.start).as_secs_f64() > it.seconds + STAY.as_secs_f64();
-        if self.round.as_ref().is_some_and(is_silent) {
-            self.void_round(now);
-        }
-        let round = (self.round).get_or_insert_with(|| Round::new(now, f64::INFINITY, false));
+        let round = self.round.get_or_insert_with(|| Round::new(now));
         if now < round.start {
             return;
         }
         round.note(answer);
-        if answer.refusal.is_some() || now - round.start < ROUND / 4 {
+        if answer.refusal.is_some() || now - round.start < ROUND {
             return;
         }
-        round.seconds = (now - round.start).as_secs_f64();
-        let round = *round;
-        if !self.is_over(&round) {
-            return;
+        round.length = now - round.start;
+        let (round, before) = (*round, self.limit);
+        if !self.is_known(&round) {
+            if !KINDS.into_iter().any(|kind| self.is_clear(&round, kind)) {
+                return;
+            } else if before.is_infinite() {
+                // Too few calls for more than a small cut.
+                self.passed = Some(round.rate());
+            }
         }
-        self.history.push(round);
-        let (limit, is_trial) = self.next_limit(&round, now);
-        let warm_up = match limit.total_cmp(&round.limit) {
-            Ordering::Equal => Duration::ZERO,
-            Ordering::Greater => answer.took,
+        self.end_round(round);
+        let warm_up = match self.limit < before {
             // The service may still count the calls of the last second against us.
-            Ordering::Less => answer.took.max(ROUND),
+            true => answer.took.max(ROUND),
+            false => Duration::ZERO,
         };
-        self.round = Some(Round::new(now + warm_up, limit, is_trial));
+        self.round = Some(Round::new(now + warm_up));
     }
 
-    /// A round lasts until its share of failures is known well enough, or is clearly a new one.
-    fn is_over(&self, round: &Round) -> bool {
-        let rise = |kind| round.odds(kind).worse_than(self.usual[kind]);
-        // While the limit doubles and no failure is new, there is nothing to wait for.
-        let is_leap = || {
-            let has_doubled = |last: &Round| last.limit * LARGE_STEP * MARGIN < round.limit;
-            self.step == LARGE_STEP
-                && round.limit.is_finite()
-                && self.history.last().is_some_and(has_doubled)
-                && KINDS
-                    .into_iter()
-                    .all(|kind| rise(kind) <= SIGNIFICANT / 4.0)
-        };
-        if round.calls < LEAST_CALLS || (round.seconds < ROUND.as_secs_f64() && !is_leap()) {
-            return false;
-        }
-        let shares = KINDS.map(|kind| round.odds(kind).share().max(self.usual[kind].share()));
-        let enough = 10.0 * LEAST_CALLS * shares.into_iter().fold(0.0, f64::max).sqrt();
+    /// Whether the round's share of failures is known well enough.
+    fn is_known(&self, round: &Round) -> bool {
+        let matters =
+            |kind: &FailureKind| self.is_suspect[*kind] || round.odds(*kind).hits_healthy_records();
+        let share = |kind| round.odds(kind).share().max(self.cures[kind].usual.share());
+        let share = KINDS
+            .into_iter()
+            .filter(matters)
+            .map(share)
+            .fold(0.0, f64::max);
+        let enough = 10.0 * LEAST_CALLS * share.sqrt();
         // A round at a low limit must not cost more time than one at the best.
-        let rates = self.history.iter().map(|it| it.accepted / it.seconds);
-        let possible = rates.fold(LEAST_HOPED_RATE, f64::max) * round.seconds;
-        let possible = possible / if round.is_trial { LARGE_STEP } else { 1.0 };
-        let is_clear = |kind| {
-            rise(kind) < -2.0 * SIGNIFICANT
-                || (rise(kind) > 2.0 * SIGNIFICANT && round.odds(kind).hits_healthy_records())
-        };
-        round.accepted.max(possible) >= enough || KINDS.into_iter().any(is_clear)
+        let at_best = self.best_goodput() * round.length.as_secs_f64();
+        round.calls >= LEAST_CALLS.min(enough) && round.accepted.max(at_best) >= enough
     }
 
-    /// The limit after this round, and whether that is a trial.
-    fn next_limit(&mut self, round: &Round, now: Instant) -> (f64, bool) {
-        let (mut limit, mut trial, mut is_near_overload) = (f64::INFINITY, f64::INFINITY, false);
+    /// Whether it is enough to know that healthy records fail.
+    fn is_clear(&self, round: &Round, kind: FailureKind) -> bool {
+        let is_new = self.limit.is_infinite() && self.cures[kind].usual.refused == 0.0;
+        (is_new || self.limit <= lowest_limit(kind))
+            && round.odds(kind).refused >= LEAST_CALLS
+            && round.odds(kind).hits_healthy_records()
+    }
+
+    fn best_goodput(&self) -> f64 {
+        self.recent.iter().map(Round::goodput).fold(0.0, f64::max)
+    }
+
+    fn end_round(&mut self, mut round: Round) {
+        if self.recent.len() == RECENT_ROUNDS {
+            self.recent.pop_front();
+        }
+        self.recent.push_back(round);
+        let (rate, goodput) = (round.rate(), round.goodput());
         for kind in KINDS {
-            let rounds = self.history.by_limit(kind);
-            let highest = rounds.passed[rounds.passed.len() - 1].limit;
-            let before = std::mem::replace(&mut self.usual[kind], Odds::of(&rounds.passed, kind));
-            let says_so = kind == Throttled && before.share() * 2.0 < self.usual[kind].share();
-            let admitted = |it: Odds| it.rate() * (1.0 - it.share());
-            let has_cost_nothing = round.odds(kind).rate() * LARGE_STEP < before.rate()
-                && admitted(round.odds(kind)) * LARGE_STEP.sqrt() > admitted(before);
-            let has_helped = round.is_trial && (has_cost_nothing || !rounds.overloaded.is_empty());
-            if let Some(lower) = self.trial(&rounds.passed, kind, says_so || has_helped) {
-                trial = trial.min(lower);
-                self.is_suspect[kind] = true;
-            }
-            let Some(overload) = rounds.overloaded.first().map(|it| it.limit) else {
-                // A limit far above the calls holds none back.
-                if highest <= round.odds(kind).rate() * LARGE_STEP.powi(2) {
-                    limit = limit.min(highest * self.step);
-                }
-                continue;
-            };
-            if round.limit >= overload || (round.is_trial && overload.is_finite()) {
-                self.step = SMALL_STEP;
-            }
-            let next = self.under_overload(&rounds, round, kind);
-            limit = limit.min(next);
-            is_near_overload |= next < highest * self.step;
-            self.is_suspect[kind] = true;
-            self.has_capacity |= overload.is_finite();
-            let mut last_rounds = self.history.iter().rev().take(6);
-            if rounds.overloaded.iter().all(|it| now - it.start > STAY)
-                && last_rounds.all(|it| it.limit < overload)
-            {
-                self.history.forget_from(overload);
+            self.is_suspect[kind] |= self.last(RECENT_ROUNDS, kind).hits_healthy_records();
+            if !self.is_suspect[kind] {
+                round.count_as_admitted(kind);
             }
         }
-        if is_near_overload {
-            self.step = SMALL_STEP;
-        } else if trial.is_infinite() {
-            self.step = self.step.powi(2).min(LARGE_STEP);
-        }
-        if limit.min(trial).is_infinite() {
-            (self.is_suspect, self.has_capacity) = (ByKind::default(), false);
-        }
-        (limit.min(trial), trial < limit)
-    }
 
-    /// Closes in on the capacity, which is what the service admitted when it was overloaded.
-    fn under_overload(&self, rounds: &ByLimit, round: &Round, kind: FailureKind) -> f64 {
-        let (usual, overloaded) = (self.usual[kind], rounds.overloaded[0].odds(kind));
-        let highest = rounds.passed[rounds.passed.len() - 1].limit;
-        let overload = rounds.overloaded[0].limit;
-        // With few keys, each refusal leaves the service idle, so it admits less than it could.
-        let at_least = overloaded.rate() * overloaded.admitted(usual) * MARGIN;
-        let admitted = |it: &Round| it.limit * it.odds(kind).admitted(usual);
-        let at_most = rounds
-            .overloaded
-            .iter()
-            .map(admitted)
-            .fold(f64::INFINITY, f64::min)
-            * MARGIN;
-        let is_refuted = at_most * LARGE_STEP.sqrt() < highest;
-        let at_most = if is_refuted {
-            overload * MARGIN
-        } else {
-            at_most
-        };
-        let mut next = (highest * self.step)
-            .min((highest * at_most).sqrt())
-            .max(at_least.min(overload * MARGIN))
-            .max(highest * MARGIN);
-        if round.limit >= overload {
-            next = next.min(highest.max(at_least));
+        let (was_cut, was_throttled) = (self.passed.is_none(), self.is_cut[Throttled]);
+        let (mut cut, mut admitted, mut restored) = (f64::INFINITY, rate, None);
+        // Calls without a limit come in bursts, and spaced ones may be admitted at a far higher rate.
+        let mut is_burst = self.limit.is_infinite();
+        for kind in KINDS {
+            let (odds, finding) = (round.odds(kind), self.judge(&round, kind));
+            self.is_cut[kind] = matches!(finding, Finding::Excess);
+            if self.is_cut[kind] {
+                cut = cut.min(self.cut(kind, odds));
+                admitted = admitted.min(rate * odds.admitted(self.cures[kind].usual));
+                is_burst &= self.cures[kind].usual.refused == 0.0;
+            } else if let Finding::CutInVain(rate) = finding {
+                restored = Some(rate);
+            }
         }
-        match next < round.limit * ALIKE && round.limit < next * ALIKE {
-            true => round.limit,
-            false => next,
+        if cut.is_finite() {
+            (self.limit, self.admitted, self.passed) = (cut, admitted, None);
+            self.step = if is_burst { DOUBLE } else { FIRST_STEP };
+            return;
+        }
+
+        self.passed = Some(rate.max(self.passed.unwrap_or(0.0) * MARGIN));
+        self.has_capacity |= was_throttled || self.step == FIRST_STEP;
+        if let Some(limit) = restored {
+            (self.limit, self.step, self.has_capacity) = (limit, DOUBLE, false);
+        } else if self.step == DOUBLE && self.limit > rate * DOUBLE * DOUBLE {
+            (self.limit, self.has_capacity, self.is_suspect) =
+                (f64::INFINITY, false, ByKind::default());
+        } else {
+            // Far under what the service has just taken, there is no need to be careful.
+            if goodput * DOUBLE < self.best_goodput() && rate > self.limit * LOWER {
+                self.step = DOUBLE;
+            }
+            let capacity = if was_cut { self.admitted * MARGIN } else { 0.0 };
+            self.limit = (self.limit * self.step).max(capacity);
+            self.step = self.step.powi(2).min(DOUBLE);
         }
     }
 
-    /// The rate to try, while it is open whether a lower one cures the usual failures.
-    fn trial(&self, passed: &[Round], kind: FailureKind, expects_cure: bool) -> Option<f64> {
-        let usual = self.usual[kind];
-        if usual.refused < LEAST_CALLS / 2.0 || !usual.hits_healthy_records() {
-            return None;
+    fn judge(&mut self, round: &Round, kind: FailureKind) -> Finding {
+        let (odds, was_cut) = (round.odds(kind), self.passed.is_none());
+        let are_bad_records = odds.refused > 0.0 && !self.last(2, kind).has_innocent_failures();
+        // Their retries may show them to be healthy only later, which a rising limit cannot wait for.
+        let is_rising = self.step * MARGIN > 1.0;
+        if !self.is_suspect[kind] || (are_bad_records && !was_cut && !is_rising) {
+            return Finding::Usual;
         }
-        let highest = passed.last()?.limit;
-        let is_high = |it: &&Round| it.limit * SMALL_STEP >= highest;
-        let sent = Odds::of(passed.iter().filter(is_high), kind).rate();
-        // If the rate causes all failures, this one has none. If it causes only some, half the
-        // rate shows that sooner, since it makes more calls.
-        let cure = sent * (1.0 - usual.share()) / SMALL_STEP;
-        let lower = match expects_cure {
-            // Calls without any limit come in bursts, and spaced ones may fare far better.
-            true if passed[0].limit.is_infinite() && sent < SPACED_RATE => SPACED_RATE,
-            true if passed[0].limit.is_infinite() && cure < SPACED_RATE => {
-                SPACED_RATE.min(cure * LARGE_STEP)
-            }
-            // The service may have let a burst pass.
-            true => cure / SMALL_STEP.powi(3),
-            false => (sent / LARGE_STEP).clamp(cure, cure * 5.5),
-        };
-        let longest_gap = if kind == Throttled {
-            ROUND
-        } else {
-            PROBE_INTERVAL
-        };
-        // Refusals that leave keys idle hold `sent` under limits that had no failure at all.
-        let clean = passed
-            .iter()
-            .take_while(|it| !is_high(it) && it.odds(kind).refused == 0.0);
-        let clean = clean.last().map_or(0.0, |it| it.limit);
-        let lower = lower.max(clean).max(longest_gap.as_secs_f64().recip());
+        let is_futile = self.limit <= lowest_limit(kind) || (was_cut && are_bad_records);
+        self.cures[kind].judge(odds, self.limit, was_cut, is_futile)
+    }
 
-        let is_low = |it: &&Round| {
-            !is_high(it) && it.limit < lower * SMALL_STEP.powi(if it.is_trial { 4 } else { 1 })
+    fn cut(&self, kind: FailureKind, round: Odds) -> f64 {
+        let admitted = round.admitted(self.cures[kind].usual);
+        let limit = match self.passed {
+            // The first is small, so a brief fault costs little.
+            Some(passed) => passed.max(round.rate() * admitted).min(self.limit),
+            None => {
+                // If most failures come by chance, half the rate shows that sooner than a tenth.
+                let least = if kind == Throttled {
+                    0.0
+                } else {
+                    DOUBLE.recip().min(admitted * 6.0)
+                };
+                // Refusals that leave keys idle hold the rate under the limit.
+                self.limit().unwrap_or(round.rate()) * admitted.clamp(least, LOWER)
+            }
         };
-        let (low, high): (Vec<&Round>, Vec<&Round>) = passed.iter().partition(is_low);
-        let trials = low.iter().filter(|it| it.is_trial).count();
-        let (low, high) = (Odds::of(low, kind), Odds::of(high, kind));
-        let is_no_cure = low.calls > 0.0 && {
-            let if_cured = 1.0 - (1.0 - high.share()) * (sent / low.rate()).min(LARGE_STEP);
-            let against_cure = low.worse_than(low.with_share(if_cured.max(0.0)));
-            against_cure > high.worse_than(low).max(0.0) + SIGNIFICANT / 4.0
-        };
-        (!is_no_cure && trials < MOST_TRIALS && lower * SMALL_STEP < highest).then_some(lower)
+        (limit * MARGIN).max(lowest_limit(kind))
     }
 }

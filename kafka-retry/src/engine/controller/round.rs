@@ -1,7 +1,8 @@
 //! The answers at one rate, and whether some differ from others by more than chance.
 
 use std::iter::Sum;
-use std::ops::{Index, IndexMut};
+use std::ops::{AddAssign, Index, IndexMut};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -11,7 +12,6 @@ use crate::failure::FailureKind::{self, Permanent, Retry, Throttled, Unavailable
 /// Chance gives a likelihood ratio statistic above this about once in 2,000 comparisons.
 pub(super) const SIGNIFICANT: f64 = 12.0;
 
-/// Failures are counted by kind, so that one kind's noise does not hide what another says.
 pub(super) const KINDS: [FailureKind; 4] = [Throttled, Unavailable, Permanent, Retry];
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -52,35 +52,33 @@ impl Failures {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Round {
     pub(super) start: Instant,
-    pub(super) seconds: f64,
-    /// The calls a second that were allowed.
-    pub(super) limit: f64,
-    /// Whether the limit was lowered only to see what that does.
-    pub(super) is_trial: bool,
+    pub(super) length: Duration,
+    /// With the calls whose answers say nothing of the service.
+    pub(super) sent: f64,
     pub(super) calls: f64,
     pub(super) accepted: f64,
     refused: ByKind<f64>,
     /// The failures that are known not to be their records' fault.
-    pub(super) innocent: ByKind<f64>,
+    innocent: ByKind<f64>,
 }
 
 /// The calls that failed in one way, beside all calls.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Odds {
-    pub(super) seconds: f64,
-    pub(super) calls: f64,
+    seconds: f64,
+    sent: f64,
+    calls: f64,
     pub(super) refused: f64,
     accepted: f64,
-    innocent: f64,
+    pub(super) innocent: f64,
 }
 
 impl Round {
-    pub(super) fn new(start: Instant, limit: f64, is_trial: bool) -> Self {
+    pub(super) fn new(start: Instant) -> Self {
         Self {
             start,
-            seconds: 0.0,
-            limit,
-            is_trial,
+            length: Duration::ZERO,
+            sent: 0.0,
             calls: 0.0,
             accepted: 0.0,
             refused: ByKind::default(),
@@ -94,7 +92,7 @@ impl Round {
         let earlier = answer.earlier_failures;
         if let Some(refusal) = answer.refusal {
             self.refused[refusal.kind] += 1.0;
-            let says_so = refusal.kind == Throttled && earlier[Throttled] == 0;
+            let says_so = refusal.asks_to_wait && earlier[refusal.kind] == 0;
             self.innocent[refusal.kind] += f64::from(says_so);
         } else {
             self.accepted += 1.0;
@@ -104,9 +102,25 @@ impl Round {
         }
     }
 
+    /// Calls a second.
+    pub(super) fn rate(&self) -> f64 {
+        self.sent / self.length.as_secs_f64()
+    }
+
+    /// Accepted calls a second.
+    pub(super) fn goodput(&self) -> f64 {
+        self.accepted / self.length.as_secs_f64()
+    }
+
+    /// The service has looked at a bad record, so it had the capacity for it.
+    pub(super) fn count_as_admitted(&mut self, kind: FailureKind) {
+        self.accepted += std::mem::take(&mut self.refused[kind]);
+    }
+
     pub(super) fn odds(&self, kind: FailureKind) -> Odds {
         Odds {
-            seconds: self.seconds,
+            seconds: self.length.as_secs_f64(),
+            sent: self.sent,
             calls: self.calls,
             refused: self.refused[kind],
             accepted: self.accepted,
@@ -116,22 +130,15 @@ impl Round {
 }
 
 impl Odds {
-    pub(super) fn of<'a>(rounds: impl IntoIterator<Item = &'a Round>, kind: FailureKind) -> Self {
-        rounds.into_iter().map(|it| it.odds(kind)).sum()
-    }
-
-    /// As if this share had been refused, in so many calls that it is certain.
-    pub(super) fn with_share(self, share: f64) -> Self {
-        let calls = 100.0 * self.calls.max(1.0);
-        let accepted =
-            calls * (1.0 - share) * (self.accepted + 1.0) / (self.calls - self.refused + 1.0);
-        Self {
-            calls,
-            accepted,
-            refused: calls * share,
-            ..self
-        }
-    }
+    /// In so many calls that it is certain.
+    pub(super) const NO_FAILURES: Self = Self {
+        seconds: 0.0,
+        sent: 0.0,
+        calls: 1e9,
+        refused: 0.0,
+        accepted: 1e9,
+        innocent: 0.0,
+    };
 
     pub(super) fn share(self) -> f64 {
         self.refused / self.calls.max(1.0)
@@ -139,7 +146,17 @@ impl Odds {
 
     /// Calls a second.
     pub(super) fn rate(self) -> f64 {
-        self.calls / self.seconds
+        self.sent / self.seconds
+    }
+
+    /// What a lower rate would give, if all of these failures came from the load.
+    pub(super) fn at_rate(self, rate: f64) -> Self {
+        let spared = (self.calls * (1.0 - rate / self.rate())).clamp(0.0, self.refused);
+        Self {
+            calls: self.calls - spared,
+            refused: self.refused - spared,
+            ..self
+        }
     }
 
     /// The share of the calls that is left without the failures beyond the usual ones.
@@ -150,7 +167,11 @@ impl Odds {
     /// Bad records fail at any rate. Overload shows in that it hits healthy ones too.
     pub(super) fn hits_healthy_records(self) -> bool {
         // One record alone may be counted in two rounds.
-        self.innocent > 2.0 && self.innocent * 8.0 > self.refused.min(self.accepted)
+        self.innocent > 2.0 && self.has_innocent_failures()
+    }
+
+    pub(super) fn has_innocent_failures(self) -> bool {
+        self.innocent * 8.0 > self.refused.min(self.accepted)
     }
 
     /// How far beyond chance these odds are the worse ones, and negative if they are the better.
@@ -173,14 +194,22 @@ impl Odds {
     }
 }
 
+impl AddAssign for Odds {
+    fn add_assign(&mut self, other: Self) {
+        self.seconds += other.seconds;
+        self.sent += other.sent;
+        self.calls += other.calls;
+        self.refused += other.refused;
+        self.accepted += other.accepted;
+        self.innocent += other.innocent;
+    }
+}
+
 impl Sum for Odds {
     fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
-        all.fold(Self::default(), |a, b| Self {
-            seconds: a.seconds + b.seconds,
-            calls: a.calls + b.calls,
-            refused: a.refused + b.refused,
-            accepted: a.accepted + b.accepted,
-            innocent: a.innocent + b.innocent,
+        all.fold(Self::default(), |mut sum, it| {
+            sum += it;
+            sum
         })
     }
 }

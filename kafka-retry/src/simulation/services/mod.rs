@@ -87,20 +87,37 @@ fn broken_bounds(case: &Case, outcome: &Outcome) -> Vec<&'static str> {
     broken.map(|(name, _)| name).collect()
 }
 
-#[test]
-fn many_bad_records_do_not_drag_the_rate_down() {
-    // In each, two thirds or more of the records are bad, and the service has a capacity.
-    for case in [466, 531, 659, 857, 1593].map(Case::generate) {
+fn assert_bounds(seeds: &[u64]) {
+    for case in seeds.iter().copied().map(Case::generate) {
         assert_eq!(broken_bounds(&case, &run(&case)), [""; 0], "{case:?}");
     }
 }
 
 #[test]
+fn many_bad_records_do_not_drag_the_rate_down() {
+    // In each, two thirds or more of the records are bad, and the service has a capacity.
+    assert_bounds(&[466, 531, 659, 857, 1593]);
+}
+
+#[test]
 fn retries_that_follow_a_success_cost_no_more_healthy_records() {
     // Many wait for a witness when a fault begins, or the success has used up the service's rate.
-    for case in [690, 2448, 2023].map(Case::generate) {
-        assert_eq!(broken_bounds(&case, &run(&case)), [""; 0], "{case:?}");
-    }
+    assert_bounds(&[690, 2448, 2023, 1642, 3179, 3210]);
+}
+
+#[test]
+fn one_or_two_keys_get_the_rate_of_a_service_whose_refusals_make_them_wait() {
+    assert_bounds(&[2075, 2890, 2957]);
+}
+
+#[test]
+fn a_fault_at_the_start_does_not_make_an_overload_look_usual() {
+    assert_bounds(&[598, 1509]);
+}
+
+#[test]
+fn records_that_have_long_failed_take_neither_every_probe_nor_a_scarce_worker() {
+    assert_bounds(&[2183, 4205, 4323]);
 }
 
 #[test]
