@@ -26,6 +26,13 @@ pub(crate) struct Failed {
     pub(crate) detail: Unlogged,
 }
 
+impl Failed {
+    /// For the rate, a failure that asks for a wait is throttling, and so is told from bad records.
+    fn counts_as(&self) -> FailureKind {
+        self.delay.map_or(self.kind, |_| FailureKind::Throttled)
+    }
+}
+
 pub(crate) type AttemptResult = Result<(), Box<Failed>>;
 
 pub(crate) enum CallResult {
@@ -176,7 +183,7 @@ impl Engine {
         let refusal = results[index].as_ref().err().map(|failed| Refusal {
             key: self.jobs[id].record.entry().key_hash,
             kind: failed.kind,
-            asks_to_wait: failed.kind == FailureKind::Throttled || failed.delay.is_some(),
+            counts_as: failed.counts_as(),
             has_failed_alone: trouble
                 .is_some_and(|it| it.failures_alone > 0 || self.stands_out(it)),
         });
@@ -251,23 +258,26 @@ impl Engine {
             company != Company::Failed && !call.is_probe && !self.controller.is_probing();
         let has_limit = self.policy.max_attempts.is_some() || self.policy.max_age.is_some();
         let failed_before = self.trouble(id, now).failed_calls.total();
+        let own_failures = self.trouble(id, now).failed_calls[failed.counts_as()];
         let is_overloaded = self.policy.breaker
-            && self.controller.is_overloaded(failed.kind)
+            && self
+                .controller
+                .is_overloaded(failed.counts_as(), own_failures)
             && !self.blame.is_in_the_dark(now);
-        let may_be_overload = self.controller.suspects_overload(failed.kind)
+        let may_be_overload = self.controller.suspects_overload(failed.counts_as())
             && !self.blame.is_in_the_dark(now)
             && (is_overloaded || self.blame.chance_explains(failed_before))
             && (failed.kind != Permanent || failed_before == 0);
         let trouble = self.trouble(id, now);
         // A witness vouches for a failure that is repeated, and this one may be new.
-        let is_repeated =
-            trouble.is_held || (failed.kind != Permanent && trouble.failed_calls[failed.kind] > 0);
+        let is_repeated = trouble.is_held
+            || (failed.kind != Permanent && trouble.failed_calls[failed.counts_as()] > 0);
         let is_witnessed = trouble.has_witness && failed.kind == Unavailable;
         trouble.witnesses =
             trouble.witnesses.saturating_add(is_witnessed.into()) * u8::from(!may_be_overload);
         trouble.failures = trouble.failures.saturating_add(is_telling.into());
         if !call.is_probe {
-            trouble.failed_calls.add(failed.kind);
+            trouble.failed_calls.add(failed.counts_as());
             trouble.failed_at_size = trouble.failed_at_size.saturating_add(1);
         }
         trouble.last_call = call.number;

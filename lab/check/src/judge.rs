@@ -51,11 +51,19 @@ pub(crate) struct Judge<'a> {
     pub(crate) told: Told,
     pub(crate) fail_on: &'a [Concern],
     pub(crate) strict: bool,
+    /// Whether an earlier trial has shown that its records can be followed.
+    pub(crate) is_wired: bool,
 }
 
 impl Judge<'_> {
     pub(crate) fn find(&self, trial: &Scenario, run: &Recording) -> Vec<Finding> {
         let suspicions = match wiring::diagnose(self.subject, trial, run) {
+            Some(it)
+                if self.is_wired
+                    && ["not-wired/silent", "not-wired/joined"].contains(&it.cause) =>
+            {
+                vec![Suspicion::new("not-exercised/slow-start")]
+            }
             Some(advice) => vec![advice],
             None => self.suspect(trial, run),
         };

@@ -82,6 +82,7 @@ impl Series<'_> {
             told: Told::new(&subject, self.is_poll_interval_given),
             fail_on: self.fail_on,
             strict: self.strict,
+            is_wired: false,
         };
         let mut examiner = Examiner {
             judge,
@@ -101,6 +102,7 @@ impl Series<'_> {
         if grades.iter().any(|grade| grade.wiring_advice().is_some()) {
             return Ok(grades);
         }
+        examiner.judge.is_wired = true;
         // A program that is slow to start, as a JVM is, is slower still beside others of its kind.
         examiner.extra_time = started.elapsed().min(Duration::from_secs(60)) * jobs.into();
         // The longest stand last, and start first. A real broker restarts for all, so that goes alone.

@@ -60,11 +60,13 @@ impl Cure {
             true => Odds::NO_FAILURES,
             false => before.at_rate(limit),
         };
-        // It must be much like before, and clearly unlike a cure.
+        // A cure lets the share that is admitted rise as the rate falls. This is halfway there.
+        let halfway = (1.0 - before.share()) * (before.rate() / limit).sqrt();
         let change = round.worse_than(before);
         let is_uncured = limit < before.rate() * LOWER
             && change < SIGNIFICANT
-            && round.worse_than(if_cured) > LIKELY + (-change).max(0.0);
+            && 1.0 - round.share() < halfway
+            && round.worse_than(if_cured) > LIKELY;
         if is_futile || is_uncured {
             self.lifetime = match (self.lifetime..2 * self.lifetime).contains(&self.age) {
                 true => self.lifetime * 4,

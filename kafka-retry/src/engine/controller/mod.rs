@@ -40,8 +40,7 @@ pub(super) struct Answer {
 pub(super) struct Refusal {
     pub(super) key: u64,
     pub(super) kind: FailureKind,
-    /// Then it blames the load, and not the record.
-    pub(super) asks_to_wait: bool,
+    pub(super) counts_as: FailureKind,
     /// Whether the record has failed twice, with another's success in between.
     pub(super) has_failed_alone: bool,
 }
@@ -145,9 +144,9 @@ impl Controller {
         self.rate.usual_share()
     }
 
-    /// Whether healthy records fail in this way just now, so that it says nothing of a record.
-    pub(super) fn is_overloaded(&self, kind: FailureKind) -> bool {
-        self.rate.is_overloaded(kind)
+    /// Whether other records, and healthy ones, fail in this way just now.
+    pub(super) fn is_overloaded(&self, kind: FailureKind, own_failures: u8) -> bool {
+        self.rate.is_overloaded(kind, own_failures)
     }
 
     /// The calls a second that the service has slowed the consumer to.

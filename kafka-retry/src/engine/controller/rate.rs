@@ -103,17 +103,19 @@ impl Rate {
     }
 
     pub(super) fn suspects_overload(&self, kind: FailureKind) -> bool {
-        self.is_suspect[kind] || (kind != Permanent && self.surge(kind).is_some())
+        kind == Throttled
+            || self.is_suspect[kind]
+            || (kind != Permanent && self.surge(kind).is_some())
     }
 
-    pub(super) fn is_overloaded(&self, kind: FailureKind) -> bool {
+    pub(super) fn is_overloaded(&self, kind: FailureKind, own_failures: u8) -> bool {
         let is_load = |surge: Odds| {
             // `unavailable` is believed at first: its retries wait for a success, which has just
             // used up the service's rate, so none of them would prove healthy.
             let is_new = || self.last(RECENT_ROUNDS, kind).refused < LEAST_CALLS;
-            (self.is_suspect[kind] && surge.refused > 1.0)
-                || surge.hits_healthy_records()
-                || (kind == Unavailable && surge.refused > 4.0 * LEAST_CALLS && is_new())
+            let of_others = surge.refused - 1.0 - f64::from(own_failures);
+            (of_others > 0.0 && (self.is_suspect[kind] || surge.hits_healthy_records()))
+                || (kind == Unavailable && of_others > 4.0 * LEAST_CALLS && is_new())
         };
         self.is_cut[kind] || self.surge(kind).is_some_and(is_load)
     }
@@ -263,8 +265,14 @@ impl Rate {
                 } else {
                     DOUBLE.recip().min(admitted * 6.0)
                 };
+                // A service that throttles may have let a burst pass at first.
+                let burst = if kind == Throttled {
+                    LOWER.powi(3)
+                } else {
+                    1.0
+                };
                 // Refusals that leave keys idle hold the rate under the limit.
-                self.limit().unwrap_or(round.rate()) * admitted.clamp(least, LOWER)
+                self.limit().unwrap_or(round.rate() * burst) * admitted.clamp(least, LOWER)
             }
         };
         (limit * MARGIN).max(lowest_limit(kind))

@@ -91,9 +91,10 @@ impl Round {
         self.calls += 1.0;
         let earlier = answer.earlier_failures;
         if let Some(refusal) = answer.refusal {
-            self.refused[refusal.kind] += 1.0;
-            let says_so = refusal.asks_to_wait && earlier[refusal.kind] == 0;
-            self.innocent[refusal.kind] += f64::from(says_so);
+            let kind = refusal.counts_as;
+            self.refused[kind] += 1.0;
+            let says_so = kind == Throttled && earlier[Throttled] == 0;
+            self.innocent[kind] += f64::from(says_so);
         } else {
             self.accepted += 1.0;
             for (innocent, failures) in self.innocent.0.iter_mut().zip(earlier.0) {

@@ -149,7 +149,7 @@ mod tests {
                 refusal: failure.map(|kind| Refusal {
                     key: 0,
                     kind,
-                    asks_to_wait: false,
+                    counts_as: kind,
                     has_failed_alone: false,
                 }),
             });

@@ -74,6 +74,7 @@ fn findings_of(
         told: Told::No,
         fail_on: &[Concern::DeadLettered],
         strict,
+        is_wired: !trial.new_group,
     };
     judge.find(trial, &run)
 }
@@ -89,6 +90,18 @@ fn call(run: &mut Recording, record: RecordId, at_ms: i64, outcome: CallOutcome)
         version: 0,
         outcome,
     });
+}
+
+#[test]
+fn a_program_that_was_wired_up_in_the_first_trial_is_only_slow_to_start_in_a_later_one() {
+    let silent = |_: &Scenario, run: &mut Recording| _ = run.counts.0.insert(Calls, 0);
+    for (trial, finding, fails) in [
+        ("steady", "not-wired", true),
+        ("sigkill", "not-exercised", false),
+    ] {
+        let found = &findings_of(trial, false, silent)[0];
+        assert_eq!((found.finding, found.fails), (finding, fails));
+    }
 }
 
 #[test]
