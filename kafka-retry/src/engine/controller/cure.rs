@@ -26,8 +26,8 @@ pub(super) struct Cure {
     lifetime: u64,
     /// All rounds since the last excess, so that rare failures add up.
     since_excess: Odds,
-    /// The excess that the cuts are to cure.
-    before: Option<Odds>,
+    /// The excess that the cuts are to cure, and whether it followed a cut itself.
+    before: Option<(Odds, bool)>,
 }
 
 impl Cure {
@@ -51,11 +51,15 @@ impl Cure {
     ) -> Finding {
         if self.is_usual(round) {
             let since = self.since_excess;
-            self.before.take_if(|it| it.worse_than(since) > SIGNIFICANT);
+            self.before
+                .take_if(|(it, _)| it.worse_than(since) > SIGNIFICANT);
             return Finding::Usual;
         }
         self.since_excess = Odds::default();
-        let before = *self.before.get_or_insert(round);
+        // A service may have let a burst pass before the first cut.
+        self.before
+            .take_if(|(_, followed_cut)| was_cut && !*followed_cut);
+        let (before, _) = *self.before.get_or_insert((round, was_cut));
         let if_cured = match limit < before.rate() * (1.0 - before.share()) * LOWER * LOWER {
             true => Odds::NO_FAILURES,
             false => before.at_rate(limit),
@@ -76,7 +80,7 @@ impl Cure {
             return Finding::CutInVain((before.rate() * before.admitted(round)).max(limit));
         }
         if change.abs() > LIKELY || (!was_cut && limit >= before.rate()) {
-            self.before = Some(round);
+            self.before = Some((round, was_cut));
         }
         Finding::Excess
     }

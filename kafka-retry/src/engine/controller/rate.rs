@@ -16,11 +16,15 @@ use crate::failure::FailureKind::{self, Permanent, Throttled, Unavailable};
 /// Services count their limits by the second.
 const ROUND: Duration = Duration::from_secs(1);
 const LEAST_CALLS: f64 = 8.0;
+/// So many accepted calls tell a rate to about a tenth, however many others fail.
+const ENOUGH_CALLS: f64 = 80.0;
 const RECENT_ROUNDS: usize = 8;
 /// The share of a service's capacity to aim at.
 const MARGIN: f64 = 0.95;
-/// The factor by which the limit rises after a cut. Each round squares it, up to a doubling.
-const FIRST_STEP: f64 = 1.001;
+/// The factor by which the limit rises after a cut. It grows with each round, up to a doubling.
+const FIRST_STEP: f64 = 1.005;
+/// The rate at which throttled calls are first spaced out, where a burst of them says little.
+const SPACED_RATE: f64 = 50.0;
 const DOUBLE: f64 = 2.0;
 
 pub(super) struct Rate {
@@ -139,15 +143,22 @@ impl Rate {
             return;
         }
         round.note(answer);
-        if answer.refusal.is_some() || now - round.start < ROUND {
+        if answer.refusal.is_some() || now - round.start < ROUND / 2 {
             return;
         }
-        round.length = now - round.start;
+        // A flood of throttled calls is ended early. What has passed then counts as a second's share.
+        let is_flood = self.limit.is_infinite()
+            && self.cures[Throttled].usual.refused == 0.0
+            && round.odds(Throttled).innocent > round.accepted.max(ENOUGH_CALLS);
+        if now - round.start < ROUND && !is_flood {
+            return;
+        }
+        round.length = ROUND.max(now - round.start);
         let (round, before) = (*round, self.limit);
         if !self.is_known(&round) {
             if !KINDS.into_iter().any(|kind| self.is_clear(&round, kind)) {
                 return;
-            } else if before.is_infinite() {
+            } else if before.is_infinite() && round.calls < ENOUGH_CALLS {
                 // Too few calls for more than a small cut.
                 self.passed = Some(round.rate());
             }
@@ -171,7 +182,7 @@ impl Rate {
             .filter(matters)
             .map(share)
             .fold(0.0, f64::max);
-        let enough = 10.0 * LEAST_CALLS * share.sqrt();
+        let enough = ENOUGH_CALLS * share.sqrt();
         // A round at a low limit must not cost more time than one at the best.
         let at_best = self.best_goodput() * round.length.as_secs_f64();
         round.calls >= LEAST_CALLS.min(enough) && round.accepted.max(at_best) >= enough
@@ -204,22 +215,26 @@ impl Rate {
 
         let (was_cut, was_throttled) = (self.passed.is_none(), self.is_cut[Throttled]);
         let (mut cut, mut admitted, mut restored) = (f64::INFINITY, rate, None);
-        // Calls without a limit come in bursts, and spaced ones may be admitted at a far higher rate.
-        let mut is_burst = self.limit.is_infinite();
+        let mut is_new = self.limit.is_infinite();
         for kind in KINDS {
             let (odds, finding) = (round.odds(kind), self.judge(&round, kind));
             self.is_cut[kind] = matches!(finding, Finding::Excess);
             if self.is_cut[kind] {
                 cut = cut.min(self.cut(kind, odds));
                 admitted = admitted.min(rate * odds.admitted(self.cures[kind].usual));
-                is_burst &= self.cures[kind].usual.refused == 0.0;
+                is_new &= self.cures[kind].usual.refused == 0.0;
             } else if let Finding::CutInVain(rate) = finding {
                 restored = Some(rate);
             }
         }
         if cut.is_finite() {
+            // Calls without a limit come in bursts, and spaced ones may be admitted at a far higher rate.
+            let is_guess = is_new && (self.passed.is_some() || cut < SPACED_RATE);
+            if is_guess && self.is_cut[Throttled] {
+                cut = cut.max(SPACED_RATE);
+            }
             (self.limit, self.admitted, self.passed) = (cut, admitted, None);
-            self.step = if is_burst { DOUBLE } else { FIRST_STEP };
+            self.step = if is_guess { DOUBLE } else { FIRST_STEP };
             return;
         }
 
@@ -237,7 +252,7 @@ impl Rate {
             }
             let capacity = if was_cut { self.admitted * MARGIN } else { 0.0 };
             self.limit = (self.limit * self.step).max(capacity);
-            self.step = self.step.powi(2).min(DOUBLE);
+            self.step = self.step.powf(1.5).min(DOUBLE);
         }
     }
 
@@ -265,14 +280,8 @@ impl Rate {
                 } else {
                     DOUBLE.recip().min(admitted * 6.0)
                 };
-                // A service that throttles may have let a burst pass at first.
-                let burst = if kind == Throttled {
-                    LOWER.powi(3)
-                } else {
-                    1.0
-                };
                 // Refusals that leave keys idle hold the rate under the limit.
-                self.limit().unwrap_or(round.rate() * burst) * admitted.clamp(least, LOWER)
+                self.limit().unwrap_or(round.rate()) * admitted.clamp(least, LOWER)
             }
         };
         (limit * MARGIN).max(lowest_limit(kind))
