@@ -190,7 +190,8 @@ impl Rate {
 
     /// Whether it is enough to know that healthy records fail.
     fn is_clear(&self, round: &Round, kind: FailureKind) -> bool {
-        let is_new = self.limit.is_infinite() && self.cures[kind].usual.refused == 0.0;
+        let is_many = kind == Throttled && round.odds(kind).refused >= ENOUGH_CALLS / 2.0;
+        let is_new = (self.limit.is_infinite() || is_many) && self.cures[kind].usual.refused == 0.0;
         (is_new || self.limit <= lowest_limit(kind))
             && round.odds(kind).refused >= LEAST_CALLS
             && round.odds(kind).hits_healthy_records()
