@@ -79,6 +79,7 @@ impl Failure {
     }
 
     /// Lets the record wait at least so long for its retry, as a `Retry-After` header asks.
+    /// When healthy records get such failures, the consumer slows down as for throttling.
     #[must_use]
     pub fn with_delay(mut self, delay: impl Into<Option<Duration>>) -> Self {
         self.delay = delay.into();

@@ -112,8 +112,10 @@ impl Blame {
     }
 
     /// A throttled call cannot give its record up, so the witness may speak for another.
-    pub(super) fn return_witness(&mut self) {
-        self.witnessed_calls = self.witnessed_calls.saturating_sub(1);
+    pub(super) fn return_witness(&mut self, call: &Call) {
+        let is_its_own = |it: &Witness| call.witnessed_before > it.witnessed_before;
+        let returned = self.witness.as_ref().is_some_and(is_its_own);
+        self.witnessed_calls = self.witnessed_calls.saturating_sub(returned.into());
     }
 
     pub(super) fn allowance(&self, now: Instant) -> usize {

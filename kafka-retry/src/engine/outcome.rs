@@ -29,7 +29,10 @@ pub(crate) struct Failed {
 impl Failed {
     /// For the rate, a failure that asks for a wait is throttling, and so is told from bad records.
     fn counts_as(&self) -> FailureKind {
-        self.delay.map_or(self.kind, |_| FailureKind::Throttled)
+        match self.delay.is_some() && self.kind != FailureKind::Permanent {
+            true => FailureKind::Throttled,
+            false => self.kind,
+        }
     }
 }
 
@@ -281,7 +284,8 @@ impl Engine {
             trouble.failed_at_size = trouble.failed_at_size.saturating_add(1);
         }
         trouble.last_call = call.number;
-        trouble.has_failed_in_batch |= company != Company::Failed && call.tickets.len() > 1;
+        trouble.has_failed_in_batch =
+            company != Company::Failed && (trouble.has_failed_in_batch || call.tickets.len() > 1);
         trouble.failures_alone = trouble
             .failures_alone
             .saturating_add(has_failed_alone.into());
@@ -300,7 +304,7 @@ impl Engine {
 
         if call.tickets[0].job == id {
             match failed.kind {
-                Throttled if had_witness => self.blame.return_witness(),
+                Throttled if had_witness => self.blame.return_witness(call),
                 _ if has_witness && !may_be_overload => self.blame.confirm(),
                 _ => {}
             }

@@ -74,6 +74,27 @@ fn the_bad_record_of_a_batch_that_fails_as_a_whole_is_given_up_alone() {
 }
 
 #[test]
+fn a_batch_is_halved_although_its_first_record_once_had_a_result_of_its_own() {
+    let calls = std::cell::Cell::new(0);
+    let handler = async |batch: Vec<Record>| {
+        calls.set(calls.get() + 1);
+        tokio::time::sleep(ms(10)).await;
+        let has_bad_record = batch.iter().any(|it| it.offset() == 2);
+        match calls.get() {
+            1 => Ok(vec![Err(Failure::retry("conflict")), Ok(()), Ok(())]),
+            _ if has_bad_record => Err(Failure::permanent("constraint violated")),
+            _ => Ok(batch.iter().map(|_| Ok(())).collect()),
+        }
+    };
+    let consumer = builder().build_batch(3, ms(10), handler).unwrap();
+    let report = simulate(run(consumer, records(3, 1), secs(10))).unwrap();
+    assert_eq!(
+        (dead_letters(&report), report.committed(TOPIC, 0)),
+        (vec![2], Some(3))
+    );
+}
+
+#[test]
 fn a_batch_that_is_filtered_as_a_whole_passes_over_only_the_record_that_is_meant() {
     let written = std::cell::RefCell::new(Vec::new());
     let handler = async |batch: Vec<Record>| {

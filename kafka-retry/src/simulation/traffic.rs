@@ -199,6 +199,24 @@ fn a_key_that_is_throttled_on_a_quiet_topic_does_not_slow_a_later_backlog() {
 }
 
 #[test]
+fn a_brief_failure_on_a_quiet_topic_does_not_slow_a_later_backlog() {
+    simulate(async {
+        let service = service(ms(5), |record| {
+            match has_key(record, "unlucky") && record.attempt() <= 3 {
+                true => Err(Failure::retry("500")),
+                false => Ok(()),
+            }
+        });
+        let mut world = World::new(builder(), 1, 0, service);
+        world.produce(0, Some("unlucky"), 10);
+        world.join([0]);
+        sleep(secs(30)).await;
+        backlog(&world, 1, 5000, 1000);
+        world.expect_no_lag(secs(3)).await;
+    });
+}
+
+#[test]
 fn an_unavailable_service_spends_no_attempt_at_any_traffic() {
     for (interval, max_attempts, has_breaker) in [
         (1000, 3, true),

@@ -122,6 +122,9 @@ impl Controller {
     /// A call has ended without asking the service.
     pub(super) fn skipped(&mut self, now: Instant) {
         self.halt.probe_again(now);
+        if self.max_calls_per_second.is_none() {
+            self.next_call = None;
+        }
     }
 
     /// Whether calls only fail, so that no more than probes are sent.

@@ -25,6 +25,8 @@ const MARGIN: f64 = 0.95;
 const FIRST_STEP: f64 = 1.005;
 /// The rate at which throttled calls are first spaced out, where a burst of them says little.
 const SPACED_RATE: f64 = 50.0;
+/// Only successes raise the limit, so without any call it would outlive its cause.
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(60);
 const DOUBLE: f64 = 2.0;
 
 pub(super) struct Rate {
@@ -44,6 +46,8 @@ pub(super) struct Rate {
     passed: Option<f64>,
     /// Whether a cut has helped.
     has_capacity: bool,
+    /// The start of the last one under a limit.
+    last_call: Option<Instant>,
 }
 
 fn lowest_limit(kind: FailureKind) -> f64 {
@@ -68,6 +72,7 @@ impl Rate {
             admitted: 0.0,
             passed: None,
             has_capacity: false,
+            last_call: None,
         }
     }
 
@@ -131,6 +136,14 @@ impl Rate {
 
     #[inline]
     pub(super) fn started(&mut self, now: Instant) {
+        if self.limit.is_finite()
+            && self
+                .last_call
+                .replace(now)
+                .is_some_and(|it| now - it > FORGOTTEN_AFTER)
+        {
+            *self = Self::new();
+        }
         if let Some(round) = self.round.as_mut().filter(|it| now >= it.start) {
             round.sent += 1.0;
         }
@@ -235,6 +248,7 @@ impl Rate {
                 cut = cut.max(SPACED_RATE);
             }
             (self.limit, self.admitted, self.passed) = (cut, admitted, None);
+            self.last_call = Some(round.start + round.length);
             self.step = if is_guess { DOUBLE } else { FIRST_STEP };
             return;
         }
@@ -265,7 +279,8 @@ impl Rate {
         if !self.is_suspect[kind] || (are_bad_records && !was_cut && !is_rising) {
             return Finding::Usual;
         }
-        let is_futile = self.limit <= lowest_limit(kind) || (was_cut && are_bad_records);
+        let is_futile = self.limit().unwrap_or(round.rate()) <= lowest_limit(kind)
+            || (was_cut && are_bad_records);
         self.cures[kind].judge(odds, self.limit, was_cut, is_futile)
     }
 

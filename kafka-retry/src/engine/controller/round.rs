@@ -93,7 +93,8 @@ impl Round {
         if let Some(refusal) = answer.refusal {
             let kind = refusal.counts_as;
             self.refused[kind] += 1.0;
-            let says_so = kind == Throttled && earlier[Throttled] == 0;
+            let says_so =
+                kind == Throttled && place(refusal.kind) != place(Retry) && earlier[Throttled] == 0;
             self.innocent[kind] += f64::from(says_so);
         } else {
             self.accepted += 1.0;
