@@ -1,8 +1,9 @@
 //! A librdkafka consumer outside the group, as a source of records.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaResult;
@@ -16,9 +17,15 @@ use crate::policy::Load;
 
 /// A seek waits only for the client's own thread.
 const SEEK_TIMEOUT: Duration = Duration::from_millis(200);
+/// How often a stopped partition's queue is emptied, and for how long after the stop.
+const PURGE_INTERVAL: Duration = Duration::from_millis(100);
+const PURGED_FOR: Duration = Duration::from_secs(10);
 
 pub(crate) struct KafkaReader {
     inbox: Inbox<Context>,
+    discarded: Inbox<Context>,
+    stopped: RefCell<HashMap<TopicPartition, Instant>>,
+    purged_at: Cell<Instant>,
     consumer: Arc<BaseConsumer<Context>>,
     builder: RefCell<RecordsBuilder>,
     /// Where a partition without a position starts.
@@ -42,6 +49,9 @@ impl KafkaReader {
         let consumer = Arc::new(consumer);
         Self {
             inbox: Inbox::new(&consumer),
+            discarded: Inbox::new(&consumer),
+            stopped: RefCell::default(),
+            purged_at: Cell::new(Instant::now()),
             builder: RefCell::default(),
             reset,
             _closer: Closer(Some(Arc::clone(&consumer))),
@@ -73,6 +83,21 @@ impl KafkaReader {
         }
         let list = self.consumer.seek_partitions(list, SEEK_TIMEOUT)?;
         Ok(list.elements().iter().all(|it| it.error().is_ok()))
+    }
+
+    /// A fetch that is being unpacked when its partition stops ends up in that partition's own
+    /// queue. It would stay in memory until the partition starts again, for each partition.
+    fn purge_stopped(&self) {
+        let mut stopped = self.stopped.borrow_mut();
+        if stopped.is_empty() || self.purged_at.get().elapsed() < PURGE_INTERVAL {
+            return;
+        }
+        self.purged_at.set(Instant::now());
+        stopped.retain(|partition, since| {
+            self.discarded.forward(partition);
+            since.elapsed() < PURGED_FOR
+        });
+        self.discarded.take(self.discarded.len(), Duration::ZERO);
     }
 
     /// Returns how much it has delivered.
@@ -119,6 +144,7 @@ impl KafkaReader {
 
 impl Reader for KafkaReader {
     async fn fetch(&self, wait: Duration, room: Load, mut deliver: impl FnMut(Fetch)) -> usize {
+        self.purge_stopped();
         let (mut taken, mut last) = (Load::default(), Load::default());
         if taken.is_below(room) {
             // The call waits until its space is full, so the wait is for a space of one.
@@ -150,6 +176,9 @@ impl Reader for KafkaReader {
     }
 
     fn start(&self, positions: &[Position]) -> ClientResult<()> {
+        for position in positions {
+            self.stopped.borrow_mut().remove(&position.partition);
+        }
         let forward = || (positions.iter()).for_each(|it| self.inbox.forward(&it.partition));
         forward();
         let list = self.offsets_of(positions).map_err(code_of)?;
@@ -161,6 +190,8 @@ impl Reader for KafkaReader {
     }
 
     fn stop(&self, partitions: &[TopicPartition]) -> ClientResult<()> {
+        let stops = partitions.iter().map(|it| (it.clone(), Instant::now()));
+        self.stopped.borrow_mut().extend(stops);
         let list = list_of(partitions);
         self.consumer.incremental_unassign(&list).map_err(code_of)
     }

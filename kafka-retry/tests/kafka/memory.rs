@@ -78,7 +78,8 @@ fn real_kafka_an_outage_with_a_compressed_backlog_stays_under_150_mb() {
         return consume_during_an_outage();
     }
     let member = Process::rerun(real_kafka_an_outage_with_a_compressed_backlog_stays_under_150_mb);
-    assert!(Backlog::zstd(300).peak_mb(member, 4) < 150);
+    // Each partition has its turn in this time.
+    assert!(Backlog::zstd(400).peak_mb(member, 13) < 150);
 }
 
 #[test]
