@@ -97,7 +97,7 @@ impl KafkaReader {
             self.discarded.forward(partition);
             since.elapsed() < PURGED_FOR
         });
-        self.discarded.take(self.discarded.len(), Duration::ZERO);
+        drop(self.discarded.take(self.discarded.len(), Duration::ZERO));
     }
 
     /// Returns how much it has delivered.

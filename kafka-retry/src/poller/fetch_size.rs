@@ -64,16 +64,21 @@ impl Sizing {
     /// The size in bytes that suits better than the present one, if there is one.
     pub(super) fn review(&mut self, haul: &Haul, now: Instant) -> Option<usize> {
         let least = FetchSize::least(self.buffer).bytes;
-        if haul.taken.bytes > least || self.size.bytes == least {
+        if haul.taken.bytes > least || self.size.bytes <= least {
             self.used_at = now;
         } else if now - self.used_at >= UNUSED_FOR {
             return Some(least);
         }
-        let at_hand = haul.taken.share_of(self.buffer)
-            * (1.0 + haul.left as f64 / haul.taken.records.max(1) as f64);
-        if haul.has_dropped || at_hand > 1.0 - QUARTER {
+        let with_rest = 1.0 + haul.left as f64 / haul.taken.records.max(1) as f64;
+        let at_hand = haul.taken.share_of(self.buffer) * with_rest;
+        // Padding unpacks to too much even at the usual least size.
+        let is_huge = self.size.bytes <= least
+            && haul.taken.bytes as f64 * with_rest > self.buffer.bytes as f64 * QUARTER;
+        if haul.has_dropped || at_hand > 1.0 - QUARTER || is_huge {
+            let least = if is_huge { least.div_ceil(4) } else { least };
             self.grows_from = now + GROWTH_PAUSE;
-            let smaller = (self.size.bytes as f64 * (MOST_SHARE / at_hand).min(0.5)) as usize;
+            let most = if is_huge { 0.25 } else { 0.5 };
+            let smaller = (self.size.bytes as f64 * (MOST_SHARE / at_hand).min(most)) as usize;
             return (least < self.size.bytes).then_some(smaller.max(least));
         }
         let buffered = haul.buffered.filter(|_| haul.is_fresh)?;

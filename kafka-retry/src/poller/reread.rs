@@ -92,9 +92,12 @@ impl<C: Client> Poller<'_, C> {
     /// A key has to catch up with the frontier, so it needs as large a fetch. For single records
     /// that would be wasted.
     fn resize_reader(&mut self, now: Instant) {
-        let size = match self.rereading.keys_needed_at {
-            Some(at) if now - at < LONGEST_SILENCE => self.sizing.size,
-            _ => FetchSize::least(self.run.settings.policy.buffer),
+        let least = FetchSize::least(self.run.settings.policy.buffer);
+        let is_for_keys =
+            (self.rereading.keys_needed_at).is_some_and(|at| now - at < LONGEST_SILENCE);
+        let size = match is_for_keys || self.sizing.size.bytes < least.bytes {
+            true => self.sizing.size,
+            false => least,
         };
         if std::mem::replace(&mut self.rereading.size, size) != size {
             self.rereading.reader = None;
