@@ -261,13 +261,19 @@ impl Engine {
             company != Company::Failed && !call.is_probe && !self.controller.is_probing();
         let has_limit = self.policy.max_attempts.is_some() || self.policy.max_age.is_some();
         let failed_before = self.trouble(id, now).failed_calls.total();
-        let own_failures = self.trouble(id, now).failed_calls[failed.counts_as()];
+        let trouble = self.trouble(id, now);
+        // The batches that failed with it, before they were halved, had no other cause.
+        let own_failures = trouble
+            .half
+            .map_or(trouble.failed_calls[failed.counts_as()], |_| u8::MAX);
         let is_overloaded = self.policy.breaker
             && self
                 .controller
                 .is_overloaded(failed.counts_as(), own_failures)
             && !self.blame.is_in_the_dark(now);
-        let may_be_overload = self.controller.suspects_overload(failed.counts_as())
+        let may_be_overload = self
+            .controller
+            .suspects_overload(failed.counts_as(), own_failures)
             && !self.blame.is_in_the_dark(now)
             && (is_overloaded || self.blame.chance_explains(failed_before))
             && (failed.kind != Permanent || failed_before == 0);

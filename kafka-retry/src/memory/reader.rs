@@ -75,7 +75,8 @@ impl<O: Observer> MemoryReader<O> {
                 let Some((partition, mut position)) = next.map(|(it, at)| (it.clone(), *at)) else {
                     break;
                 };
-                let bytes = cluster.fetch_bytes * size.partition_bytes / self.least.bytes;
+                // A broker sends at least one record, however little is asked for.
+                let bytes = (cluster.fetch_bytes * size.partition_bytes / self.least.bytes).max(1);
                 for block in cluster.logs[&partition].fetch(&mut position, bytes) {
                     observer.fetched(Entry::load_of(&block.entries).bytes);
                     it.prefetched_bytes += size_of(&block);

@@ -1,5 +1,8 @@
 //! Faults that hit every record, and records that really are bad.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
 use tokio::time::{Instant, sleep};
 
 use super::events::Events;
@@ -48,6 +51,32 @@ fn a_fault_that_hits_every_record_costs_three_at_most() {
                 count(&world, |truth| truth.is_dead_lettered) <= 3,
                 "of {records}"
             );
+        });
+    }
+}
+
+#[test]
+fn a_lone_bad_record_gets_its_attempts_and_no_more() {
+    for (kind, attempts) in [(KINDS[0], 1), (KINDS[1], 1), (KINDS[1], 3)] {
+        simulate(async {
+            let calls = Arc::new(AtomicU32::new(0));
+            let counted = Arc::clone(&calls);
+            let answer = move |record: &Record| {
+                counted.fetch_add(is_bad(record).into(), Relaxed);
+                if is_bad(record) {
+                    Err(kind("no"))
+                } else {
+                    Ok(())
+                }
+            };
+            let builder = builder().max_attempts(attempts).concurrency(1);
+            let mut world = World::new(builder, 1, 0, service(ms(5), answer));
+            for key in ["first", "bad", "last"] {
+                world.produce(0, Some(key), 10);
+            }
+            world.join([0]);
+            world.expect_no_lag(secs(25)).await;
+            assert_eq!(calls.load(Relaxed), attempts);
         });
     }
 }

@@ -186,7 +186,13 @@ fn real_kafka_lag_reaches_zero_across_the_gaps_of_transactions() {
         }
     });
     let ledger = Ledger::default();
-    let _member = Member::failing(cluster.builder(), &ledger, |record| record.attempt() == 1);
+    // Not by `attempt()`, which stands still while every call fails.
+    let called = Ledger::default();
+    let _member = Member::failing(cluster.builder(), &ledger, move |record| {
+        let is_first_call = !called.numbers().contains(&number(record));
+        called.note(record);
+        is_first_call
+    });
     wait_until("the commit is past the last marker", || {
         cluster.committed_offset(0) == Some(44)
     });

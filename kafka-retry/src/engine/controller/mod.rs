@@ -138,8 +138,8 @@ impl Controller {
     }
 
     /// Whether the last failure may come from too much load.
-    pub(super) fn suspects_overload(&self, kind: FailureKind) -> bool {
-        self.has_timed_out_in_queue || self.rate.suspects_overload(kind)
+    pub(super) fn suspects_overload(&self, kind: FailureKind, own_failures: u8) -> bool {
+        self.has_timed_out_in_queue || self.rate.suspects_overload(kind, own_failures)
     }
 
     /// The share of the calls that fails at any load.

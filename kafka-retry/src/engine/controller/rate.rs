@@ -100,21 +100,22 @@ impl Rate {
             .sum()
     }
 
-    /// This round so far, if it has more such failures than expected.
-    fn surge(&self, kind: FailureKind) -> Option<Odds> {
+    /// This round so far, if it has more such failures than expected, and not all of one record.
+    fn surge(&self, kind: FailureKind, own_failures: u8) -> Option<Odds> {
         let odds = self.round?.odds(kind);
         let expected =
             match self.is_suspect[kind] || self.recent.is_empty() || odds.hits_healthy_records() {
                 true => self.cures[kind].usual,
                 false => self.last(1, kind),
             };
-        (odds.worse_than(expected) > SIGNIFICANT).then_some(odds)
+        let of_others = odds.refused - 1.0 - f64::from(own_failures);
+        (of_others > 0.0 && odds.worse_than(expected) > SIGNIFICANT).then_some(odds)
     }
 
-    pub(super) fn suspects_overload(&self, kind: FailureKind) -> bool {
+    pub(super) fn suspects_overload(&self, kind: FailureKind, own_failures: u8) -> bool {
         kind == Throttled
             || self.is_suspect[kind]
-            || (kind != Permanent && self.surge(kind).is_some())
+            || (kind != Permanent && self.surge(kind, own_failures).is_some())
     }
 
     pub(super) fn is_overloaded(&self, kind: FailureKind, own_failures: u8) -> bool {
@@ -122,11 +123,11 @@ impl Rate {
             // `unavailable` is believed at first: its retries wait for a success, which has just
             // used up the service's rate, so none of them would prove healthy.
             let is_new = || self.last(RECENT_ROUNDS, kind).refused < LEAST_CALLS;
-            let of_others = surge.refused - 1.0 - f64::from(own_failures);
-            (of_others > 0.0 && (self.is_suspect[kind] || surge.hits_healthy_records()))
-                || (kind == Unavailable && of_others > 4.0 * LEAST_CALLS && is_new())
+            self.is_suspect[kind]
+                || surge.hits_healthy_records()
+                || (kind == Unavailable && surge.refused > ENOUGH_CALLS / 2.0 && is_new())
         };
-        self.is_cut[kind] || self.surge(kind).is_some_and(is_load)
+        self.is_cut[kind] || self.surge(kind, own_failures).is_some_and(is_load)
     }
 
     /// An outage says nothing of the capacity.
