@@ -82,9 +82,12 @@ impl Blame {
             speaks_for: self.concurrency.min(self.confirmed as usize),
             witnessed_before,
         });
-        // A call that was already running may be the last to pass before a fault.
+        // A call that was already running may be the last to pass before a fault. It pays for one
+        // record, unless retries have had witnesses since.
         let is_news = self.last_drawn.is_none_or(|(drawn, _)| call.number > drawn);
-        self.allowance = ALLOWANCE.min(self.allowance + if is_news { ALLOWANCE } else { 1 });
+        let is_unused = call.witnessed_before >= self.witnessed_calls;
+        let earned = if is_news { ALLOWANCE } else { is_unused.into() };
+        self.allowance = ALLOWANCE.min(self.allowance + earned);
     }
 
     /// Whether a retry that starts now has a witness, if its record last failed in this call.

@@ -41,6 +41,10 @@ impl Cure {
         }
     }
 
+    pub(super) fn has_been_in_vain(&self) -> bool {
+        self.lifetime > 0
+    }
+
     /// With `is_futile`, no further cut can help.
     pub(super) fn judge(
         &mut self,

@@ -65,7 +65,9 @@ impl Halt {
     /// few keys.
     #[inline]
     pub(super) fn is_outage(&self, now: Instant) -> bool {
-        let is_long = |(since, has_retry): (Instant, bool)| has_retry && now - since > OUTAGE;
+        let is_long = |(since, has_retry): (Instant, bool)| {
+            (has_retry || self.next_probe.is_some()) && now - since > OUTAGE
+        };
         self.failing.is_some_and(is_long) && self.is_unusual()
     }
 

@@ -292,7 +292,7 @@ impl Rate {
             Some(passed) => passed.max(round.rate() * admitted).min(self.limit),
             None => {
                 // If most failures come by chance, half the rate shows that sooner than a tenth.
-                let least = if kind == Throttled {
+                let least = if kind == Throttled && !self.cures[kind].has_been_in_vain() {
                     0.0
                 } else {
                     DOUBLE.recip().min(admitted * 6.0)

@@ -106,6 +106,16 @@ fn retries_that_follow_a_success_cost_no_more_healthy_records() {
 }
 
 #[test]
+fn slow_successes_from_before_a_fault_do_not_pay_for_healthy_records_twice() {
+    assert_bounds(&[3053, 4641]);
+}
+
+#[test]
+fn keys_that_are_always_throttled_do_not_leave_the_others_at_a_crawl_after_a_halt() {
+    assert_bounds(&[5131]);
+}
+
+#[test]
 fn one_or_two_keys_get_the_rate_of_a_service_whose_refusals_make_them_wait() {
     assert_bounds(&[2075, 2890, 2957]);
 }
