@@ -50,6 +50,8 @@ pub(crate) enum Workload {
 pub(crate) enum Subject {
     /// A bare poll loop for no-op and far; otherwise the same calls from memory, without Kafka.
     Limit,
+    /// The bare poll loop, with as small a prefetch as the library's.
+    LimitSmallPrefetch,
     /// On all cores for cpu; otherwise on one task.
     KafkaRetry,
     /// With a batch handler.
@@ -81,6 +83,7 @@ impl Workload {
         match self {
             Self::NoOp => &[
                 Limit,
+                LimitSmallPrefetch,
                 KafkaRetry,
                 KafkaRetryBatch,
                 KafkaRetryDefaultAllocator,

@@ -25,6 +25,7 @@ impl Program {
     pub(crate) fn of(subject: Subject) -> Self {
         match subject {
             Subject::Limit
+            | Subject::LimitSmallPrefetch
             | Subject::KafkaRetry
             | Subject::KafkaRetryBatch
             | Subject::KafkaRetryOneCore => Self::This,

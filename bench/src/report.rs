@@ -98,11 +98,14 @@ fn rivals<'a>(rows: &'a [Row], row: &'a Row) -> impl Iterator<Item = &'a Row> {
         .filter(|other| other.workload == row.workload && other.subject != row.subject)
 }
 
-/// The library against the best peer, against Spring's batches, and against itself on one core.
+/// The library against the best peer, against Spring's batches, against itself on one core, and
+/// against a bare loop that prefetches as little.
 fn comparisons(rows: &[Row]) -> impl Iterator<Item = (&Row, &Row)> {
     // On bad-keys the producer sets the rate.
     let ours = rows.iter().filter(|row| {
-        !row.subject.is_peer() && row.subject != Subject::Limit && row.workload != Workload::BadKeys
+        !row.subject.is_peer()
+            && !matches!(row.subject, Subject::Limit | Subject::LimitSmallPrefetch)
+            && row.workload != Workload::BadKeys
     });
     ours.flat_map(|row| {
         let best_peer = rivals(rows, row)
@@ -114,8 +117,9 @@ fn comparisons(rows: &[Row]) -> impl Iterator<Item = (&Row, &Row)> {
             Subject::KafkaRetryBatch => Some(Subject::SpringKafkaBatch),
             _ => None,
         };
+        let against = [best_peer, counterpart, Some(Subject::LimitSmallPrefetch)];
         rivals(rows, row)
-            .filter(move |other| [best_peer, counterpart].contains(&Some(other.subject)))
+            .filter(move |other| against.contains(&Some(other.subject)))
             .map(move |other| (row, other))
     })
 }

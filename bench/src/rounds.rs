@@ -15,6 +15,8 @@ use crate::report::Results;
 use crate::topic::{self, Topic};
 
 const STEADY_RECORDS_PER_SECOND: u32 = 5000;
+/// The bare loop needs about so many for the far workloads' 100,000 records.
+const FAR_ROUND_TRIPS: u32 = 35;
 /// Of five cycles each.
 const CPU_STEPS: u32 = 20_000;
 
@@ -113,13 +115,15 @@ impl Bench<'_> {
         let server = proxy
             .as_ref()
             .map_or(&self.bootstrap_server, |it| &it.address);
+        let round_trip = workload.round_trip().unwrap_or_default();
+        let whole_backlog_seconds = (round_trip * FAR_ROUND_TRIPS).as_secs_f64();
         let trial = Trial {
             subject,
             bootstrap_server: server.clone(),
             topic: topic.name.clone(),
             group: topic::unique_name(),
             records: topic.content.records,
-            seconds: self.options.seconds.into(),
+            seconds: f64::max(self.options.seconds.into(), whole_backlog_seconds),
             warm_up_seconds: warm_up_seconds(workload, subject),
             whole_topic: workload == Workload::NoOp10x,
             call_ms: workload.call_ms(),

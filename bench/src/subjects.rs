@@ -32,7 +32,7 @@ pub(crate) fn run(
         Subject::Limit if trial.call_ms > 0 => {
             calls_from_memory(trial, handler, &one_thread()?, stopped);
         }
-        Subject::Limit => bare_poll_loop(trial, group, handler)?,
+        Subject::Limit | Subject::LimitSmallPrefetch => bare_poll_loop(trial, group, handler)?,
         Subject::KafkaRetry if computes => {
             let (runtime, consumer) = (Runtime::new()?, builder.build_parallel(call)?);
             runtime.block_on(runtime.spawn(consumer.run(stopped)))??;
@@ -88,13 +88,19 @@ fn builder(trial: &Trial, group: &str) -> Builder {
 
 /// No commits, no order, no retries: only the client, with fetch settings that keep it fed.
 fn bare_poll_loop(trial: &Trial, group: &str, handler: &Handler) -> Result<()> {
-    let consumer: BaseConsumer = config(trial, group)
+    let mut config = config(trial, group);
+    config
         .set("auto.offset.reset", "earliest")
         .set("enable.auto.commit", "false")
         .set("enable.auto.offset.store", "false")
         .set("fetch.queue.backoff.ms", "10")
-        .set("fetch.wait.max.ms", "10")
-        .create()?;
+        .set("fetch.wait.max.ms", "10");
+    if trial.subject == Subject::LimitSmallPrefetch {
+        config
+            .set("queued.min.messages", "5000")
+            .set("fetch.queue.backoff.ms", "1");
+    }
+    let consumer: BaseConsumer = config.create()?;
     consumer.subscribe(&[&trial.topic])?;
     while !handler.is_finished() {
         if let Some(message) = consumer.poll(Duration::from_secs(1)).transpose()? {
