@@ -54,6 +54,10 @@ impl ConsumerLog {
         lock(&self.last_poll).elapsed()
     }
 
+    pub(super) fn is_poll_overdue(&self) -> bool {
+        self.since_poll() >= self.settings.max_poll_interval
+    }
+
     pub(super) fn owned(&self) -> (usize, Instant) {
         *lock(&self.owned)
     }
@@ -208,12 +212,12 @@ impl ConsumerLog {
         info!(event = "assigned", ?partitions, %starts_at, "partitions assigned");
     }
 
-    /// Takes librdkafka's word on the assignment, tells an eviction once, and returns its time.
-    pub(super) fn eviction(&self, assignment_lost: bool) -> Option<Instant> {
-        let (mut evicted_at, limit) = (lock(&self.evicted_at), self.settings.max_poll_interval);
-        if evicted_at.is_none() && assignment_lost && self.since_poll() >= limit {
+    /// Tells an eviction once, and returns its time.
+    pub(super) fn eviction(&self, has_left_group: bool) -> Option<Instant> {
+        let mut evicted_at = lock(&self.evicted_at);
+        if evicted_at.is_none() && has_left_group && self.is_poll_overdue() {
             *evicted_at = Some(Instant::now());
-            let limit = Short(limit);
+            let limit = Short(self.settings.max_poll_interval);
             warn!(
                 event = "evicted",
                 "evicted: no poll for {limit}, and this loop has not noticed yet"

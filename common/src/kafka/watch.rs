@@ -11,6 +11,10 @@ use tracing::{info, warn};
 
 use super::consumer_log::ConsumerLog;
 
+const TICK: Duration = Duration::from_millis(100);
+/// librdkafka checks the poll interval twice a second, so after this it has left the group.
+const TICKS_TO_EVICTION: u32 = 7;
+
 /// Runs `consume`. Meanwhile a thread logs an eviction when it happens, and why a silence lasts.
 pub fn watch<C: ConsumerContext + AsRef<ConsumerLog>, T>(
     consumer: &BaseConsumer<C>,
@@ -20,9 +24,15 @@ pub fn watch<C: ConsumerContext + AsRef<ConsumerLog>, T>(
     thread::scope(|scope| {
         let (_running, ended) = mpsc::channel::<()>();
         scope.spawn(move || {
-            let mut watch = SilenceWatch::default();
-            while ended.recv_timeout(Duration::from_millis(100)) == Err(Timeout) {
-                log.eviction(consumer.assignment_lost());
+            let (mut watch, mut overdue_ticks) = (SilenceWatch::default(), 0_u32);
+            while ended.recv_timeout(TICK) == Err(Timeout) {
+                // While a rebalance waits for the next poll, librdkafka leaves the group without
+                // marking the assignment as lost.
+                overdue_ticks = match log.owned().0 > 0 && log.is_poll_overdue() {
+                    true => overdue_ticks.saturating_add(1),
+                    false => 0,
+                };
+                log.eviction(consumer.assignment_lost() || overdue_ticks >= TICKS_TO_EVICTION);
                 watch.tick(log);
             }
         });

@@ -173,7 +173,8 @@ async fn either_broker_the_evicted_lessons_card_has_its_sum_and_commands_that_fi
     );
 }
 
-#[tokio::test]
+// The mock service must answer while this thread waits for a line.
+#[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs a real broker: make test-kafka"]
 async fn real_kafka_a_lesson_outlives_its_topic_and_the_page_says_that_its_card_went() {
     let rig = Rig::start(Some(real_broker()), 1, &[]).await;
@@ -222,8 +223,12 @@ async fn real_kafka_a_lesson_outlives_its_topic_and_the_page_says_that_its_card_
     page.groups_when(|groups| groups[0].is_null()).await;
     assert!(page.get("/").await.contains("No longer on this topic"));
     mock.release(None).await.unwrap();
-    for lesson in &lessons {
+    // librdkafka refuses their `store_offset`, and takes the others' `store_offsets`.
+    for lesson in &lessons[..3] {
         lesson.wait_for(&["the broker no longer has its partition"]);
+    }
+    for lesson in &lessons {
+        lesson.wait_for(&["trying again", "Unknown partition"]);
     }
     rig.create(&rig.topic).await;
     rig.produce(1, 2, "value", now_ms());

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mock_service::api::{MockClient, RecordId, now_ms};
 use nix::sys::signal::Signal;
@@ -10,8 +10,8 @@ use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use tokio::runtime::Runtime;
 
-use crate::rig::{Rig, WAIT, test_broker};
-use crate::support::{PrivateKafka, Running, lab, text, wait_until};
+use crate::rig::{Rig, WAIT, real_broker, test_broker};
+use crate::support::{PrivateKafka, Running, lab, lab_on_broker, text, wait_until};
 
 const STOP_DEADLINE: Duration = Duration::from_secs(8);
 
@@ -340,4 +340,36 @@ fn the_resilient_consumer_serves_its_metrics() {
             line.starts_with("kafka_retry_") && line.contains("success") && line.ends_with(" 3")
         })
     });
+}
+
+#[tokio::test]
+#[ignore = "needs a real broker: make test-kafka"]
+async fn real_kafka_a_lesson_tells_its_eviction_when_a_rebalance_already_waits_for_its_poll() {
+    let rig = Rig::start(Some(real_broker()), 1, &[]).await;
+    rig.produce(1, 1, "value", now_ms());
+    let url = format!("{}/service", rig.mock_url);
+    let mock = MockClient::new(&url).unwrap();
+    mock.hold(None, &Default::default()).await.unwrap();
+    let member = || {
+        Running::start(lab_on_broker(["service", "no-retry-consumer"]).envs([
+            ("KAFKA_TOPIC", &*rig.topic),
+            ("KAFKA_GROUP_ID", &rig.topic),
+            ("KAFKA_EXTERNAL_SERVICE_URL", &url),
+            ("KAFKA_SIMULATE_EXTERNAL", "false"),
+            ("SERVICE_TIMEOUT_MS", "12s"),
+            ("KAFKA_MAX_POLL_INTERVAL_MS", "8s"),
+        ]))
+    };
+    let stuck = member();
+    let deadline = Instant::now() + WAIT;
+    while mock.faults().await.unwrap().held.is_empty() {
+        assert!(Instant::now() < deadline);
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    let _joining = member();
+
+    let skip = stuck.wait_for(&["offset=0", "no answer within"]);
+    assert!(skip.contains("gave up, after the eviction"), "{skip}");
+    assert_eq!(stuck.lines_with("evicted: no poll").len(), 1);
+    rig.delete_topics().await;
 }
