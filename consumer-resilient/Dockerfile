@@ -6,7 +6,7 @@
 
 FROM docker.io/library/rust:1.95-bookworm AS build
 # Debian's OpenSSL, which has its security updates and need not be compiled.
-ENV OPENSSL_NO_VENDOR=1 OPENSSL_STATIC=1
+ENV OPENSSL_NO_VENDOR=1
 ARG features=tls
 WORKDIR /src
 COPY . .
@@ -16,6 +16,7 @@ RUN cargo build --locked --release --package consumer-resilient --features "$fea
 
 FROM docker.io/library/debian:bookworm-slim
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
+COPY --from=build /usr/lib/*-linux-gnu/libssl.so.3 /usr/lib/*-linux-gnu/libcrypto.so.3 /usr/lib/
 COPY --from=build /relay /usr/local/bin/
 ENV METRICS_ADDR=0.0.0.0:9090 RUST_LOG=info,consumer_resilient=warn
 EXPOSE 9090
