@@ -20,7 +20,7 @@ UNITTEST = cd scripts/compose && COMPOSE='$(COMPOSE)' python3 -m unittest --verb
 WITH_KAFKA := BROKER_PORT=29192 scripts/kafka run
 
 .PHONY: help demo up talk reset lint lint-rust lint-scripts lint-java lint-go lint-js bench bench-relay clients dist tour java-loops
-.PHONY: test test-build test-kafka test-tls test-browser test-postgres test-examples test-loops test-deployment test-compose
+.PHONY: test test-simulations test-in-real-time test-build test-kafka test-tls test-browser test-postgres test-examples test-loops test-deployment test-compose
 .PHONY: test-long test-long-rust test-long-java test-msk-iam test-install test-relay-image test-soak
 
 help:
@@ -73,8 +73,15 @@ lint-js:
 
 # Most tests wait, so more of them fit than there are cores.
 test: export RUST_TEST_THREADS ?= 8
-test: ## Test on the embedded broker; needs only Rust and a C toolchain
-	cargo test $(WORKSPACE)
+test: test-build ## Test on the embedded broker; needs only Rust and a C toolchain
+	$(MAKE) --jobs 2 --no-print-directory test-simulations test-in-real-time
+
+# They have a clock of their own, so they can do with the processor time that the others leave.
+test-simulations:
+	nice -n 19 cargo test $(WORKSPACE) --lib --quiet simulation::
+
+test-in-real-time:
+	cargo test $(WORKSPACE) -- --skip simulation::
 
 test-build:
 	cargo test $(WORKSPACE) --no-run
