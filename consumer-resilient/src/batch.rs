@@ -2,12 +2,15 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use common::service::{Answer, CallError, read_answer};
+use common::service::{Answer, CallError};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::body::Incoming;
+use hyper::header::{HeaderMap, RETRY_AFTER};
+use hyper::{Response, StatusCode};
 use kafka_retry::Record;
-use reqwest::header::{HeaderMap, RETRY_AFTER};
-use reqwest::{Response, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::time::{Instant, timeout_at};
 
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 
@@ -59,22 +62,18 @@ struct RecordResult {
 
 /// A body that was not read to its end might have refused a record, so it accepts none.
 pub(crate) async fn read_results(
-    mut response: Response,
+    response: Response<Incoming>,
     records: usize,
+    deadline: Instant,
 ) -> Result<Results, CallError> {
-    if !response.status().is_success() {
-        return read_answer(response).await.map(|()| None);
-    }
-    let mut body = Vec::new();
-    let cut_short =
-        |_| CallError::BadAnswer("its body broke off, or took over SERVICE_TIMEOUT_MS".into());
-    while let Some(chunk) = response.chunk().await.map_err(cut_short)? {
-        body.extend(chunk);
-        if body.len() > MAX_ANSWER_BYTES {
-            return Err(CallError::BadAnswer("its body is over 16 MiB".into()));
-        }
-    }
-    parse(response.status(), response.headers(), &body, records).map_err(CallError::BadAnswer)
+    let (head, body) = response.into_parts();
+    let body = timeout_at(deadline, Limited::new(body, MAX_ANSWER_BYTES).collect()).await;
+    let results = match body {
+        Ok(Ok(body)) => parse(head.status, &head.headers, &body.to_bytes(), records),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err("its body is over 16 MiB".into()),
+        _ => Err("its body broke off, or took over SERVICE_TIMEOUT_MS".into()),
+    };
+    results.map_err(CallError::BadAnswer)
 }
 
 /// No error quotes the body, which may hold secrets.

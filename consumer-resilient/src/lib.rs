@@ -13,9 +13,11 @@
 mod batch;
 mod caller;
 mod client_certificate;
+mod connection;
 mod connections;
 mod failures;
 mod open_files;
+mod payload;
 mod probes;
 mod progress_topic;
 mod record_headers;

@@ -5,9 +5,9 @@
 
 use std::collections::BTreeMap;
 
+use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use kafka_retry::{Header, Record};
 use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, percent_encode};
-use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 
 /// Many servers refuse a request with over 100 headers, and proxies add their own.
 pub(crate) const MAX_FIELDS: usize = 50;

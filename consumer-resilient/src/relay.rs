@@ -5,20 +5,22 @@ use std::time::Duration;
 
 use common::Shutdown;
 use common::kafka::{ConsumerSettings, lock};
-use common::service::{CallError, Endpoint};
+use common::service::CallError;
 use common::settings::{Count, Env, Retries};
 use common::time::Timer;
+use hyper::header::HeaderMap;
 use kafka_retry::{BatchResult, Failure, Record};
-use reqwest::Client;
-use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderValue};
 use serde::Deserialize;
 use tracing::warn;
 
+use crate::batch::Results;
 use crate::caller::Caller;
 use crate::failures::{self, Failures};
-use crate::{batch, record_headers, retry_after};
+use crate::payload::Payload;
+use crate::{record_headers, retry_after};
 
 const REPEAT_INTERVAL: Duration = Duration::from_secs(1);
+const USUAL_HEADERS: usize = 20;
 
 pub(crate) struct Relay {
     pub(crate) caller: Caller,
@@ -56,30 +58,20 @@ impl Relay {
     }
 
     pub(crate) async fn deliver(&self, record: &Record) -> Result<(), Failure> {
-        let (name, key, value) = (record.idempotency_key(), record.key(), record.value());
-        let send = async |endpoint: &Endpoint, client: &Client, headers: HeaderMap| {
-            (endpoint.send(endpoint.post(client, &name).headers(headers), key, value)).await
-        };
-        self.call(record, || self.headers_of(record), send).await
+        let headers = || self.headers_of(record);
+        self.call(record, headers, Payload::Record(record)).await?;
+        Ok(())
     }
 
     pub(crate) async fn deliver_batch(&self, records: &[Record]) -> BatchResult {
         let Some(most_tried) = records.iter().max_by_key(|it| it.attempt()) else {
             return Ok(Vec::new());
         };
-        let headers = || {
-            let mut headers = self.caller.headers.current();
-            headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-            headers
-        };
-        let send = async |endpoint: &Endpoint, client: &Client, headers: HeaderMap| {
-            let response = endpoint.send_body(
-                endpoint.request(client).headers(headers),
-                batch::body(records),
-            );
-            batch::read_results(response.await?, records.len()).await
-        };
-        let Some(results) = self.call(most_tried, headers, send).await? else {
+        let headers = || self.caller.headers.current();
+        let Some(results) = self
+            .call(most_tried, headers, Payload::Batch(records))
+            .await?
+        else {
             return Ok(records.iter().map(|_| Ok(())).collect());
         };
         let results = records.iter().zip(results).map(|(record, result)| {
@@ -90,15 +82,15 @@ impl Relay {
 
     /// In a rotation some replicas refuse a token that others take, which looks like the record's
     /// fault. So a refused login does not end a record's last attempt until the rotation is over.
-    async fn call<T: Default>(
+    async fn call(
         &self,
         record: &Record,
         headers: impl Fn() -> HeaderMap,
-        send: impl AsyncFn(&Endpoint, &Client, HeaderMap) -> Result<T, CallError>,
-    ) -> Result<T, Failure> {
+        payload: Payload<'_>,
+    ) -> Result<Results, Failure> {
         let is_last_attempt = !self.retries.are_left_after(record.attempt().into());
         loop {
-            let error = match self.caller.attempt(headers(), &send).await {
+            let error = match self.caller.attempt(&headers, payload).await {
                 Ok(answer) => return Ok(answer),
                 // Not the record's fault, so it must not count as its last attempt. The drain drops it.
                 Err(CallError::Stopped) => std::future::pending().await,
@@ -139,6 +131,8 @@ impl Relay {
     fn headers_of(&self, record: &Record) -> HeaderMap {
         let (topic, partition, offset) = (record.topic(), record.partition(), record.offset());
         let mut headers = self.caller.headers.current();
+        // Growing it header by header would cost more.
+        headers.reserve(USUAL_HEADERS);
         if !record_headers::add(&mut headers, record, self.max_header_bytes) {
             metrics::counter!("relay_incomplete_calls_total").increment(1);
             if lock(&self.omission_reminder).is_due() {

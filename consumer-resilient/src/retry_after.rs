@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use common::service::CallError;
-use reqwest::header::RETRY_AFTER;
+use hyper::header::RETRY_AFTER;
 
 /// The record's key and the commit wait with it. Some services send a time since 1970 by mistake.
 pub(crate) const LONGEST: Duration = Duration::from_secs(60 * 60);

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use common::kafka::lock;
 use common::settings::{BadSetting, Env, clean, text};
 use common::time::Timer;
-use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
+use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use tracing::{info, warn};
 
 const PREFIX: &str = "SERVICE_HEADER_";

@@ -1,11 +1,14 @@
 //! The call over HTTP.
 
-use std::error::Error as _;
+use std::error::Error;
 use std::str::FromStr;
 use std::time::Duration;
 
-use reqwest::header::CONTENT_LENGTH;
-use reqwest::{Client, RequestBuilder, Response, Url};
+use http_body_util::BodyExt;
+use hyper::Response;
+use hyper::body::Bytes;
+use reqwest::header::{CONTENT_LENGTH, HeaderMap, HeaderValue, USER_AGENT};
+use reqwest::{Client, RequestBuilder, Url};
 use serde::Deserialize;
 use tracing::warn;
 
@@ -15,7 +18,7 @@ use crate::settings::{Env, Millis, Name, clean};
 use crate::time::{Short, Timer};
 
 /// Some firewalls refuse a request that has none.
-const USER_AGENT: &str = concat!("retriable-consumer/", env!("CARGO_PKG_VERSION"));
+const OUR_NAME: &str = concat!("retriable-consumer/", env!("CARGO_PKG_VERSION"));
 
 /// An answer's body is read to free its connection, which is not worth more than this.
 const MAX_ANSWER_BYTES: usize = 256 * 1024;
@@ -47,10 +50,11 @@ crate::deserialize_from_str!([] ServiceUrl);
 /// Where the service is, and how it is called.
 #[derive(Clone)]
 pub struct Endpoint {
-    pub(super) url: Url,
-    group: String,
+    pub url: Url,
+    /// Those that every call has.
+    pub headers: HeaderMap,
     pub timeout: Duration,
-    trust: Trust,
+    pub trust: Trust,
     /// As JSON. Only a lesson that retries between two polls has one.
     pub(crate) poll_budget: Option<String>,
 }
@@ -67,10 +71,15 @@ impl Endpoint {
                 "SERVICE_CA_FILE is ignored: KAFKA_EXTERNAL_SERVICE_URL is not https://, so calls are not encrypted"
             );
         }
+        let mut headers = HeaderMap::new();
+        headers.insert(USER_AGENT, HeaderValue::from_static(OUR_NAME));
+        let group = HeaderValue::from_bytes(variables.kafka_group_id.0.as_bytes())
+            .map_err(|_| env.refuse("KAFKA_GROUP_ID", "it has a control character"))?;
+        headers.insert("x-consumer-group", group);
         Ok(Self {
             trust: Trust::read(is_https, ca_file, env)?,
             url,
-            group: variables.kafka_group_id.0,
+            headers,
             timeout: variables.service_timeout_ms.0,
             poll_budget: None,
         })
@@ -103,15 +112,18 @@ impl Endpoint {
         }
     }
 
-    /// The connections that it opens are closed when it is dropped.
-    pub fn new_client(&self) -> reqwest::Result<Client> {
+    /// Before the call's own, so that a host that is gone is not taken for a slow call.
+    pub fn connect_timeout(&self) -> Duration {
+        self.timeout.mul_f64(0.9)
+    }
+
+    pub(super) fn new_client(&self) -> reqwest::Result<Client> {
         (self.trust.client())
             // Following a redirect would turn the POST into a GET, and its 200 into a false success.
             // It would also take our secret headers to wherever it leads.
             .redirect(reqwest::redirect::Policy::none())
-            // Before the call's own, so that a host that is gone is not taken for a slow call.
-            .connect_timeout(self.timeout.mul_f64(0.9))
-            .user_agent(USER_AGENT)
+            .connect_timeout(self.connect_timeout())
+            .default_headers(self.headers.clone())
             .no_proxy()
             .build()
     }
@@ -128,96 +140,86 @@ impl Endpoint {
         })
     }
 
-    /// A request with no body yet.
-    pub fn request(&self, client: &Client) -> RequestBuilder {
-        let request = client.post(self.url.clone());
-        let request = request.header("X-Consumer-Group", self.group.as_bytes());
+    /// A request for one record, with no body yet.
+    pub(super) fn post(&self, client: &Client, idempotency_key: &str) -> RequestBuilder {
+        let request = (client.post(self.url.clone())).header("Idempotency-Key", idempotency_key);
         match &self.poll_budget {
             Some(budget) => request.header("X-Poll-Budget", budget),
             None => request,
         }
     }
 
-    /// The same for one record.
-    pub fn post(&self, client: &Client, idempotency_key: &str) -> RequestBuilder {
-        (self.request(client)).header("Idempotency-Key", idempotency_key)
-    }
-
     /// One call, with a record's key and value.
-    pub async fn send(
+    pub(super) async fn send(
         &self,
         mut request: RequestBuilder,
         key: Option<&[u8]>,
         value: Option<&[u8]>,
     ) -> Result<(), CallError> {
-        if let Some(key) = key.filter(|key| fits_a_header(key)) {
+        if let Some(key) = key.and_then(plain_key) {
             request = request.header("X-Record-Key", key);
         }
-        read_answer(
-            self.send_body(request, value.unwrap_or_default().to_vec())
-                .await?,
-        )
-        .await
-    }
-
-    /// Returns once the answer has begun.
-    pub async fn send_body(
-        &self,
-        request: RequestBuilder,
-        body: Vec<u8>,
-    ) -> Result<Response, CallError> {
+        let body = value.unwrap_or_default().to_vec();
         // The client leaves out a length of 0, and some servers answer that with 411.
         let request = request.header(CONTENT_LENGTH, body.len()).body(body);
-        let response = request.timeout(self.timeout).send().await;
-        response.map_err(|error| self.explain(error))
+        match request.timeout(self.timeout).send().await {
+            Ok(response) => read_answer(Response::from(response)).await,
+            Err(error) if error.is_timeout() => Err(self.timed_out(!error.is_connect())),
+            // The URL may hold a secret.
+            Err(error) => Err(explain(!error.is_connect(), &error.without_url())),
+        }
     }
 
-    fn explain(&self, error: reqwest::Error) -> CallError {
-        if error.is_timeout() && error.is_connect() {
-            let within = Short(self.timeout);
-            return CallError::Unreachable(format!(
-                "no connection within SERVICE_TIMEOUT_MS ({within})"
-            ));
-        }
-        if error.is_timeout() {
-            return CallError::TimedOut(self.timeout);
-        }
-        // The causes are short, and do not repeat a URL that may hold a secret.
-        let error = error.without_url();
-        let causes = || std::iter::successors(error.source(), |&cause| cause.source());
-        if let Some(cause) = causes().find(|&cause| tls::is_refusal(cause)) {
-            return CallError::Tls(cause.to_string());
-        }
-        let root = causes().last().unwrap_or(&error).to_string();
-        match error.is_connect() {
-            true => CallError::Unreachable(root),
-            false => CallError::Disconnected(root),
+    pub fn timed_out(&self, was_connected: bool) -> CallError {
+        match was_connected {
+            true => CallError::TimedOut(self.timeout),
+            false => CallError::Unreachable(format!(
+                "no connection within SERVICE_TIMEOUT_MS ({})",
+                Short(self.timeout)
+            )),
         }
     }
 }
 
+/// A call that got no answer, by its root cause.
+pub fn explain(was_connected: bool, error: &(dyn Error + 'static)) -> CallError {
+    let causes = || std::iter::successors(Some(error), |&cause| cause.source());
+    if let Some(cause) = causes().find(|&cause| tls::is_refusal(cause)) {
+        return CallError::Tls(cause.to_string());
+    }
+    let root = causes().last().unwrap_or(error).to_string();
+    match was_connected {
+        true => CallError::Disconnected(root),
+        false => CallError::Unreachable(root),
+    }
+}
+
 /// The status alone decides, whatever becomes of the body.
-pub async fn read_answer(mut response: Response) -> Result<(), CallError> {
-    let mut body = Vec::new();
+pub async fn read_answer(
+    response: Response<impl BodyExt<Data = Bytes> + Unpin>,
+) -> Result<(), CallError> {
+    let ((head, mut frames), mut body) = (response.into_parts(), Vec::new());
     let to_its_end = async {
         while body.len() <= MAX_ANSWER_BYTES
-            && let Ok(Some(chunk)) = response.chunk().await
+            && let Some(Ok(frame)) = frames.frame().await
         {
-            body.extend(chunk);
+            body.extend_from_slice(&frame.into_data().unwrap_or_default());
         }
     };
     _ = tokio::time::timeout(ANSWER_BODY_TIMEOUT, to_its_end).await;
-    match response.status() {
+    match head.status {
         status if status.is_success() => Ok(()),
         status => Err(CallError::Refused(Box::new(Answer {
             status,
-            headers: std::mem::take(response.headers_mut()),
+            headers: head.headers,
             body,
         }))),
     }
 }
 
-/// A key may be any bytes of any length, and must never be the reason that a call is refused.
-fn fits_a_header(key: &[u8]) -> bool {
-    (1..=256).contains(&key.len()) && key.iter().all(u8::is_ascii_graphic)
+/// For `X-Record-Key`. A key may be any bytes of any length, and must never be the reason that a
+/// call is refused.
+pub fn plain_key(key: &[u8]) -> Option<HeaderValue> {
+    let fits = (1..=256).contains(&key.len()) && key.iter().all(u8::is_ascii_graphic);
+    fits.then(|| HeaderValue::from_bytes(key).ok())?
 }

@@ -15,7 +15,7 @@ use tokio::runtime::Handle;
 use tokio::sync::OnceCell;
 
 pub use self::error::{Answer, CallError};
-pub use self::http::{Endpoint, read_answer};
+pub use self::http::{Endpoint, explain, plain_key, read_answer};
 use self::simulation::Simulation;
 use crate::Shutdown;
 use crate::settings::{Env, Flag, Millis, Percent};

@@ -12,9 +12,9 @@ const EXPECTED_PEM: &str =
 
 /// The CAs to trust. They are read once, since that takes far longer than making a client.
 #[derive(Clone)]
-pub(super) struct Trust {
+pub struct Trust {
     #[cfg(feature = "tls")]
-    connector: native_tls::TlsConnector,
+    pub connector: native_tls::TlsConnector,
     /// Empty for the system's.
     #[cfg(feature = "tls")]
     own_cas: Vec<native_tls::Certificate>,
