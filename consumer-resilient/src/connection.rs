@@ -1,5 +1,6 @@
 //! One connection to the service, and one call on it. No redirect is followed, and no proxy used.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -12,11 +13,15 @@ use hyper::{Method, Request, Response, Uri};
 use hyper_util::client::legacy::connect::HttpConnector;
 use percent_encoding::percent_decode_str;
 use tokio::task::JoinHandle;
-use tokio::time::timeout;
+use tokio::time::error::Elapsed;
+use tokio::time::{Instant, timeout, timeout_at};
 use tower_service::Service;
 use url::Position::{AfterPort, AfterQuery, BeforeHost, BeforePath};
 
-/// Keeps a NAT or a firewall from forgetting the connection during a long call.
+/// A TCP balancer or DNS can give a new replica only new connections. Each gets an age limit of its
+/// own, so that they are not all opened again at once.
+const AGE_LIMIT: Range<Duration> = Duration::from_secs(30)..Duration::from_secs(60);
+/// With three probes, this finds a host that has vanished during a long call within a minute.
 const TCP_KEEPALIVE: Duration = Duration::from_secs(15);
 /// A server may answer before it has read the request, and then never read the rest.
 const FREE_WITHIN: Duration = Duration::from_millis(250);
@@ -61,10 +66,10 @@ impl Target {
     }
 }
 
-/// It is closed when it is dropped.
 pub(crate) struct Connection {
     sender: SendRequest<Full<Bytes>>,
-    task: JoinHandle<hyper::Result<()>>,
+    expires_at: Instant,
+    task: JoinHandle<Result<hyper::Result<()>, Elapsed>>,
 }
 
 impl Connection {
@@ -73,6 +78,8 @@ impl Connection {
         connector.enforce_http(false);
         connector.set_nodelay(true);
         connector.set_keepalive(Some(TCP_KEEPALIVE));
+        connector.set_keepalive_interval(Some(TCP_KEEPALIVE));
+        connector.set_keepalive_retries(Some(3));
         // It shares this among a host's addresses, so that one that is gone does not use it all.
         connector.set_connect_timeout(Some(endpoint.timeout));
         #[cfg(feature = "tls")]
@@ -85,9 +92,14 @@ impl Connection {
         let stream = stream.await.map_err(|_| endpoint.timed_out(false))?;
         let stream = stream.map_err(|error| explain(false, &*BoxError::from(error)))?;
         let (sender, task) = handshake(stream).await.map_err(|it| explain(false, &it))?;
+        let expires_at = Instant::now() + rand::random_range(AGE_LIMIT);
+        // Its last call is over by then. Without this it would stay open while it is idle, and
+        // even after it is dropped, if the server does not read the rest of a request.
+        let closes_at = expires_at + endpoint.timeout * 2;
         Ok(Self {
             sender,
-            task: tokio::spawn(task),
+            expires_at,
+            task: tokio::spawn(timeout_at(closes_at, task)),
         })
     }
 
@@ -102,7 +114,7 @@ impl Connection {
         };
         // It ended before it took the request, as when the server refuses our certificate.
         if error.is_canceled()
-            && let Ok(Err(cause)) = (&mut self.task).await
+            && let Ok(Ok(Err(cause))) = (&mut self.task).await
         {
             error = cause;
         }
@@ -114,8 +126,8 @@ impl Connection {
         matches!(timeout(FREE_WITHIN, self.sender.ready()).await, Ok(Ok(())))
     }
 
-    pub(crate) fn is_closed(&self) -> bool {
-        self.sender.is_closed()
+    pub(crate) fn is_usable(&self) -> bool {
+        Instant::now() < self.expires_at && !self.sender.is_closed()
     }
 }
 
@@ -129,10 +141,31 @@ mod tests {
 
     use super::*;
 
-    fn target(url: &str) -> Target {
+    fn endpoint(url: &str) -> Endpoint {
         let variables = [("KAFKA_GROUP_ID", "g"), ("KAFKA_EXTERNAL_SERVICE_URL", url)];
         let service = Service::new(&Env::new(&[DEFAULTS], variables), &Shutdown::new()).unwrap();
-        Target::new(&service.endpoint).unwrap()
+        service.endpoint
+    }
+
+    fn target(url: &str) -> Target {
+        Target::new(&endpoint(url)).unwrap()
+    }
+
+    #[tokio::test]
+    async fn no_connection_stays_open_when_it_is_idle_or_its_request_is_never_read() {
+        let server = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let endpoint = endpoint(&format!("http://{}", server.local_addr().unwrap()));
+        let target = Target::new(&endpoint).unwrap();
+        let idle = Connection::open(&target, &endpoint).await.unwrap();
+        let mut unread = Connection::open(&target, &endpoint).await.unwrap();
+        tokio::time::pause();
+        let call = unread.send(target.post(HeaderMap::new(), vec![0; 64 << 20]));
+        timeout(endpoint.timeout, call).await.unwrap_err();
+        drop(unread.sender);
+        assert!(idle.is_usable());
+
+        tokio::time::sleep(AGE_LIMIT.end + endpoint.timeout * 2).await;
+        assert!(idle.task.is_finished() && unread.task.is_finished());
     }
 
     #[test]

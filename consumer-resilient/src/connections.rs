@@ -1,11 +1,9 @@
-//! The connections to the service: how long one is used, and who is to blame when it dies.
+//! The connections to the service: which one a call gets, and who is to blame when it dies.
 //!
 //! An HTTP client's own pool has no age limit, and does not say whether a connection was reused.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Mutex;
-use std::time::Duration;
 
 use common::kafka::lock;
 use common::service::{CallError, Endpoint};
@@ -17,15 +15,10 @@ use crate::batch::Results;
 use crate::connection::{Connection, Target};
 use crate::payload::Payload;
 
-/// A TCP balancer or DNS can give a new replica only new connections. Each gets an age limit of its
-/// own, so that they are not all opened again at once.
-const AGE_LIMIT: Range<Duration> = Duration::from_secs(30)..Duration::from_secs(60);
-
 pub(crate) struct Connections {
     target: Target,
-    /// Those that have had an answer, and are in no call, each with the time when it expires. They
-    /// take turns, so that each has its share.
-    idle: Mutex<VecDeque<(Connection, Instant)>>,
+    /// Those that have had an answer, and are in no call. They take turns, so that each has its share.
+    idle: Mutex<VecDeque<Connection>>,
 }
 
 impl Connections {
@@ -45,12 +38,10 @@ impl Connections {
         let mut reused = self.take();
         loop {
             let (is_reused, deadline) = (reused.is_some(), Instant::now() + endpoint.timeout);
-            let (mut connection, expires_at) = match reused.take() {
+            let mut connection = match reused.take() {
                 Some(reused) => reused,
-                None => (
-                    Box::pin(Connection::open(&self.target, endpoint)).await?,
-                    Instant::now() + rand::random_range(AGE_LIMIT),
-                ),
+                // Boxed, or it would make every call's future larger.
+                None => Box::pin(Connection::open(&self.target, endpoint)).await?,
             };
             let mut headers = headers();
             let body = payload.body(&mut headers);
@@ -67,15 +58,14 @@ impl Connections {
             };
             let results = payload.read_results(response, deadline).await;
             if connection.is_free().await {
-                lock(&self.idle).push_back((connection, expires_at));
+                lock(&self.idle).push_back(connection);
             }
             return results;
         }
     }
 
-    fn take(&self) -> Option<(Connection, Instant)> {
-        let (mut idle, now) = (lock(&self.idle), Instant::now());
-        std::iter::from_fn(|| idle.pop_front())
-            .find(|(connection, expires_at)| now < *expires_at && !connection.is_closed())
+    fn take(&self) -> Option<Connection> {
+        let mut idle = lock(&self.idle);
+        std::iter::from_fn(|| idle.pop_front()).find(Connection::is_usable)
     }
 }
