@@ -46,7 +46,7 @@ EXPLANATIONS = {
         LATEST,
         LARGE_POLLS,
         Explanation(
-            [*OUTAGES, "scale-in-outage"],
+            [*OUTAGES, "scale-in-outage", "throttle"],
             "`DefaultErrorHandler` makes ten calls, logs the record and commits past it.",
             "`FixedBackOff.UNLIMITED_ATTEMPTS`",
         ),
