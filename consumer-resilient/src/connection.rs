@@ -75,16 +75,13 @@ pub(crate) struct Connection {
 impl Connection {
     pub(crate) async fn open(target: &Target, endpoint: &Endpoint) -> Result<Self, CallError> {
         let mut connector = HttpConnector::new();
-        connector.enforce_http(false);
         connector.set_nodelay(true);
         connector.set_keepalive(Some(TCP_KEEPALIVE));
         connector.set_keepalive_interval(Some(TCP_KEEPALIVE));
         connector.set_keepalive_retries(Some(3));
         // It shares this among a host's addresses, so that one that is gone does not use it all.
         connector.set_connect_timeout(Some(endpoint.timeout));
-        #[cfg(feature = "tls")]
-        let mut connector =
-            hyper_tls::HttpsConnector::from((connector, endpoint.trust.connector.clone().into()));
+        let mut connector = endpoint.trust.secure(connector);
         let stream = timeout(
             endpoint.connect_timeout(),
             connector.call(target.origin.clone()),

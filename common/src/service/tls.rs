@@ -2,6 +2,7 @@
 
 use std::error::Error;
 
+use hyper_util::client::legacy::connect::HttpConnector;
 use reqwest::ClientBuilder;
 
 use crate::settings::Env;
@@ -14,7 +15,7 @@ const EXPECTED_PEM: &str =
 #[derive(Clone)]
 pub struct Trust {
     #[cfg(feature = "tls")]
-    pub connector: native_tls::TlsConnector,
+    connector: native_tls::TlsConnector,
     /// Empty for the system's.
     #[cfg(feature = "tls")]
     own_cas: Vec<native_tls::Certificate>,
@@ -73,6 +74,12 @@ impl Trust {
     pub(super) fn client(&self) -> ClientBuilder {
         ClientBuilder::new().tls_backend_preconfigured(self.connector.clone())
     }
+
+    /// Adds TLS to the connections for an https:// URL.
+    pub fn secure(&self, mut plain: HttpConnector) -> hyper_tls::HttpsConnector<HttpConnector> {
+        plain.enforce_http(false);
+        (plain, self.connector.clone().into()).into()
+    }
 }
 
 #[cfg(not(feature = "tls"))]
@@ -90,6 +97,11 @@ impl Trust {
 
     pub(super) fn client(&self) -> ClientBuilder {
         ClientBuilder::new()
+    }
+
+    /// A plain connector refuses an https:// URL.
+    pub fn secure(&self, plain: HttpConnector) -> HttpConnector {
+        plain
     }
 }
 
