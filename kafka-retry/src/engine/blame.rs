@@ -26,7 +26,6 @@ pub(super) fn explains(share: f64, failures: u32) -> bool {
 
 /// Calls are known by their numbers, which ascend in the order in which they start.
 pub(super) struct Blame {
-    concurrency: usize,
     witness: Option<Witness>,
     /// How many calls have had a witness.
     witnessed_calls: u64,
@@ -36,29 +35,24 @@ pub(super) struct Blame {
     last_drawn: Option<(u64, Instant)>,
     /// A moving average of how often a record has failed before it is accepted.
     usual_failures: f64,
-    /// About how many witnessed calls have failed beside the last eight successes.
-    confirmed: f64,
 }
 
 struct Witness {
     call: u64,
     ended: Instant,
-    speaks_for: usize,
     /// How many calls had had a witness when it started.
     witnessed_before: u64,
 }
 
 impl Blame {
-    pub(super) fn new(concurrency: usize) -> Self {
+    pub(super) fn new() -> Self {
         Self {
-            concurrency,
             witness: None,
             witnessed_calls: 0,
             successes: 0,
             allowance: ALLOWANCE,
             last_drawn: None,
             usual_failures: 0.0,
-            confirmed: 0.0,
         }
     }
 
@@ -68,7 +62,6 @@ impl Blame {
         let failures = f64::from(earlier_failures).max(f64::EPSILON);
         self.usual_failures += (failures - self.usual_failures) / USUAL_OVER;
         self.successes += 1;
-        self.confirmed = (self.confirmed * 0.875).max(f64::EPSILON);
         let latest = self
             .witness
             .as_ref()
@@ -79,7 +72,6 @@ impl Blame {
         self.witness = Some(Witness {
             call: latest,
             ended: now,
-            speaks_for: self.concurrency.min(self.confirmed as usize),
             witnessed_before,
         });
         // A call that was already running may be the last to pass before a fault. It pays for one
@@ -93,12 +85,11 @@ impl Blame {
     /// Whether a retry that starts now has a witness, if its record last failed in this call.
     ///
     /// A fault may begin just after a success, so that speaks only for as many calls as are in
-    /// flight. While witnessed records keep failing, it speaks for more.
+    /// flight.
     pub(super) fn has_witness(&self, failed_call: u64, in_flight: usize, now: Instant) -> bool {
         let speaks = |it: &Witness| {
-            let most = (in_flight + 1).max(it.speaks_for);
             it.call > failed_call
-                && self.witnessed_calls.saturating_sub(it.witnessed_before) < most as u64
+                && self.witnessed_calls.saturating_sub(it.witnessed_before) <= in_flight as u64
         };
         self.witness.as_ref().is_some_and(speaks) && !self.is_in_the_dark(now)
     }
@@ -108,10 +99,6 @@ impl Blame {
     pub(super) fn started(&mut self, has_witness: bool) -> u64 {
         self.witnessed_calls += u64::from(has_witness);
         self.witnessed_calls
-    }
-
-    pub(super) fn confirm(&mut self) {
-        self.confirmed += 1.0;
     }
 
     /// A throttled call cannot give its record up, so the witness may speak for another.

@@ -118,6 +118,8 @@ struct Job {
     trouble: Option<Box<Trouble>>,
     /// Set if the records before it in its lane were given up.
     key_failing_since: Option<Instant>,
+    /// Whether the last two were, so that it is likely to fail as well.
+    has_bad_key: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -169,7 +171,7 @@ impl Job {
 
     /// No record follows one into its call that is likely to fail, since it would be sent in vain.
     fn next_in_call(&self) -> Option<JobId> {
-        let is_suspect = self.key_failing_since.is_some()
+        let is_suspect = self.has_bad_key
             || self
                 .trouble
                 .as_ref()
@@ -250,7 +252,7 @@ impl Engine {
     pub(crate) fn new(policy: Policy, seed: u64) -> Self {
         Self {
             random: fastrand::Rng::with_seed(seed),
-            blame: Blame::new(policy.concurrency),
+            blame: Blame::new(),
             controller: Controller::new(&policy),
             partitions: Slab::new(),
             rotation: VecDeque::new(),

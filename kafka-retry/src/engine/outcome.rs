@@ -188,7 +188,8 @@ impl Engine {
             kind: failed.kind,
             counts_as: failed.counts_as(),
             has_failed_alone: trouble
-                .is_some_and(|it| it.failures_alone > 0 || self.stands_out(it)),
+                .is_some_and(|it| it.failures_alone > 0 || self.stands_out(it))
+                || self.jobs[id].key_failing_since.is_some(),
         });
         let answer = Answer {
             took: now - call.started,
@@ -279,8 +280,8 @@ impl Engine {
             && (failed.kind != Permanent || failed_before == 0);
         let trouble = self.trouble(id, now);
         // A witness vouches for a failure that is repeated, and this one may be new.
-        let is_repeated = trouble.is_held
-            || (failed.kind != Permanent && trouble.failed_calls[failed.counts_as()] > 0);
+        let is_new = trouble.failed_calls[failed.counts_as()] == 0;
+        let is_repeated = trouble.is_held || (failed.kind != Permanent && !is_new);
         let is_witnessed = trouble.has_witness && failed.kind == Unavailable;
         trouble.witnesses =
             trouble.witnesses.saturating_add(is_witnessed.into()) * u8::from(!may_be_overload);
@@ -292,9 +293,10 @@ impl Engine {
         trouble.last_call = call.number;
         trouble.has_failed_in_batch =
             company != Company::Failed && (trouble.has_failed_in_batch || call.tickets.len() > 1);
-        trouble.failures_alone = trouble
-            .failures_alone
-            .saturating_add(has_failed_alone.into());
+        trouble.failures_alone = match is_new && company != Company::Succeeded {
+            true => 0,
+            false => (trouble.failures_alone).saturating_add(has_failed_alone.into()),
+        };
         trouble.owes_attempt =
             is_telling && !is_overloaded && has_limit && failed.kind == Unavailable;
         let (failures, owes_attempt, witnesses) =
@@ -308,12 +310,8 @@ impl Engine {
         let probes = (is_spent_probe && now - trouble.since >= ALLOWANCE_INTERVAL)
             .then(|| trouble.failed_probes - 1);
 
-        if call.tickets[0].job == id {
-            match failed.kind {
-                Throttled if had_witness => self.blame.return_witness(call),
-                _ if has_witness && !may_be_overload => self.blame.confirm(),
-                _ => {}
-            }
+        if call.tickets[0].job == id && failed.kind == Throttled && had_witness {
+            self.blame.return_witness(call);
         }
 
         let because = match failed.kind {
@@ -334,6 +332,9 @@ impl Engine {
             if matches!(because, GaveUpBecause::AttemptsExhausted) {
                 record.attempt = self.policy.max_attempts.unwrap_or(record.attempt);
                 self.jobs[id].record.attempt = record.attempt;
+            }
+            if self.has_long_failed(id) {
+                self.retries.earn(true, self.policy.concurrency, now);
             }
             let reason = self.give_up(id, because, failed, now);
             return Some(RetryDecision::GiveUp { record, reason });
@@ -442,6 +443,7 @@ impl Engine {
             next.is_first_in_lane = true;
             let given_up = job.trouble.as_ref().filter(|it| it.reason.is_some());
             next.key_failing_since = given_up.map(|it| job.key_failing_since.unwrap_or(it.since));
+            next.has_bad_key = given_up.is_some() && job.key_failing_since.is_some();
             match (next.activity, &next.trouble) {
                 (Activity::Waiting, None) => partition.ready.push_back(id),
                 (Activity::Waiting, Some(_)) => self.retries.push_due(id, now),

@@ -7,7 +7,6 @@ use tokio::time::Instant;
 
 use super::blame::{WITNESS_LIFETIME, explains};
 use super::controller::PROBE_INTERVAL;
-use super::schedule::Probe;
 use super::{Engine, JobId, Tickets};
 use crate::policy::Ordering;
 
@@ -73,12 +72,16 @@ impl Retries {
         ]
     }
 
-    /// A success of a record that had failed for long suggests that others like it are cured too.
+    /// When a record that had failed for long is finished, others like it may be so too.
     #[inline]
-    pub(super) fn earn(&mut self, is_cure: bool, most: usize, now: Instant) {
-        let earned = if is_cure { 2.0 } else { LONG_FAILED_SHARE };
+    pub(super) fn earn(&mut self, has_finished_one: bool, most: usize, now: Instant) {
+        let earned = if has_finished_one {
+            2.0
+        } else {
+            LONG_FAILED_SHARE
+        };
         self.credit = (self.credit + earned).min(most as f64);
-        if !is_cure {
+        if !has_finished_one {
             self.next_free_call = Some(now + PROBE_INTERVAL);
         }
     }
@@ -175,14 +178,6 @@ impl Engine {
             // They take turns, or the one with the bad records could get every probe.
             self.retries.turn = (self.retries.turn + 1) % QUEUES.len();
             let queue = QUEUES[self.retries.turn];
-            // Some probes take any record, since the neighbours of a bad one may be bad too.
-            let takes_any = self.probe() == Some(Probe::AnyUntried);
-            let waiting = &mut self.retries.queues[queue as usize];
-            if takes_any
-                && let Some(any) = waiting.remove(self.random.usize(..waiting.len().max(1)))
-            {
-                waiting.push_front(any);
-            }
             while let Some((first, is_on_credit)) = self.may_go(queue, now) {
                 if !self.partitions[self.jobs[first].partition].draining {
                     let (before, is_evicted) = (tickets.len(), self.asks_for_record(first));

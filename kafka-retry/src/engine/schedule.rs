@@ -19,7 +19,7 @@ const RECORDS_PER_START: usize = 128;
 
 /// Which record a probe takes. One that has failed may be a bad one, and so may its neighbours.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Probe {
+enum Probe {
     Newest,
     AnyUntried,
     Retry,
@@ -94,7 +94,7 @@ impl Engine {
         times.filter(|due| *due > now).min()
     }
 
-    pub(super) fn probe(&self) -> Option<Probe> {
+    fn probe(&self) -> Option<Probe> {
         let turns = [
             Probe::Newest,
             Probe::AnyUntried,
@@ -121,11 +121,17 @@ impl Engine {
         };
         let mut tickets = Tickets::new();
         let mut has_room = retry_first && self.take_retries(now, &mut tickets);
-        let is_retry = !tickets.is_empty() || !self.take_untried(now, &mut tickets);
-        if tickets.is_empty() {
-            has_room = self.take_retries(now, &mut tickets);
+        let mut is_retry = !tickets.is_empty();
+        if !is_retry {
+            self.take_untried(now, &mut tickets);
+            let untried = tickets.len();
+            let fills_up = untried < self.policy.max_batch_size && !self.controller.is_probing();
+            if untried == 0 || fills_up {
+                has_room = self.take_retries(now, &mut tickets);
+                is_retry = tickets.len() > untried;
+            }
         }
-        if is_retry && has_room && !tickets.is_empty() && !self.controller.is_probing() {
+        if is_retry && has_room && !self.controller.is_probing() {
             self.take_untried(now, &mut tickets);
         }
         if tickets.is_empty() {
@@ -163,21 +169,20 @@ impl Engine {
     }
 
     /// Adds untried records to a call, if it has some already, a whole batch is there or its wait is over.
-    fn take_untried(&mut self, now: Instant, tickets: &mut Tickets) -> bool {
+    fn take_untried(&mut self, now: Instant, tickets: &mut Tickets) {
         let max_size = self.policy.max_batch_size - tickets.len();
         if self.gathered.len() > max_size {
-            return false;
+            return;
         } else if let Some(probe) = self.probe() {
             if self.gathered.is_empty() {
                 let probe = self.next_probe(probe);
                 self.gathered.extend(probe);
             }
         } else if self.policy.max_batch_size == 1 {
-            let Some(id) = self.next_untried() else {
-                return false;
-            };
-            tickets.push(self.ticket(id));
-            return true;
+            if let Some(id) = self.next_untried() {
+                tickets.push(self.ticket(id));
+            }
+            return;
         } else {
             while self.gathered.len() < max_size {
                 let mut next = self.next_untried();
@@ -194,12 +199,11 @@ impl Engine {
                 && self.gathered.len() < max_size
                 && self.batch_deadline() > Some(now)
             {
-                return false;
+                return;
             }
         }
         tickets.extend(self.gathered.iter().map(|id| self.ticket(*id)));
         self.gathered.clear();
-        !tickets.is_empty()
     }
 
     fn next_untried(&mut self) -> Option<JobId> {
@@ -312,6 +316,7 @@ impl Engine {
             activity: Activity::Waiting,
             trouble: None,
             key_failing_since: None,
+            has_bad_key: false,
         });
         (job, previous)
     }

@@ -68,22 +68,16 @@ impl Cure {
             true => Odds::NO_FAILURES,
             false => before.at_rate(limit),
         };
-        // A cure lets the share that is admitted rise as the rate falls. This is halfway there.
-        let halfway = (1.0 - before.share()) * (before.rate() / limit).sqrt();
-        let change = round.worse_than(before);
-        let is_uncured = limit < before.rate() * LOWER
-            && change < SIGNIFICANT
-            && 1.0 - round.share() < halfway
-            && round.worse_than(if_cured) > LIKELY;
+        let is_uncured = limit < before.rate() * LOWER && round.worse_than(if_cured) > LIKELY;
         if is_futile || is_uncured {
-            self.lifetime = match (self.lifetime..2 * self.lifetime).contains(&self.age) {
+            self.lifetime = match (1..=self.age).contains(&self.lifetime) {
                 true => self.lifetime * 4,
                 false => FIRST_LIFETIME,
             };
             (self.usual, self.age, self.before) = (round, 0, None);
             return Finding::CutInVain((before.rate() * before.admitted(round)).max(limit));
         }
-        if change.abs() > LIKELY || (!was_cut && limit >= before.rate()) {
+        if round.worse_than(before).abs() > LIKELY || (!was_cut && limit >= before.rate()) {
             self.before = Some((round, was_cut));
         }
         Finding::Excess

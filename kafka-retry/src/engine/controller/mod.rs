@@ -41,7 +41,7 @@ pub(super) struct Refusal {
     pub(super) key: u64,
     pub(super) kind: FailureKind,
     pub(super) counts_as: FailureKind,
-    /// Whether the record has failed twice, with another's success in between.
+    /// Whether the record has failed twice with another's success in between, or its key has.
     pub(super) has_failed_alone: bool,
 }
 

@@ -169,13 +169,8 @@ impl Rate {
         }
         round.length = ROUND.max(now - round.start);
         let (round, before) = (*round, self.limit);
-        if !self.is_known(&round) {
-            if !KINDS.into_iter().any(|kind| self.is_clear(&round, kind)) {
-                return;
-            } else if before.is_infinite() && round.calls < ENOUGH_CALLS {
-                // Too few calls for more than a small cut.
-                self.passed = Some(round.rate());
-            }
+        if !self.is_known(&round) && !KINDS.into_iter().any(|kind| self.is_clear(&round, kind)) {
+            return;
         }
         self.end_round(round);
         let warm_up = match self.limit < before {
@@ -215,7 +210,7 @@ impl Rate {
         self.recent.iter().map(Round::goodput).fold(0.0, f64::max)
     }
 
-    fn end_round(&mut self, mut round: Round) {
+    fn end_round(&mut self, round: Round) {
         if self.recent.len() == RECENT_ROUNDS {
             self.recent.pop_front();
         }
@@ -223,9 +218,6 @@ impl Rate {
         let (rate, goodput) = (round.rate(), round.goodput());
         for kind in KINDS {
             self.is_suspect[kind] |= self.last(RECENT_ROUNDS, kind).hits_healthy_records();
-            if !self.is_suspect[kind] {
-                round.count_as_admitted(kind);
-            }
         }
 
         let (was_cut, was_throttled) = (self.passed.is_none(), self.is_cut[Throttled]);

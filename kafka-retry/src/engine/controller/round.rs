@@ -114,11 +114,6 @@ impl Round {
         self.accepted / self.length.as_secs_f64()
     }
 
-    /// The service has looked at a bad record, so it had the capacity for it.
-    pub(super) fn count_as_admitted(&mut self, kind: FailureKind) {
-        self.accepted += std::mem::take(&mut self.refused[kind]);
-    }
-
     pub(super) fn odds(&self, kind: FailureKind) -> Odds {
         Odds {
             seconds: self.length.as_secs_f64(),

@@ -8,10 +8,12 @@ use crate::failure::FailureKind;
 
 /// The weight of one call in the mean latency.
 const SMOOTHING: f64 = 1.0 / 8.0;
-/// The longest call is remembered for one to two spans of so many accepted calls.
+/// The longest call is remembered for one to two spans of so many answers.
 const SPAN: u32 = 256;
 /// The share of the timeout that calls may take on average.
 const TARGET: f64 = 0.7;
+/// Timers are a little late, so two calls take equally long if one takes this share of the other.
+const ALIKE: f64 = 0.97;
 
 /// Times are in seconds.
 pub(super) struct Window {
@@ -19,12 +21,15 @@ pub(super) struct Window {
     ceiling: f64,
     latency: Option<f64>,
     least_latency: f64,
-    /// Of the accepted calls in this span, and in the one before.
+    quickest_answer: f64,
+    /// Of the answers in this span, and in the one before.
     longest_calls: [f64; 2],
     calls_in_span: u32,
     /// How long the calls took that seem to have timed out.
     timeout: Option<f64>,
     timeouts_in_a_row: f64,
+    /// How long the last failure took that was as slow as any answer.
+    slow_failure: f64,
 }
 
 impl Window {
@@ -34,9 +39,11 @@ impl Window {
             ceiling: concurrency as f64,
             latency: None,
             least_latency: f64::INFINITY,
+            quickest_answer: f64::INFINITY,
             longest_calls: [0.0; 2],
             calls_in_span: 0,
             timeout: None,
+            slow_failure: 0.0,
             timeouts_in_a_row: 0.0,
         }
     }
@@ -64,58 +71,69 @@ impl Window {
     pub(super) fn answered(&mut self, answer: Answer) -> bool {
         // No call takes no time, and zero would end in slow, subnormal numbers.
         let took = answer.took.as_secs_f64().max(f64::EPSILON);
+        self.quickest_answer = self.quickest_answer.min(took);
         let Some(refusal) = answer.refusal else {
             self.accepted(took);
             return false;
         };
-        let is_refusal = matches!(
-            refusal.kind,
-            FailureKind::Throttled | FailureKind::Permanent
-        );
-        // A handler's own timeout is a failure that takes longer than any call that is accepted.
-        let longest = self.longest_calls[0].max(self.longest_calls[1]);
-        // A few accepted calls do not show how long one may take.
-        let is_known =
-            self.longest_calls[1] > 0.0 || f64::from(self.calls_in_span) >= SMOOTHING.recip();
-        let is_slowest = is_known && took > longest.max(1.5 * self.unqueued_latency());
-        let is_timeout =
-            self.latency.is_some() && (refusal.kind == FailureKind::Timeout || is_slowest);
-        // An answer that is about as quick as ever shows that calls get through.
-        if took <= self.unqueued_latency() {
+        if !self.is_timeout(refusal.kind, took) {
             self.timeouts_in_a_row = 0.0;
-        }
-        // Where most calls fail by chance, their answers show the queue too.
-        if let Some(mean) = self
-            .latency
-            .as_mut()
-            .filter(|_| !is_timeout && took > self.least_latency)
-        {
-            *mean += (took - *mean) * SMOOTHING;
-        }
-        if is_refusal || !is_timeout {
             return false;
         }
         self.timeout = Some(took.max(self.timeout.unwrap_or(0.0) * (1.0 - SMOOTHING)));
         // A queue can be so long that no call gets through to show it. But it has grown to that
-        // length, so some accepted call was nearly as slow, which is not so before a run of bad records.
-        self.timeouts_in_a_row += f64::from(took < longest * 2.0);
+        // length, so some answer was nearly as slow, which is not so before a run of bad records.
+        self.timeouts_in_a_row += f64::from(took < self.slowest_answer() * 2.0);
         if self.timeouts_in_a_row >= self.size.max(SMOOTHING.recip()) {
             (self.size, self.timeouts_in_a_row) = ((self.size / 2.0).max(1.0), 0.0);
         }
-        let is_queued = self.latency > Some(self.target());
+        // Two slow answers may be alike by chance, but a timeout leaves room for a queue.
+        let has_waited =
+            refusal.kind == FailureKind::Timeout || took > self.unqueued_latency() * 1.5;
+        let is_queued = has_waited && self.latency > Some(self.target());
         if is_queued {
             self.size = (self.size.min(answer.in_flight as f64) - 1.0).max(1.0);
         }
         is_queued
     }
 
+    /// A handler's own timeouts are failures that all take equally long, and no answer takes longer.
+    fn is_timeout(&mut self, kind: FailureKind, took: f64) -> bool {
+        let is_refusal = matches!(kind, FailureKind::Throttled | FailureKind::Permanent);
+        let is_slow = took > self.quickest_answer * 2.0;
+        if kind == FailureKind::Timeout {
+            return true;
+        } else if is_refusal || !is_slow || took < self.slowest_answer() * ALIKE {
+            self.note_answer(took);
+            // Where most calls fail by chance, their answers show the queue too.
+            if let Some(mean) = self.latency.as_mut().filter(|_| took > self.least_latency) {
+                *mean += (took - *mean) * SMOOTHING;
+            }
+            return false;
+        }
+        let before = std::mem::replace(&mut self.slow_failure, took);
+        if before < took * ALIKE {
+            self.note_answer(before);
+        }
+        before.min(took) >= before.max(took) * ALIKE
+    }
+
+    fn slowest_answer(&self) -> f64 {
+        self.longest_calls[0].max(self.longest_calls[1])
+    }
+
     #[inline]
-    fn accepted(&mut self, took: f64) {
+    fn note_answer(&mut self, took: f64) {
         if self.calls_in_span == SPAN {
             (self.longest_calls, self.calls_in_span) = ([0.0, self.longest_calls[0]], 0);
         }
         self.calls_in_span += 1;
         self.longest_calls[0] = self.longest_calls[0].max(took);
+    }
+
+    #[inline]
+    fn accepted(&mut self, took: f64) {
+        self.note_answer(took);
         let latency = (self.latency).map_or(took, |mean| mean + (took - mean) * SMOOTHING);
         (self.latency, self.timeouts_in_a_row) = (Some(latency), 0.0);
         // Then those failures were only slower than the service used to be.
@@ -195,7 +213,7 @@ mod tests {
         answer(&mut window, 100, 1000, None);
         answer(&mut window, 64, 30_000, None);
         answer(&mut window, 600, 4500, None);
-        answer(&mut window, 10, 5000, Some(FailureKind::Retry));
+        answer(&mut window, 11, 5000, Some(FailureKind::Retry));
         assert_eq!(window.size(), 54);
     }
 }

@@ -33,7 +33,11 @@ pub(super) struct Case {
     pub(super) records_per_second: f64,
     pub(super) keys: usize,
     pub(super) latency: f64,
+    /// How far the latency varies, as a share of it.
+    pub(super) spread: f64,
     pub(super) timeout: f64,
+    /// A handler that has a timeout of its own reports it like any other failure.
+    pub(super) timeouts_as: FailureKind,
     pub(super) capacity: Capacity,
     /// When the capacity changes, and by what factor.
     pub(super) change: (f64, f64),
@@ -70,7 +74,9 @@ impl Case {
             records_per_second: 100.0,
             keys: 10_000,
             latency: 0.01,
+            spread: 1.0,
             timeout: 5.0,
+            timeouts_as: FailureKind::Timeout,
             capacity: Capacity::Unlimited,
             change: (0.0, 1.0),
             refusal: Throttled,
@@ -150,6 +156,9 @@ impl Case {
         if let Some(factor) = sometimes(random, 3, |it| if it.bool() { 2.0 } else { 0.5 }) {
             now += 30.0;
             case.change = (now, factor);
+        }
+        if random.bool() {
+            case.timeouts_as = Retry;
         }
         // Where calls are rare, it takes longer to learn from them, and to measure.
         let rate = case.rough_successes_per_second();

@@ -1,6 +1,7 @@
 //! The engine against generated services, with one oracle for blame and load.
 //!
-//! A case follows from its seed alone. `SEED=N cargo test generated_services` runs one and prints it.
+//! A case follows from its seed alone. `SEED=N cargo test generated_services` runs one and prints it,
+//! and `SEED=A-B` runs a range.
 
 mod case;
 mod ideal;
@@ -26,7 +27,8 @@ fn long_generated_services_by_the_thousand() {
 
 fn judge_seeds(mut seeds: Range<u64>) {
     if let Ok(seed) = std::env::var("SEED") {
-        seeds = seed.parse().unwrap()..seed.parse::<u64>().unwrap() + 1;
+        let (first, last) = seed.split_once('-').unwrap_or((&seed, &seed));
+        seeds = first.parse().unwrap()..last.parse::<u64>().unwrap() + 1;
     }
     let is_alone = seeds.end - seeds.start == 1;
     let has_failed = |seed: &u64| {
@@ -111,6 +113,17 @@ fn slow_successes_from_before_a_fault_do_not_pay_for_healthy_records_twice() {
 }
 
 #[test]
+fn successes_between_two_faults_do_not_make_the_records_that_met_both_look_bad() {
+    assert_bounds(&[1145, 1606, 2917]);
+}
+
+#[test]
+fn batches_stay_full_among_bad_records() {
+    // Retries fill up untried records, and one bad record does not keep its key out of batches.
+    assert_bounds(&[4175, 4253, 4779, 4794, 7151]);
+}
+
+#[test]
 fn keys_that_are_always_throttled_do_not_leave_the_others_at_a_crawl_after_a_halt() {
     assert_bounds(&[5131]);
 }
@@ -132,14 +145,18 @@ fn records_that_have_long_failed_take_neither_every_probe_nor_a_scarce_worker() 
 
 #[test]
 fn a_queue_is_kept_short_and_followed_when_its_workers_double_or_halve() {
-    for (workers, factor) in [(8, 1.0), (8, 2.0), (8, 0.5), (16, 0.5)] {
+    let sizes = [(8, 1.0), (8, 2.0), (8, 0.5), (16, 0.5)];
+    for (seed, (workers, factor)) in (0..64).zip(sizes.into_iter().cycle()) {
         let mut case = Case::plain();
-        (case.latency, case.timeout, case.capacity) = (1.0, 5.0, Capacity::Workers(workers));
+        (case.seed, case.latency, case.capacity) = (seed, 1.0, Capacity::Workers(workers));
+        // With hardly any spread, some answers come just as others time out.
+        case.spread = [1.0, 0.001][seed as usize / 4 % 2];
+        case.timeouts_as = [FailureKind::Timeout, FailureKind::Retry][seed as usize / 8 % 2];
         case.change = (if factor == 1.0 { 0.0 } else { 60.0 }, factor);
         (case.settled_at, case.window) = (case.change.0 + 30.0, 120.0);
         let settled = run(&case).settled;
-        println!("{workers} workers, times {factor}: {settled:?}");
-        assert!(settled.useful.healthy as f64 >= 0.85 * 120.0 * workers as f64 * factor);
-        assert!(settled.refused_for_load * 20 <= settled.calls);
+        let is_busy = settled.useful.healthy as f64 >= 0.85 * 120.0 * workers as f64 * factor;
+        let has_few_repeats = settled.refused_for_load * 20 <= settled.calls;
+        assert!(is_busy && has_few_repeats, "{case:?}\n{settled:?}");
     }
 }

@@ -217,9 +217,8 @@ impl Run<'_> {
             }))
         };
         let result = match call.failure {
-            Some((Cause::Load, kind)) if kind != FailureKind::Timeout => {
-                CallResult::Whole(failed(kind, case.retry_after))
-            }
+            Some((_, FailureKind::Timeout)) => CallResult::Whole(failed(case.timeouts_as, None)),
+            Some((Cause::Load, kind)) => CallResult::Whole(failed(kind, case.retry_after)),
             Some((_, kind)) => CallResult::Whole(failed(kind, None)),
             None => {
                 let answer = |it: &usize| {

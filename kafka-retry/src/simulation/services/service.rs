@@ -5,6 +5,8 @@ use fastrand::Rng;
 use super::case::{Capacity, Case};
 use crate::failure::FailureKind;
 
+const TIMER_TICK: f64 = 0.001;
+
 /// Why a call failed as a whole.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Cause {
@@ -40,7 +42,7 @@ impl<'a> Service<'a> {
         is_unlucky: bool,
     ) -> (f64, Option<(Cause, FailureKind)>) {
         let case = self.case;
-        let mut latency = case.latency * (0.5 + self.random.f64());
+        let mut latency = case.latency * (1.0 + case.spread * (self.random.f64() - 0.5));
         // A refusal is quicker than the work.
         let refuse = |cause, kind| (latency / 4.0, Some((cause, kind)));
         if let Some(index) = case.faults.iter().position(|it| it.during.contains(&now)) {
@@ -72,7 +74,8 @@ impl<'a> Service<'a> {
             *worker = worker.max(now) + latency;
             latency = *worker - now;
         }
-        match latency > case.timeout {
+        // An answer may still be read when the timer is just due.
+        match latency > case.timeout + TIMER_TICK {
             true => (case.timeout, Some((Cause::Load, FailureKind::Timeout))),
             false => (
                 latency,
