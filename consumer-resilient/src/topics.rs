@@ -63,9 +63,7 @@ impl Topics {
         }
         let given = (env.effective().into_iter()).filter(|(name, _)| env.is_given(name));
         let with_first = given.chain([("KAFKA_TOPIC", &*topics.sources[0])]);
-        let mut kafka = ConsumerSettings::read(&Env::new(DEFAULTS, with_first))?;
-        // A dead-letter topic that is deleted would come back with the cluster's defaults.
-        kafka::set_default(&mut kafka.config, "allow.auto.create.topics", false);
+        let kafka = ConsumerSettings::read(&Env::new(DEFAULTS, with_first))?;
         Ok((topics, kafka))
     }
 

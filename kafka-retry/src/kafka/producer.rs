@@ -52,6 +52,9 @@ pub(super) fn producer_config(user: &ClientConfig) -> ClientConfig {
     for (name, value) in FIXED {
         config.set(name, value);
     }
+    // A topic that the broker creates may keep fewer copies of a record than its source did.
+    let auto_create = "allow.auto.create.topics";
+    config.set(auto_create, user.get(auto_create).unwrap_or("false"));
     config
 }
 

@@ -242,7 +242,7 @@ async fn real_kafka_a_new_topic_is_as_durable_as_its_source_and_as_the_clusters_
         ]
     );
 
-    // Nor does the relay have the broker make a weaker one in place of one that was deleted.
+    // Nor does the library have the broker make a weaker one in place of one that was deleted.
     let relay = Running::start(relay(&rig, &service.url).env("KAFKA_TOPIC", "strong"));
     wait_until("its two records are given up", WAIT, || {
         offsets(&relay, "dead_lettered") == [0, 1].into()
