@@ -68,7 +68,11 @@ impl Cure {
             true => Odds::NO_FAILURES,
             false => before.at_rate(limit),
         };
-        let is_uncured = limit < before.rate() * LOWER && round.worse_than(if_cured) > LIKELY;
+        // A share that has changed by itself says nothing about the cuts.
+        let change = round.worse_than(before).abs();
+        let is_uncured = limit < before.rate() * LOWER
+            && change < SIGNIFICANT
+            && round.worse_than(if_cured) > LIKELY;
         if is_futile || is_uncured {
             self.lifetime = match (1..=self.age).contains(&self.lifetime) {
                 true => self.lifetime * 4,
@@ -77,7 +81,7 @@ impl Cure {
             (self.usual, self.age, self.before) = (round, 0, None);
             return Finding::CutInVain((before.rate() * before.admitted(round)).max(limit));
         }
-        if round.worse_than(before).abs() > LIKELY || (!was_cut && limit >= before.rate()) {
+        if change > LIKELY || (!was_cut && limit >= before.rate()) {
             self.before = Some((round, was_cut));
         }
         Finding::Excess
