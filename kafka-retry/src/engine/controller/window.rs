@@ -84,14 +84,11 @@ impl Window {
         // A queue can be so long that no call gets through to show it. But it has grown to that
         // length, so some answer was nearly as slow, which is not so before a run of bad records.
         self.timeouts_in_a_row += f64::from(took < self.slowest_answer() * 2.0);
-        if self.timeouts_in_a_row >= self.size.max(SMOOTHING.recip()) {
-            (self.size, self.timeouts_in_a_row) = ((self.size / 2.0).max(1.0), 0.0);
-        }
         // Two slow answers may be alike by chance, but a timeout leaves room for a queue.
         let has_waited =
             refusal.kind == FailureKind::Timeout || took > self.unqueued_latency() * 1.5;
         let is_queued = has_waited && self.latency > Some(self.target());
-        if is_queued {
+        if is_queued || self.timeouts_in_a_row > SMOOTHING.recip() {
             self.size = (self.size.min(answer.in_flight as f64) - 1.0).max(1.0);
         }
         is_queued

@@ -160,3 +160,18 @@ fn a_queue_is_kept_short_and_followed_when_its_workers_double_or_halve() {
         assert!(is_busy && has_few_repeats, "{case:?}\n{settled:?}");
     }
 }
+
+#[test]
+fn calls_stop_joining_a_queue_at_its_first_timeouts_however_long_one_takes() {
+    for seed in 0..200 {
+        let mut case = Case::plain();
+        case.seed = seed;
+        case.latency = 0.5 + 2.0 * case.chance([3, 0, 0]);
+        case.capacity = Capacity::Workers([4, 8][seed as usize % 2]);
+        case.spread = [0.001, 0.2][seed as usize / 2 % 2];
+        case.timeouts_as = [FailureKind::Timeout, FailureKind::Retry][seed as usize / 4 % 2];
+        (case.settled_at, case.window) = (case.timeout, 2.0 * case.timeout);
+        let in_vain = run(&case).settled.refused_for_load;
+        assert!(in_vain <= case.concurrency / 2, "{in_vain}: {case:?}");
+    }
+}
