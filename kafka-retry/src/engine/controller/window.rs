@@ -131,7 +131,9 @@ impl Window {
     #[inline]
     fn accepted(&mut self, took: f64) {
         self.note_answer(took);
-        let latency = (self.latency).map_or(took, |mean| mean + (took - mean) * SMOOTHING);
+        // Few calls at once renew the mean as fast, or it would show a queue that has long gone.
+        let weight = SMOOTHING.max(self.size.recip());
+        let latency = (self.latency).map_or(took, |mean| mean + (took - mean) * weight);
         (self.latency, self.timeouts_in_a_row) = (Some(latency), 0.0);
         // Then those failures were only slower than the service used to be.
         self.timeout.take_if(|timeout| latency > *timeout);

@@ -153,10 +153,10 @@ fn a_queue_is_kept_short_and_followed_when_its_workers_double_or_halve() {
         case.spread = [1.0, 0.001][seed as usize / 4 % 2];
         case.timeouts_as = [FailureKind::Timeout, FailureKind::Retry][seed as usize / 8 % 2];
         case.change = (if factor == 1.0 { 0.0 } else { 60.0 }, factor);
-        (case.settled_at, case.window) = (case.change.0 + 30.0, 120.0);
+        (case.settled_at, case.window) = (case.change.0 + 30.0, 60.0);
         let settled = run(&case).settled;
-        let is_busy = settled.useful.healthy as f64 >= 0.85 * 120.0 * workers as f64 * factor;
-        let has_few_repeats = settled.refused_for_load * 20 <= settled.calls;
+        let is_busy = settled.useful.healthy as f64 >= 0.85 * case.window * workers as f64 * factor;
+        let has_few_repeats = settled.repeats * 20 <= settled.calls;
         assert!(is_busy && has_few_repeats, "{case:?}\n{settled:?}");
     }
 }

@@ -31,6 +31,8 @@ pub(super) struct Outcome {
 pub(super) struct Counts {
     pub(super) useful: Useful,
     pub(super) calls: usize,
+    /// Calls that began with a record which had been in one before.
+    pub(super) repeats: usize,
     pub(super) refused_for_load: usize,
     /// Calls that began with a bad record which had failed many times already.
     pub(super) long_failed: usize,
@@ -182,6 +184,7 @@ impl Run<'_> {
             };
             let calls = self.failed_calls.get(&first);
             counts.calls += 1;
+            counts.repeats += usize::from(calls.is_some());
             counts.refused_for_load += usize::from(failure.is_some_and(|(cause, kind)| {
                 cause == Cause::Load && kind != FailureKind::Permanent
             }));
