@@ -173,6 +173,9 @@ impl Engine {
     /// Takes due retries and what follows them in their lanes, into a batch that suits them all.
     /// Says whether untried records may fill that up.
     pub(super) fn take_retries(&mut self, now: Instant, tickets: &mut Tickets) -> bool {
+        if self.retries.queues.iter().all(VecDeque::is_empty) {
+            return true;
+        }
         let mut max_size = self.policy.max_batch_size;
         for _ in QUEUES {
             // They take turns, or the one with the bad records could get every probe.

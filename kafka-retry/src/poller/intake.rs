@@ -99,6 +99,10 @@ impl<C: Client> Poller<'_, C> {
             }
         };
         let left = reader.fetch(wait, room, take_in).await;
+        // Once for all: a runner that is woken for each block takes the lock and the core from this.
+        if last.is_some() {
+            self.shared.runner.wake();
+        }
         haul.left = left;
         haul.is_backlog = last.is_some_and(|(key, end)| reader.log_end(&key) > Some(end));
         self.frontier = Some(reader);
@@ -184,7 +188,6 @@ impl<C: Client> Poller<'_, C> {
             }
         }
         drop(engine);
-        self.shared.runner.wake();
         self.report_expired(key, expired);
         Some(())
     }

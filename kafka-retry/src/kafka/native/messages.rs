@@ -60,14 +60,19 @@ impl<C: ConsumerContext> Inbox<C> {
         let Ok(topic) = CString::new(&**topic) else {
             return;
         };
-        // SAFETY: client and queue are alive. Destroying the handle leaves the partition's queue,
-        // which holds a reference of its own to ours.
+        let client = self.0.client();
+        // SAFETY: client and queue are alive. Destroying the handles leaves the topic and the
+        // partition's queue, which holds a reference of its own to ours.
         unsafe {
-            let source =
-                sys::rd_kafka_queue_get_partition(self.0.client(), topic.as_ptr(), *partition);
+            // Only this has the client ask for a new topic's leaders at once, and not a second later.
+            let handle = sys::rd_kafka_topic_new(client, topic.as_ptr(), ptr::null_mut());
+            let source = sys::rd_kafka_queue_get_partition(client, topic.as_ptr(), *partition);
             if !source.is_null() {
                 sys::rd_kafka_queue_forward(source, self.0.queue);
                 sys::rd_kafka_queue_destroy(source);
+            }
+            if !handle.is_null() {
+                sys::rd_kafka_topic_destroy(handle);
             }
         }
     }
@@ -209,5 +214,57 @@ impl<'a> Message<'a> {
                 Some((CStr::from_ptr(name).to_bytes(), slice(value.cast(), len)))
             }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::{Sender, channel};
+
+    use rdkafka::config::RDKafkaLogLevel;
+    use rdkafka::consumer::Consumer;
+    use rdkafka::mocking::MockCluster;
+    use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
+
+    use super::*;
+
+    struct Log(Sender<String>);
+
+    impl ConsumerContext for Log {}
+
+    impl ClientContext for Log {
+        fn log(&self, _: RDKafkaLogLevel, _: &str, line: &str) {
+            let _ = self.0.send(line.into());
+        }
+    }
+
+    #[test]
+    fn a_connected_client_asks_for_a_new_topics_leaders_without_waiting_for_its_scan() {
+        let (cluster, (log, lines)) = (MockCluster::new(1).unwrap(), channel());
+        let consumer = ClientConfig::new()
+            .set("bootstrap.servers", cluster.bootstrap_servers())
+            .set("group.id", "g")
+            .set("enable.partition.eof", "true")
+            .set("debug", "metadata")
+            .set_log_level(RDKafkaLogLevel::Debug)
+            .create_with_context(Log(log));
+        let consumer: Arc<BaseConsumer<Log>> = Arc::new(consumer.unwrap());
+        let inbox = Inbox::new(&consumer);
+        let read_to_the_end = |topic: &str| {
+            cluster.create_topic(topic, 1, 1).unwrap();
+            inbox.forward(&(topic.into(), 0));
+            let mut list = TopicPartitionList::new();
+            (list.add_partition_offset(topic, 0, Offset::Offset(0))).unwrap();
+            consumer.incremental_assign(&list).unwrap();
+            assert_eq!(inbox.take(1, Duration::from_secs(30)).len(), 1);
+            consumer.poll(Duration::from_millis(100));
+        };
+        read_to_the_end("first");
+        lines.try_iter().for_each(drop);
+
+        read_to_the_end("second");
+        let requests = Vec::from_iter(lines.try_iter().filter(|it| it.contains("Requesting")));
+        let is_at_once = |line: &String| line.contains("partition leader query");
+        assert!(requests.iter().any(is_at_once), "{requests:#?}");
     }
 }
