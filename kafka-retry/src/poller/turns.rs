@@ -85,20 +85,21 @@ impl<C: Client> Poller<'_, C> {
     /// Begins the next round if it is time, and says whether to stop waiting for room.
     pub(super) fn end_round(&mut self, now: Instant) -> Option<RoundEnd> {
         let (length, engine) = (now - self.round.began, self.shared.engine());
+        let (load, buffer) = (engine.load(), self.run.settings.policy.buffer);
+        let worked_off = self.round.supply.share_of(buffer) - load.share_of(buffer);
         let is_over = match (engine.is_saturated(), self.round.has_taken) {
-            (true, _) => length >= ROUND,
+            // Swift workers would have run a paused partition dry by the end of that time.
+            (true, _) => length >= ROUND || worked_off >= QUARTER,
             // No call may have ended yet, to make room.
             (false, false) => length >= ROUND / 10,
             (false, true) => length >= ROUND / 100,
         };
-        let load = engine.load();
         drop(engine);
         if !is_over {
             return None;
         }
         let Round {
             is_held,
-            supply,
             has_taken,
             ..
         } = std::mem::replace(&mut self.round, Round::new(now));
@@ -112,8 +113,6 @@ impl<C: Client> Poller<'_, C> {
         }
         (self.assigned.values_mut()).for_each(|it| it.turn.is_served = false);
 
-        let buffer = self.run.settings.policy.buffer;
-        let worked_off = supply.share_of(buffer) - load.share_of(buffer);
         let is_swift = worked_off >= QUARTER * length.div_duration_f64(ROUND);
         match (is_swift, is_passed_over) {
             _ if !is_held => None,
