@@ -20,7 +20,7 @@ UNITTEST = cd scripts/compose && COMPOSE='$(COMPOSE)' python3 -m unittest --verb
 WITH_KAFKA := BROKER_PORT=29192 scripts/kafka run
 
 .PHONY: help demo up talk reset lint lint-rust lint-scripts lint-java lint-go lint-js bench bench-relay clients dist tour java-loops
-.PHONY: test test-simulations test-in-real-time test-build test-kafka test-tls test-browser test-postgres test-examples test-loops test-deployment test-compose
+.PHONY: test test-simulations test-lab test-others test-build test-kafka test-tls test-browser test-postgres test-examples test-loops test-deployment test-compose
 .PHONY: test-long test-long-rust test-long-java test-msk-iam test-install test-relay-image test-soak
 
 help:
@@ -74,14 +74,19 @@ lint-js:
 # Most tests wait, so more of them fit than there are cores.
 test: export RUST_TEST_THREADS ?= 8
 test: test-build ## Test on the embedded broker; needs only Rust and a C toolchain
-	$(MAKE) --jobs 2 --no-print-directory test-simulations test-in-real-time
+	$(MAKE) --jobs 3 --no-print-directory test-simulations test-lab test-others
 
 # They have a clock of their own, so they can do with the processor time that the others leave.
 test-simulations:
 	nice -n 19 cargo test $(WORKSPACE) --lib --quiet simulation::
 
-test-in-real-time:
-	cargo test $(WORKSPACE) -- --skip simulation::
+# The tests of `retry-lab` take longest, so the other programs' run beside them.
+test-lab:
+	cargo test $(WORKSPACE) --test 'l*'
+
+test-others:
+	cargo test $(WORKSPACE) --lib --bins --test '[!l]*' --quiet -- --skip simulation::
+	cargo test $(WORKSPACE) --doc --quiet
 
 test-build:
 	cargo test $(WORKSPACE) --no-run

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::thread::JoinHandle;
 
+use futures_util::future::LocalBoxFuture;
 use kafka_retry::{Builder, Error, Failure, Record};
 use metrics::atomics::AtomicU64;
 use metrics::{Counter, Gauge, Histogram, Key, KeyName, Metadata, Recorder, SharedString, Unit};
@@ -24,7 +25,9 @@ impl Member {
     where
         H: AsyncFn(Record) -> Result<(), Failure> + Send + 'static,
     {
-        Self::run(async move |stopped| builder.build(|record| handler(record))?.run(stopped).await)
+        Self::run(async move |stopped| {
+            run_boxed(builder, &|record| Box::pin(handler(record)), stopped).await
+        })
     }
 
     /// A member whose handler notes each record and succeeds.
@@ -124,6 +127,15 @@ impl Member {
             None => f64::NAN,
         }
     }
+}
+
+/// With one type for all handlers, the consumer is compiled once, and not for each test.
+async fn run_boxed<'a>(
+    builder: Builder,
+    handler: &'a dyn Fn(Record) -> LocalBoxFuture<'a, Result<(), Failure>>,
+    stopped: oneshot::Receiver<()>,
+) -> Result<(), Error> {
+    builder.build(handler)?.run(stopped).await
 }
 
 impl Drop for Member {
