@@ -72,7 +72,7 @@ lint-js:
 	cd examples/javascript && npm ci --silent --no-audit --ignore-scripts && npm run --silent lint
 
 # Most tests wait, so more of them fit than there are cores.
-test: export RUST_TEST_THREADS ?= 8
+test: export RUST_TEST_THREADS ?= 12
 test: test-build ## Test on the embedded broker; needs only Rust and a C toolchain
 	$(MAKE) --jobs 3 --no-print-directory test-simulations test-lab test-others
 

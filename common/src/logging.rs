@@ -10,9 +10,10 @@ pub use settings::printable;
 use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Subscriber};
-use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
 
 use crate::settings::{BadSetting, Choice, Env, Name};
@@ -58,25 +59,21 @@ enum Format {
 /// Logging starts even if its own settings are bad, so that the error can be told.
 pub(crate) fn init(env: &Env) -> anyhow::Result<()> {
     let chosen = read(env);
-    let (filter, json) = (chosen.as_ref().cloned()).unwrap_or((EnvFilter::new("info"), false));
+    let usual = (Targets::new().with_default(Level::INFO), false);
+    let (filter, json) = chosen.as_ref().cloned().unwrap_or(usual);
     IS_JSON.store(json, Relaxed);
-    let builder = tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .log_internal_errors(false);
-    if json {
-        builder
-            .json()
-            .flatten_event(true)
-            .with_span_list(false)
-            .with_current_span(false)
-            .init();
+    let lines = tracing_subscriber::fmt::layer().log_internal_errors(false);
+    let lines = if json {
+        let lines = lines.json().flatten_event(true);
+        lines.with_span_list(false).with_current_span(false).boxed()
     } else {
-        builder.with_ansi(wants_colour()).event_format(Text).init();
-    }
+        lines.with_ansi(wants_colour()).event_format(Text).boxed()
+    };
+    (tracing_subscriber::registry().with(lines).with(filter)).init();
     Ok(chosen.map(drop)?)
 }
 
-fn read(env: &Env) -> Result<(EnvFilter, bool), BadSetting> {
+fn read(env: &Env) -> Result<(Targets, bool), BadSetting> {
     let settings: Settings = env.read()?;
     let directives = settings
         .rust_log
@@ -84,7 +81,9 @@ fn read(env: &Env) -> Result<(EnvFilter, bool), BadSetting> {
     // A bare word that is no level would be taken as a module's name, and silence everything.
     let is_misspelt_level =
         !directives.contains(['=', ',', '_', ':']) && directives.parse::<LevelFilter>().is_err();
-    let filter = EnvFilter::try_new(&directives).ok().filter(|_| !is_misspelt_level).ok_or_else(|| {
+    // `Targets` takes a space for part of a name, and an empty item for the level `error`.
+    let items = directives.split([',', ' ']).filter(|it| !it.is_empty());
+    let filter = Vec::from_iter(items).join(",").parse().ok().filter(|_| !is_misspelt_level).ok_or_else(|| {
         env.refuse("RUST_LOG", "expected error, warn, info, debug, trace or off, or a list like info,librdkafka=debug")
     })?;
     Ok((filter, settings.log_format == Some(Choice(Format::Json))))
@@ -165,6 +164,13 @@ mod tests {
         ))
         .unwrap();
         assert!(is_told_at_once());
+    }
+
+    #[test]
+    fn a_list_of_levels_may_have_spaces_and_a_last_comma() {
+        let (filter, _) = read(&Env::new(&[], [("RUST_LOG", "INFO, librdkafka=debug,")])).unwrap();
+        assert!(filter.would_enable("librdkafka", &Level::DEBUG));
+        assert_eq!(filter.default_level(), Some(LevelFilter::INFO));
     }
 
     #[test]

@@ -99,9 +99,7 @@ impl<C: Client> Poller<'_, C> {
             return None;
         }
         let Round {
-            is_held,
-            has_taken,
-            ..
+            is_held, has_taken, ..
         } = std::mem::replace(&mut self.round, Round::new(now));
         (self.round.is_held, self.round.supply) = (is_held, load);
         let (mut is_passed_over, mut has_line) = (false, false);

@@ -112,8 +112,12 @@ impl Partition {
         (self.records).partition_point(|truth| truth.record.offset() < offset)
     }
 
-    /// For each record, whether the commit says that it is finished.
     fn covered_by(&self, commit: Option<&Commit>) -> Vec<bool> {
+        self.records.iter().map(self.coverage(commit)).collect()
+    }
+
+    /// Whether the commit says that a record is finished.
+    fn coverage(&self, commit: Option<&Commit>) -> impl Fn(&Truth) -> bool {
         let checkpoint = commit.map_or(Checkpoint::at(0), |commit| {
             let read = match Snapshot::of(commit) {
                 Some(snapshot) => (self.snapshots.iter().rfind(|text| snapshot.has_text(text)))
@@ -128,7 +132,7 @@ impl Partition {
             .map(|it| (it.hash, it.offset))
             .collect();
         let committed = commit.map_or(0, |it| it.offset);
-        let covers = |Truth { record, .. }: &Truth| {
+        move |Truth { record, .. }: &Truth| {
             let offset = record.offset();
             let is_marked = marks
                 .get(&record.entry().key_hash)
@@ -141,8 +145,7 @@ impl Partition {
                     .is_some_and(|it| it.contains(&offset))
                     && record.entry().leader_epoch <= checkpoint.horizon.leader_epoch
                     && !(is_marked && record.key().is_some()))
-        };
-        self.records.iter().map(covers).collect()
+        }
     }
 
     /// However an assignment ends, what it leaves to repeat was finished within ten commit intervals,
@@ -247,16 +250,13 @@ impl Observer for Oracle {
         assert!(is_owner, "a commit for {key:?} is not from its owner");
         let before = log.commit.as_ref().map_or(0, |it| it.offset);
         assert!(commit.offset >= before, "the commit of {key:?} moved back");
-        for (truth, is_covered) in partition
-            .records
-            .iter()
-            .zip(partition.covered_by(Some(commit)))
-        {
+        let covers = partition.coverage(Some(commit));
+        for truth in &partition.records {
             let is_over = truth.first_done_at.is_some()
                 || truth.record.offset() < log.start
                 || truth.is_compacted;
             assert!(
-                is_over || !is_covered,
+                is_over || !covers(truth),
                 "{commit:?} passes the unfinished {:?}",
                 truth.record
             );
