@@ -89,7 +89,7 @@ test-others:
 	cargo test $(WORKSPACE) --doc --quiet
 
 test-build:
-	cargo test $(WORKSPACE) --no-run
+	cargo test $(WORKSPACE) --tests --bins --no-run
 
 test-kafka: ## Test on a real Kafka; needs Java and Maven
 	$(WITH_KAFKA) sh -ec "cargo test $(WORKSPACE) --test kafka; \

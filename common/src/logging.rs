@@ -82,7 +82,8 @@ fn read(env: &Env) -> Result<(Targets, bool), BadSetting> {
     let is_misspelt_level =
         !directives.contains(['=', ',', '_', ':']) && directives.parse::<LevelFilter>().is_err();
     // `Targets` takes a space for part of a name, and an empty item for the level `error`.
-    let items = directives.split([',', ' ']).filter(|it| !it.is_empty());
+    let list = directives.replace(char::is_whitespace, "");
+    let items = list.split(',').filter(|it| !it.is_empty());
     let filter = Vec::from_iter(items).join(",").parse().ok().filter(|_| !is_misspelt_level).ok_or_else(|| {
         env.refuse("RUST_LOG", "expected error, warn, info, debug, trace or off, or a list like info,librdkafka=debug")
     })?;
@@ -168,7 +169,7 @@ mod tests {
 
     #[test]
     fn a_list_of_levels_may_have_spaces_and_a_last_comma() {
-        let (filter, _) = read(&Env::new(&[], [("RUST_LOG", "INFO, librdkafka=debug,")])).unwrap();
+        let (filter, _) = read(&Env::new(&[], [("RUST_LOG", "INFO, librdkafka= debug,")])).unwrap();
         assert!(filter.would_enable("librdkafka", &Level::DEBUG));
         assert_eq!(filter.default_level(), Some(LevelFilter::INFO));
     }
