@@ -19,11 +19,6 @@ pub(super) const USUAL_OVER: f64 = 64.0;
 /// By chance, about one healthy record in a thousand fails so often that it looks bad.
 const CHANCE: f64 = 1e-3;
 
-/// Whether a healthy record may fail so often, where this share of the calls fails.
-pub(super) fn explains(share: f64, failures: u32) -> bool {
-    share.powf(failures.into()) > CHANCE
-}
-
 /// Calls are known by their numbers, which ascend in the order in which they start.
 pub(super) struct Blame {
     witness: Option<Witness>,
@@ -101,13 +96,6 @@ impl Blame {
         self.witnessed_calls
     }
 
-    /// A throttled call cannot give its record up, so the witness may speak for another.
-    pub(super) fn return_witness(&mut self, call: &Call) {
-        let is_its_own = |it: &Witness| call.witnessed_before > it.witnessed_before;
-        let returned = self.witness.as_ref().is_some_and(is_its_own);
-        self.witnessed_calls = self.witnessed_calls.saturating_sub(returned.into());
-    }
-
     pub(super) fn allowance(&self, now: Instant) -> usize {
         let has_come_back = |(_, since): (u64, Instant)| now - since >= ALLOWANCE_INTERVAL;
         (self.allowance).max(self.last_drawn.is_some_and(has_come_back).into())
@@ -133,7 +121,8 @@ impl Blame {
 
     /// Whether healthy records too fail so often, on this service.
     pub(super) fn chance_explains(&self, failures: u32) -> bool {
-        explains(self.usual_failures / (self.usual_failures + 1.0), failures)
+        let share = self.usual_failures / (self.usual_failures + 1.0);
+        share.powf(failures.into()) > CHANCE
     }
 
     /// Whether no call has succeeded of late.

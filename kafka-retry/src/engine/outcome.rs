@@ -183,6 +183,7 @@ impl Engine {
         };
         let id = call.tickets[index].job;
         let trouble = self.jobs[id].trouble.as_deref();
+        let has_long_failed = self.has_long_failed(id);
         let refusal = results[index].as_ref().err().map(|failed| Refusal {
             key: self.jobs[id].record.entry().key_hash,
             kind: failed.kind,
@@ -190,6 +191,7 @@ impl Engine {
             has_failed_alone: trouble
                 .is_some_and(|it| it.failures_alone > 0 || self.stands_out(it))
                 || self.jobs[id].key_failing_since.is_some(),
+            has_long_failed,
         });
         let answer = Answer {
             took: now - call.started,
@@ -197,7 +199,6 @@ impl Engine {
             earlier_failures: trouble.map(|it| it.failed_calls).unwrap_or_default(),
             refusal,
         };
-        let has_long_failed = self.has_long_failed(id);
         if refusal.is_none() {
             // What a halving has cured was not chance.
             let by_chance = trouble.map_or(0, |it| it.failed_at_size);
@@ -206,8 +207,8 @@ impl Engine {
         if refusal.is_none() || !has_long_failed {
             self.retries
                 .earn(has_long_failed, self.policy.concurrency, now);
-            self.controller.answered(answer, now);
         }
+        self.controller.answered(answer, now);
     }
 
     pub(super) fn trouble(&mut self, id: JobId, now: Instant) -> &mut Trouble {
@@ -272,12 +273,11 @@ impl Engine {
                 .controller
                 .is_overloaded(failed.counts_as(), own_failures)
             && !self.blame.is_in_the_dark(now);
-        let may_be_overload = self
-            .controller
-            .suspects_overload(failed.counts_as(), own_failures)
-            && !self.blame.is_in_the_dark(now)
-            && (is_overloaded || self.blame.chance_explains(failed_before))
-            && (failed.kind != Permanent || failed_before == 0);
+        let is_chance = is_overloaded || self.blame.chance_explains(failed_before);
+        let may_be_overload =
+            (self.controller).suspects_overload(failed.counts_as(), own_failures, is_chance)
+                && !self.blame.is_in_the_dark(now)
+                && (failed.kind != Permanent || failed_before == 0);
         let trouble = self.trouble(id, now);
         // A witness vouches for a failure that is repeated, and this one may be new.
         let is_new = trouble.failed_calls[failed.counts_as()] == 0;
@@ -301,7 +301,6 @@ impl Engine {
             is_telling && !is_overloaded && has_limit && failed.kind == Unavailable;
         let (failures, owes_attempt, witnesses) =
             (trouble.failures, trouble.owes_attempt, trouble.witnesses);
-        let had_witness = trouble.has_witness;
         let has_witness = std::mem::take(&mut trouble.has_witness) && is_repeated;
         // With a bad record first in every key no probe can pass, so in the end probes count too.
         let is_spent_probe =
@@ -309,10 +308,6 @@ impl Engine {
         trouble.failed_probes = trouble.failed_probes.saturating_add(is_spent_probe.into());
         let probes = (is_spent_probe && now - trouble.since >= ALLOWANCE_INTERVAL)
             .then(|| trouble.failed_probes - 1);
-
-        if call.tickets[0].job == id && failed.kind == Throttled && had_witness {
-            self.blame.return_witness(call);
-        }
 
         let because = match failed.kind {
             Permanent if company != Company::Failed => Some(GaveUpBecause::Permanent),
@@ -354,8 +349,12 @@ impl Engine {
 
         // The same for all records of a call, so that they come back as one batch.
         let mut jitter = fastrand::Rng::with_seed(self.random.get_seed() ^ call.number);
+        let is_halved = self
+            .trouble(id, now)
+            .half
+            .is_some_and(|(by, _)| by == call.number);
         let delay = match (failed.kind, failed.delay) {
-            (Permanent | FailureKind::Filtered, None) if because.is_none() => Duration::ZERO,
+            (Permanent | FailureKind::Filtered, None) if is_halved => Duration::ZERO,
             // The controller does the rest, and a growing backoff would leave the service idle.
             (Throttled, Some(asked)) => asked.max(self.policy.backoff.initial),
             (_, asked) => {

@@ -5,23 +5,24 @@ use std::collections::{BinaryHeap, VecDeque};
 
 use tokio::time::Instant;
 
-use super::blame::{WITNESS_LIFETIME, explains};
+use super::blame::WITNESS_LIFETIME;
 use super::controller::PROBE_INTERVAL;
 use super::{Engine, JobId, Tickets};
 use crate::policy::Ordering;
 
-/// A record that has failed alone so often, and more than chance explains, has failed for long.
+/// A record that has failed so often in vain, and more than chance explains, has failed for long.
 const LONG_FAILED: u32 = 10;
-/// Such records get this share of the calls, and when there is nothing else to do, as many as an outage.
-const LONG_FAILED_SHARE: f64 = 0.1;
+/// Calls that will hardly achieve anything get this share, and when there is nothing else to do,
+/// as many go as in an outage.
+const DOUBTFUL_SHARE: f64 = 0.1;
 
 #[derive(Default)]
 pub(super) struct Retries {
     backoffs: BinaryHeap<Reverse<(Instant, JobId)>>,
-    /// By `Queue`, each with the time when its backoff ended.
-    queues: [VecDeque<(JobId, Instant)>; 4],
+    /// By `Queue`, each with the time from which it may go without a witness.
+    queues: [VecDeque<(JobId, Instant)>; QUEUES.len()],
     turn: usize,
-    /// The calls that records which have long failed are owed, and when one may go regardless.
+    /// The calls that are left of `DOUBTFUL_SHARE`, and when one may go regardless.
     credit: f64,
     next_free_call: Option<Instant>,
     /// How many of the running calls are retries.
@@ -30,10 +31,10 @@ pub(super) struct Retries {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Queue {
-    /// Its next failure could give it up, so it waits a while for a witness.
+    /// It has failed more often than chance explains, and only a call with a witness brings it
+    /// nearer to its end. So it waits a while for one.
     OnTrial,
-    /// On trial too, but it does not wait while there is nothing else to do: with few keys, that
-    /// would stop them all.
+    /// On trial too, but it does not wait: with few keys, that would stop them all.
     HoldingBack,
     Due,
     LongFailed,
@@ -64,11 +65,12 @@ impl Retries {
 
     /// When one may go although nothing else has happened.
     pub(super) fn wakes(&self) -> [Option<Instant>; 3] {
-        let since = |queue: Queue| self.queues[queue as usize].front().map(|(_, since)| *since);
+        let on_trial = self.queues[Queue::OnTrial as usize].front();
+        let is_waiting = self.queues.iter().any(|queue| !queue.is_empty());
         [
             self.backoffs.peek().map(|Reverse((due, _))| *due),
-            since(Queue::OnTrial).map(|since| since + WITNESS_LIFETIME),
-            since(Queue::LongFailed).and(self.next_free_call),
+            on_trial.map(|(_, from)| *from),
+            self.next_free_call.filter(|_| is_waiting),
         ]
     }
 
@@ -78,7 +80,7 @@ impl Retries {
         let earned = if has_finished_one {
             2.0
         } else {
-            LONG_FAILED_SHARE
+            DOUBTFUL_SHARE
         };
         self.credit = (self.credit + earned).min(most as f64);
         if !has_finished_one {
@@ -99,7 +101,7 @@ impl Engine {
                 continue;
             } else if self.has_long_failed(id) {
                 Queue::LongFailed
-            } else if self.is_on_trial(id, now) {
+            } else if self.is_on_trial(id, now) && !self.is_chance(id) {
                 if self.holds_back_others(id) {
                     Queue::HoldingBack
                 } else {
@@ -108,7 +110,8 @@ impl Engine {
             } else {
                 Queue::Due
             };
-            self.retries.queues[queue as usize].push_back((id, now));
+            let wait = WITNESS_LIFETIME * u32::from(queue == Queue::OnTrial);
+            self.retries.queues[queue as usize].push_back((id, now + wait));
         }
     }
 
@@ -124,17 +127,19 @@ impl Engine {
         });
     }
 
+    /// Whether healthy records too fail as often as this one has.
+    fn is_chance(&self, id: JobId) -> bool {
+        let trouble = self.jobs[id].trouble.as_ref();
+        trouble.is_none_or(|it| self.blame.chance_explains(it.failures))
+    }
+
     pub(super) fn has_long_failed(&self, id: JobId) -> bool {
-        // What records have needed for a success includes an overload that may be long over.
-        let is_chance = |failures| {
-            self.blame.chance_explains(failures)
-                && explains(self.controller.usual_share(), failures)
-        };
-        self.jobs[id].trouble.as_ref().is_some_and(|trouble| {
+        let job = &self.jobs[id];
+        job.trouble.as_ref().is_some_and(|trouble| {
+            // Calls that spent its first attempts were not in vain.
+            let spent = (self.policy.max_attempts).map_or(0, |_| job.record.attempt - 1);
             trouble.is_inherited
-                || (trouble.failures_alone > 0
-                    && trouble.failures >= LONG_FAILED
-                    && !is_chance(trouble.failures))
+                || (trouble.failures >= LONG_FAILED + spent.min(LONG_FAILED) && !self.is_chance(id))
         })
     }
 
@@ -147,27 +152,18 @@ impl Engine {
             || self.policy.ordering == Ordering::Partition
     }
 
-    /// The first record of a queue, if it may go, and whether that is on the small share of the
-    /// calls that is left to those which will hardly succeed and cannot be judged.
+    /// The first record of a queue, if it may go, and whether its call is a doubtful one.
     fn may_go(&self, queue: Queue, now: Instant) -> Option<(JobId, bool)> {
-        let &(id, since) = self.retries.queues[queue as usize].front()?;
-        let is_long_failed = queue == Queue::LongFailed;
-        if queue == Queue::Due || (!is_long_failed && self.can_be_judged(id, now)) {
+        let &(id, from) = self.retries.queues[queue as usize].front()?;
+        if queue == Queue::Due || (queue != Queue::LongFailed && self.can_be_judged(id, now)) {
             return Some((id, false));
         }
         let due = &self.retries.queues[Queue::Due as usize];
         let is_free = (self.rotation.is_empty() && due.is_empty()) || self.controller.is_probing();
-        let has_credit = self.retries.credit >= 1.0;
-        let may_go = if is_long_failed {
-            let is_idle = self.calls.is_empty() || self.blame.is_in_the_dark(now);
-            has_credit || (is_free && is_idle && self.retries.next_free_call <= Some(now))
-        } else if now >= since + WITNESS_LIFETIME {
-            // Straight after a success, as with a witness, a rate limit would refuse every retry.
-            has_credit || is_free
-        } else {
-            is_free && self.holds_back_others(id)
-        };
-        may_go.then_some((id, true))
+        let is_idle = self.calls.is_empty() || self.blame.is_in_the_dark(now);
+        let is_time = self.retries.next_free_call <= Some(now);
+        let has_share = self.retries.credit >= 1.0 || (is_free && is_idle && is_time);
+        (has_share && from <= now).then_some((id, true))
     }
 
     /// Takes due retries and what follows them in their lanes, into a batch that suits them all.
@@ -181,7 +177,12 @@ impl Engine {
             // They take turns, or the one with the bad records could get every probe.
             self.retries.turn = (self.retries.turn + 1) % QUEUES.len();
             let queue = QUEUES[self.retries.turn];
-            while let Some((first, is_on_credit)) = self.may_go(queue, now) {
+            let waiting = &mut self.retries.queues[queue as usize];
+            if queue == Queue::Due && self.controller.is_probing() && waiting.len() > 1 {
+                // The oldest are most likely to be bad ones, which failed before the outage too.
+                waiting.swap(0, self.random.usize(..waiting.len()));
+            }
+            while let Some((first, is_doubtful)) = self.may_go(queue, now) {
                 if !self.partitions[self.jobs[first].partition].draining {
                     let (before, is_evicted) = (tickets.len(), self.asks_for_record(first));
                     let lane =
@@ -198,9 +199,9 @@ impl Engine {
                         self.retries.turn += QUEUES.len() - 1;
                         return false;
                     }
-                    if is_on_credit && self.retries.credit >= 1.0 {
+                    if is_doubtful && self.retries.credit >= 1.0 {
                         self.retries.credit -= 1.0;
-                    } else if queue == Queue::LongFailed {
+                    } else if is_doubtful {
                         self.retries.next_free_call = Some(now + PROBE_INTERVAL);
                     }
                 }

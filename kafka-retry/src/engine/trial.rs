@@ -16,6 +16,14 @@ impl Engine {
             .is_some_and(|it| it.owes_attempt || (self.policy.breaker && is_last_call(it)))
     }
 
+    /// Only the last two calls of a record that is unavailable need a witness. For an earlier one
+    /// to count, any success since its failure will do.
+    fn has_attempts_to_spare(&self, id: JobId, now: Instant) -> bool {
+        let job = &self.jobs[id];
+        job.trouble.as_ref().is_some_and(|it| it.owes_attempt)
+            && self.exceeded_limit(&job.record, 2, now).is_none()
+    }
+
     /// Whether it has gone on failing while as many calls succeeded as it takes to open the breaker.
     pub(super) fn stands_out(&self, trouble: &Trouble) -> bool {
         self.blame.successes() - trouble.successes_before >= self.policy.failures_to_open.into()
@@ -34,7 +42,11 @@ impl Engine {
     /// Whether a failure of a call that starts now would count, with a witness or by the allowance.
     pub(super) fn can_be_judged(&self, id: JobId, now: Instant) -> bool {
         self.jobs[id].trouble.as_ref().is_none_or(|trouble| {
-            self.has_witness(trouble, now)
+            let has_evidence = match self.has_attempts_to_spare(id, now) {
+                true => self.blame.has_succeeded_since(trouble.last_call),
+                false => self.has_witness(trouble, now),
+            };
+            has_evidence
                 || (!trouble.owes_attempt && self.retries.running < self.blame.allowance(now))
         })
     }
@@ -44,14 +56,18 @@ impl Engine {
         let mut is_witnessed = false;
         for ticket in tickets {
             let trouble = self.jobs[ticket.job].trouble.as_ref();
-            let has_witness = trouble
-                .is_some_and(|it| self.has_witness(it, now) && self.is_on_trial(ticket.job, now));
+            let is_early = self.has_attempts_to_spare(ticket.job, now);
+            let has_witness = !is_early
+                && self.is_on_trial(ticket.job, now)
+                && trouble.is_some_and(|it| self.has_witness(it, now));
             let Some(trouble) = &mut self.jobs[ticket.job].trouble else {
                 continue;
             };
             trouble.has_witness = has_witness;
             is_witnessed |= has_witness;
-            if std::mem::take(&mut trouble.owes_attempt) && trouble.has_witness {
+            let counts =
+                has_witness || (is_early && self.blame.has_succeeded_since(trouble.last_call));
+            if std::mem::take(&mut trouble.owes_attempt) && counts {
                 self.spend_attempt(ticket.job);
             }
         }

@@ -41,10 +41,6 @@ impl Cure {
         }
     }
 
-    pub(super) fn has_been_in_vain(&self) -> bool {
-        self.lifetime > 0
-    }
-
     /// With `is_futile`, no further cut can help.
     pub(super) fn judge(
         &mut self,
@@ -60,18 +56,16 @@ impl Cure {
             return Finding::Usual;
         }
         self.since_excess = Odds::default();
-        // A service may have let a burst pass before the first cut.
-        self.before
-            .take_if(|(_, followed_cut)| was_cut && !*followed_cut);
-        let (before, _) = *self.before.get_or_insert((round, was_cut));
+        let (before, followed_cut) = *self.before.get_or_insert((round, was_cut));
         let if_cured = match limit < before.rate() * (1.0 - before.share()) * LOWER * LOWER {
             true => Odds::NO_FAILURES,
             false => before.at_rate(limit),
         };
-        // A share that has changed by itself says nothing about the cuts.
-        let change = round.worse_than(before).abs();
+        // A share that has changed by itself says nothing about the cuts, unless it goes on rising.
+        let rise = round.worse_than(before);
+        let change = rise.abs();
         let is_uncured = limit < before.rate() * LOWER
-            && change < SIGNIFICANT
+            && (change < SIGNIFICANT || (followed_cut && rise > 0.0))
             && round.worse_than(if_cured) > LIKELY;
         if is_futile || is_uncured {
             self.lifetime = match (1..=self.age).contains(&self.lifetime) {

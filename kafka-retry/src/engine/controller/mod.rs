@@ -43,6 +43,7 @@ pub(super) struct Refusal {
     pub(super) counts_as: FailureKind,
     /// Whether the record has failed twice with another's success in between, or its key has.
     pub(super) has_failed_alone: bool,
+    pub(super) has_long_failed: bool,
 }
 
 pub(super) struct Controller {
@@ -110,8 +111,12 @@ impl Controller {
     #[inline]
     pub(super) fn answered(&mut self, answer: Answer, now: Instant) {
         let was_outage = self.halt.is_outage(now);
-        self.halt.answered(answer, now);
         self.has_timed_out_in_queue = self.window.answered(answer);
+        // Such a call tells how long the queue is, but its failure is expected.
+        if answer.refusal.is_some_and(|it| it.has_long_failed) {
+            return;
+        }
+        self.halt.answered(answer, now);
         if was_outage {
             self.rate.void_round(now);
         } else if !self.has_timed_out_in_queue {
@@ -137,14 +142,20 @@ impl Controller {
         self.is_probing() && !self.halt.is_throttled()
     }
 
-    /// Whether the last failure may come from too much load.
-    pub(super) fn suspects_overload(&self, kind: FailureKind, own_failures: u8) -> bool {
-        self.has_timed_out_in_queue || self.rate.suspects_overload(kind, own_failures)
-    }
-
-    /// The share of the calls that fails at any load.
-    pub(super) fn usual_share(&self) -> f64 {
-        self.rate.usual_share()
+    /// Whether the last failure may come from too much load. `is_chance` says whether healthy
+    /// records have needed as many calls, which in a surge they may not have shown yet.
+    pub(super) fn suspects_overload(
+        &self,
+        kind: FailureKind,
+        own_failures: u8,
+        is_chance: bool,
+    ) -> bool {
+        let surge = self
+            .rate
+            .surge(kind, own_failures)
+            .filter(|_| kind != FailureKind::Permanent);
+        let is_suspect = self.has_timed_out_in_queue || self.rate.is_suspect(kind);
+        (is_suspect && is_chance) || surge.is_some_and(|it| is_chance || it.innocent > 0.0)
     }
 
     /// Whether other records, and healthy ones, fail in this way just now.

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::cure::{Cure, Finding, LOWER};
 use super::round::{ByKind, KINDS, Odds, Round, SIGNIFICANT};
 use super::{Answer, PROBE_INTERVAL};
-use crate::failure::FailureKind::{self, Permanent, Throttled, Unavailable};
+use crate::failure::FailureKind::{self, Throttled, Unavailable};
 
 /// Services count their limits by the second.
 const ROUND: Duration = Duration::from_secs(1);
@@ -86,11 +86,6 @@ impl Rate {
         self.limit().filter(|_| self.has_capacity)
     }
 
-    /// The share of the calls that fails at any rate.
-    pub(super) fn usual_share(&self) -> f64 {
-        self.cures.0.iter().map(|it| it.usual.share()).sum()
-    }
-
     fn last(&self, rounds: usize, kind: FailureKind) -> Odds {
         self.recent
             .iter()
@@ -101,7 +96,7 @@ impl Rate {
     }
 
     /// This round so far, if it has more such failures than expected, and not all of one record.
-    fn surge(&self, kind: FailureKind, own_failures: u8) -> Option<Odds> {
+    pub(super) fn surge(&self, kind: FailureKind, own_failures: u8) -> Option<Odds> {
         let odds = self.round?.odds(kind);
         let expected =
             match self.is_suspect[kind] || self.recent.is_empty() || odds.hits_healthy_records() {
@@ -112,10 +107,8 @@ impl Rate {
         (of_others > 0.0 && odds.worse_than(expected) > SIGNIFICANT).then_some(odds)
     }
 
-    pub(super) fn suspects_overload(&self, kind: FailureKind, own_failures: u8) -> bool {
-        kind == Throttled
-            || self.is_suspect[kind]
-            || (kind != Permanent && self.surge(kind, own_failures).is_some())
+    pub(super) fn is_suspect(&self, kind: FailureKind) -> bool {
+        kind == Throttled || self.is_suspect[kind]
     }
 
     pub(super) fn is_overloaded(&self, kind: FailureKind, own_failures: u8) -> bool {
@@ -284,7 +277,7 @@ impl Rate {
             Some(passed) => passed.max(round.rate() * admitted).min(self.limit),
             None => {
                 // If most failures come by chance, half the rate shows that sooner than a tenth.
-                let least = if kind == Throttled && !self.cures[kind].has_been_in_vain() {
+                let least = if kind == Throttled {
                     0.0
                 } else {
                     DOUBLE.recip().min(admitted * 6.0)

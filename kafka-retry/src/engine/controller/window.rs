@@ -168,6 +168,7 @@ mod tests {
                     kind,
                     counts_as: kind,
                     has_failed_alone: false,
+                    has_long_failed: false,
                 }),
             });
         }

@@ -140,14 +140,14 @@ fn in_an_outage_five_probes_a_second_go_to_changing_keys_and_spend_only_the_allo
     rig.run(58, |_| true);
     assert_eq!(rig.given_up, 0);
     // Then three, and one a minute.
-    rig.run(542, |_| true);
-    assert_eq!((rig.calls.len(), rig.given_up), (3000, 11));
+    rig.run(572, |_| true);
+    assert_eq!((rig.calls.len(), rig.given_up), (3150, 12));
     let keys: HashSet<_> = rig.calls[..200].iter().map(Record::key).collect();
     assert_eq!(keys.len(), 50);
 
     rig.run(5, |_| false);
     assert!(!rig.engine.is_breaker_open());
-    assert_eq!((rig.engine.load.records, rig.given_up), (0, 11));
+    assert_eq!((rig.engine.load.records, rig.given_up), (0, 12));
 }
 
 #[test]
@@ -188,12 +188,41 @@ fn the_thresholds_of_the_breaker_are_settings() {
     for (failures, keys, opens) in [(10, 10, true), (11, 10, false), (10, 11, false)] {
         let mut rig = Rig::new(|policy| {
             (policy.failures_to_open, policy.keys_to_open) = (failures, keys);
-            policy.max_attempts = Some(1);
+            // Each record fails once.
+            policy.backoff.initial = policy.backoff.max;
         });
         rig.push(0, 0..10, 10);
         rig.run(1, |_| true);
         assert_eq!(rig.engine.is_breaker_open(), opens);
     }
+}
+
+#[test]
+fn a_batch_that_is_refused_permanently_goes_again_at_once_only_in_halves() {
+    let mut rig = Rig::new(|policy| policy.max_batch_size = 4);
+    rig.push(0, 0..4, 4);
+    let refusal = Box::new(Failed {
+        kind: FailureKind::Permanent,
+        delay: None,
+        message: String::new(),
+        detail: Default::default(),
+    });
+    let mut answer = |result: CallResult| {
+        rig.now += Duration::from_secs(1);
+        let (mut decisions, call) = (Vec::new(), rig.start()[0].id);
+        rig.engine.report(call, result, rig.now, &mut decisions);
+        let waits = |it: &RetryDecision| matches!(it, RetryDecision::Retry { delay, .. } if !delay.is_zero());
+        Vec::from_iter(decisions.iter().map(waits))
+    };
+    // Records that have had results of their own are not taken for the cause at first.
+    let kind = FailureKind::Retry;
+    let own = Err(Box::new(Failed {
+        kind,
+        ..*refusal.clone()
+    }));
+    assert_eq!(answer(CallResult::Each(vec![own; 4])), [true; 4]);
+    assert_eq!(answer(CallResult::Whole(Err(refusal.clone()))), [true; 4]);
+    assert_eq!(answer(CallResult::Whole(Err(refusal))), [false; 4]);
 }
 
 #[test]

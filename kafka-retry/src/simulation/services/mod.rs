@@ -144,6 +144,27 @@ fn records_that_have_long_failed_take_neither_every_probe_nor_a_scarce_worker() 
 }
 
 #[test]
+fn records_that_have_long_failed_keep_to_their_share_when_no_call_succeeds() {
+    assert_bounds(&[2151, 3031, 3213, 3910, 5247, 6159]);
+}
+
+#[test]
+fn records_that_a_rate_limit_refuses_get_the_chance_to_prove_healthy() {
+    // A retry that waits for a success comes just when that has used up the service's rate.
+    assert_bounds(&[5164, 5632, 9508, 9555]);
+}
+
+#[test]
+fn healthy_records_are_found_where_most_keys_are_stuck_at_bad_ones() {
+    assert_bounds(&[1965, 5121, 6337]);
+}
+
+#[test]
+fn the_timeouts_of_records_that_have_long_failed_shorten_a_queue() {
+    assert_bounds(&[7787]);
+}
+
+#[test]
 fn a_queue_is_kept_short_and_followed_when_its_workers_double_or_halve() {
     let sizes = [(8, 1.0), (8, 2.0), (8, 0.5), (16, 0.5)];
     for (seed, (workers, factor)) in (0..64).zip(sizes.into_iter().cycle()) {
