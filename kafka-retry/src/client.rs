@@ -92,7 +92,10 @@ impl FetchSize {
 
     pub(crate) fn shared_by(bytes: usize, partitions: usize) -> Self {
         // The broker fills a partition's share with a part of a batch, which is then fetched again.
-        let share = (bytes.div_ceil(partitions.max(1))).next_multiple_of(Self::PARTITION_BYTES);
+        // Shares that are much too large leave the last partitions out of each fetch.
+        let batches =
+            (bytes / partitions.max(1) + Self::PARTITION_BYTES / 2) / Self::PARTITION_BYTES;
+        let share = batches.max(1) * Self::PARTITION_BYTES;
         Self {
             bytes,
             partition_bytes: share.min(bytes),

@@ -18,6 +18,12 @@ use crate::policy::Load;
 /// So many offsets before the end of a finished range, there is a record even where transactions
 /// have left gaps.
 const SKIP_MARGIN: i64 = 32;
+/// So much is copied before it goes to the engine. A busy runner holds the engine's lock for half
+/// of the time, and the poller would sleep at it for every block.
+const LOT: Load = Load {
+    records: 8192,
+    bytes: 1 << 20,
+};
 
 /// The reader seeks past what an earlier owner finished. It lands just short of the end, since
 /// only a record from there shows that the log has not been truncated and written anew.
@@ -85,7 +91,7 @@ impl<C: Client> Poller<'_, C> {
             ..Haul::default()
         };
         let mut last: Option<(TopicPartition, i64)> = None;
-        let take_in = |fetch| match fetch {
+        let mut take_in = |fetch| match fetch {
             Fetch::Error(error) => self.on_error(error),
             // After an error that ends the run, a record may lie beyond some that were unreadable.
             _ if self.has_failed => {}
@@ -98,7 +104,19 @@ impl<C: Client> Poller<'_, C> {
                 last = Some((key, end));
             }
         };
-        let left = reader.fetch(wait, room, take_in).await;
+        let (mut lot, mut load) = (Vec::new(), Load::default());
+        let collect = |fetch| {
+            if let Fetch::Records(_, records) = &fetch {
+                load += Entry::load_of(&records.entries);
+            }
+            lot.push(fetch);
+            if !load.is_below(LOT) {
+                lot.drain(..).for_each(&mut take_in);
+                load = Load::default();
+            }
+        };
+        let left = reader.fetch(wait, room, collect).await;
+        lot.into_iter().for_each(take_in);
         // Once for all: a runner that is woken for each block takes the lock and the core from this.
         if last.is_some() {
             self.shared.runner.wake();
