@@ -127,6 +127,10 @@ impl Blame {
 
     /// Whether no call has succeeded of late.
     pub(super) fn is_in_the_dark(&self, now: Instant) -> bool {
-        (self.witness.as_ref()).is_none_or(|it| now - it.ended > WITNESS_LIFETIME)
+        self.dark_from() <= Some(now)
+    }
+
+    pub(super) fn dark_from(&self) -> Option<Instant> {
+        (self.witness.as_ref()).map(|it| it.ended + WITNESS_LIFETIME)
     }
 }

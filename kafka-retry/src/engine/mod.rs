@@ -149,7 +149,7 @@ struct Trouble {
     failures_alone: u32,
     /// Whether it has failed in a batch whose other records had results of their own.
     has_failed_in_batch: bool,
-    /// Whether its last failure spends an attempt only once it has a witness.
+    /// Whether its last failure spends an attempt only once another call has succeeded.
     owes_attempt: bool,
     /// Whether its last call had a witness, and how often it was unavailable beside one.
     has_witness: bool,

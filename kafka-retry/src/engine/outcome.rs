@@ -183,7 +183,7 @@ impl Engine {
         };
         let id = call.tickets[index].job;
         let trouble = self.jobs[id].trouble.as_deref();
-        let has_long_failed = self.has_long_failed(id);
+        let has_long_failed = self.has_long_failed(id, now);
         let refusal = results[index].as_ref().err().map(|failed| Refusal {
             key: self.jobs[id].record.entry().key_hash,
             kind: failed.kind,
@@ -328,7 +328,7 @@ impl Engine {
                 record.attempt = self.policy.max_attempts.unwrap_or(record.attempt);
                 self.jobs[id].record.attempt = record.attempt;
             }
-            if self.has_long_failed(id) {
+            if self.has_long_failed(id, now) {
                 self.retries.earn(true, self.policy.concurrency, now);
             }
             let reason = self.give_up(id, because, failed, now);

@@ -31,10 +31,11 @@ pub(super) struct Retries {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Queue {
-    /// It has failed more often than chance explains, and only a call with a witness brings it
-    /// nearer to its end. So it waits a while for one.
+    /// It has failed more often than chance explains, and only a call that follows a success brings
+    /// it nearer to its end. So it waits a while for one.
     OnTrial,
-    /// On trial too, but it does not wait: with few keys, that would stop them all.
+    /// It too goes after a success, but may use the doubtful calls' share at once: with few keys,
+    /// a wait would stop them all.
     HoldingBack,
     Due,
     LongFailed,
@@ -64,13 +65,14 @@ impl Retries {
     }
 
     /// When one may go although nothing else has happened.
-    pub(super) fn wakes(&self) -> [Option<Instant>; 3] {
+    pub(super) fn wakes(&self, dark_from: Option<Instant>) -> [Option<Instant>; 4] {
         let on_trial = self.queues[Queue::OnTrial as usize].front();
         let is_waiting = self.queues.iter().any(|queue| !queue.is_empty());
         [
             self.backoffs.peek().map(|Reverse((due, _))| *due),
             on_trial.map(|(_, from)| *from),
             self.next_free_call.filter(|_| is_waiting),
+            dark_from.filter(|_| is_waiting),
         ]
     }
 
@@ -99,8 +101,13 @@ impl Engine {
             let queue = if self.jobs[id].reason().is_some() {
                 self.due_dead_letters.push_back(id);
                 continue;
-            } else if self.has_long_failed(id) {
-                Queue::LongFailed
+            } else if self.has_long_failed(id, now) {
+                // One that has met only an outage must not wait behind all that always fail.
+                let trouble = self.jobs[id].trouble.as_ref();
+                match trouble.is_some_and(|it| it.failures_alone > 0 || it.is_inherited) {
+                    true => Queue::LongFailed,
+                    false => Queue::HoldingBack,
+                }
             } else if self.is_on_trial(id, now) && !self.is_chance(id) {
                 if self.holds_back_others(id) {
                     Queue::HoldingBack
@@ -133,13 +140,19 @@ impl Engine {
         trouble.is_none_or(|it| self.blame.chance_explains(it.failures))
     }
 
-    pub(super) fn has_long_failed(&self, id: JobId) -> bool {
+    pub(super) fn has_long_failed(&self, id: JobId, now: Instant) -> bool {
         let job = &self.jobs[id];
         job.trouble.as_ref().is_some_and(|trouble| {
             // Calls that spent its first attempts were not in vain.
             let spent = (self.policy.max_attempts).map_or(0, |_| job.record.attempt - 1);
+            let is_hopeless = || {
+                trouble.failures_alone > 0
+                    || (self.policy.breaker && self.blame.is_in_the_dark(now))
+            };
             trouble.is_inherited
-                || (trouble.failures >= LONG_FAILED + spent.min(LONG_FAILED) && !self.is_chance(id))
+                || (trouble.failures >= LONG_FAILED + spent.min(LONG_FAILED)
+                    && !self.is_chance(id)
+                    && is_hopeless())
         })
     }
 
@@ -155,7 +168,8 @@ impl Engine {
     /// The first record of a queue, if it may go, and whether its call is a doubtful one.
     fn may_go(&self, queue: Queue, now: Instant) -> Option<(JobId, bool)> {
         let &(id, from) = self.retries.queues[queue as usize].front()?;
-        if queue == Queue::Due || (queue != Queue::LongFailed && self.can_be_judged(id, now)) {
+        let is_useful = || !self.has_long_failed(id, now) && self.can_be_judged(id, now);
+        if queue == Queue::Due || is_useful() {
             return Some((id, false));
         }
         let due = &self.retries.queues[Queue::Due as usize];
@@ -211,6 +225,7 @@ impl Engine {
                 }
             }
         }
+        self.retries.turn += usize::from(!tickets.is_empty());
         max_size == self.policy.max_batch_size
     }
 }

@@ -90,7 +90,10 @@ impl Engine {
     /// When `start` may have more to give although nothing was fetched or reported.
     pub(crate) fn next_wake(&self, now: Instant) -> Option<Instant> {
         let times = [self.controller.next_call(), self.batch_deadline()];
-        let times = times.into_iter().chain(self.retries.wakes()).flatten();
+        let times = times
+            .into_iter()
+            .chain(self.retries.wakes(self.blame.dark_from()))
+            .flatten();
         times.filter(|due| *due > now).min()
     }
 

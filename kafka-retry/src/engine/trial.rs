@@ -5,7 +5,7 @@ use tokio::time::Instant;
 use super::{Engine, JobId, Ticket, Trouble};
 
 impl Engine {
-    /// Whether the record's next call should have a witness.
+    /// Whether the record's next call counts only if it follows a success.
     pub(super) fn is_on_trial(&self, id: JobId, now: Instant) -> bool {
         let job = &self.jobs[id];
         let is_last_call = |trouble: &Trouble| {

@@ -22,7 +22,7 @@ const UNUSED_FOR: Duration = Duration::from_secs(60);
 /// What one look at the reader found.
 #[derive(Default)]
 pub(super) struct Haul {
-    /// The buffer's load when its first record came, if any did.
+    /// The buffer's load before its first records went in, if any came.
     pub(super) buffered: Option<Load>,
     pub(super) taken: Load,
     /// The last of that, as far as it is of one partition.

@@ -113,8 +113,8 @@ impl Rate {
 
     pub(super) fn is_overloaded(&self, kind: FailureKind, own_failures: u8) -> bool {
         let is_load = |surge: Odds| {
-            // `unavailable` is believed at first: its retries wait for a success, which has just
-            // used up the service's rate, so none of them would prove healthy.
+            // `unavailable` is believed at first: its retries may wait for a success, which has
+            // just used up the service's rate, so that none of them proves healthy.
             let is_new = || self.last(RECENT_ROUNDS, kind).refused < LEAST_CALLS;
             self.is_suspect[kind]
                 || surge.hits_healthy_records()

@@ -83,12 +83,14 @@ impl Window {
         self.timeout = Some(took.max(self.timeout.unwrap_or(0.0) * (1.0 - SMOOTHING)));
         // A queue can be so long that no call gets through to show it. But it has grown to that
         // length, so some answer was nearly as slow, which is not so before a run of bad records.
-        self.timeouts_in_a_row += f64::from(took < self.slowest_answer() * 2.0);
+        // A record that always fails, called alone, has no calls to queue behind.
+        let is_expected = refusal.has_long_failed && answer.in_flight == 1;
+        self.timeouts_in_a_row += f64::from(!is_expected && took < self.slowest_answer() * 2.0);
         // Two slow answers may be alike by chance, but a timeout leaves room for a queue.
         let has_waited =
             refusal.kind == FailureKind::Timeout || took > self.unqueued_latency() * 1.5;
         let is_queued = has_waited && self.latency > Some(self.target());
-        if is_queued || self.timeouts_in_a_row > SMOOTHING.recip() {
+        if is_queued || (!is_expected && self.timeouts_in_a_row > SMOOTHING.recip()) {
             self.size = (self.size.min(answer.in_flight as f64) - 1.0).max(1.0);
         }
         is_queued
@@ -203,6 +205,29 @@ mod tests {
         for _ in 0..100 {
             answer(&mut window, 3, 95, Some(FailureKind::Retry));
             answer(&mut window, 1, 105, Some(FailureKind::Retry));
+        }
+        assert_eq!(window.size(), 64);
+    }
+
+    #[test]
+    fn a_record_that_always_fails_slowly_on_a_quiet_topic_is_no_queue() {
+        let mut window = Window::new(64);
+        answer(&mut window, 100, 10, None);
+        answer(&mut window, 1, 60, None);
+        let kind = FailureKind::Retry;
+        for _ in 0..100 {
+            window.answered(Answer {
+                took: Duration::from_millis(100),
+                in_flight: 1,
+                earlier_failures: Default::default(),
+                refusal: Some(Refusal {
+                    key: 0,
+                    kind,
+                    counts_as: kind,
+                    has_failed_alone: true,
+                    has_long_failed: true,
+                }),
+            });
         }
         assert_eq!(window.size(), 64);
     }

@@ -226,6 +226,42 @@ fn a_batch_that_is_refused_permanently_goes_again_at_once_only_in_halves() {
 }
 
 #[test]
+fn after_an_outage_a_few_live_keys_do_not_wait_behind_all_that_always_fail() {
+    let mut rig = Rig::new(|policy| {
+        (policy.keys_to_open, policy.backoff.max) = (5000, Duration::from_secs(1))
+    });
+    let is_bad = |record: &Record| record.offset() < 1000;
+    rig.push(0, 0..1000, 100_000);
+    for offset in 1000..1030 {
+        rig.push(0, offset..offset + 1, 100_000);
+        rig.run(1, is_bad);
+    }
+    rig.push(0, 1030..1033, 100_000);
+    rig.run(60, |_| true);
+    assert_eq!(rig.engine.load.records, 1003);
+    rig.run(3, is_bad);
+    assert_eq!(rig.engine.load.records, 1000);
+}
+
+#[test]
+fn a_record_that_waits_for_a_success_is_woken_although_another_call_hangs() {
+    let mut rig = Rig::new(|policy| policy.max_attempts = Some(5));
+    rig.push(0, 0..3, 3);
+    rig.push(0, 5..6, 3);
+    let mut tasks = rig.start();
+    let failing = tasks.pop().unwrap();
+    rig.end(tasks.remove(0), None);
+    rig.end(failing, Some((FailureKind::Unavailable, "")));
+    let retried = loop {
+        rig.now = rig.engine.next_wake(rig.now).expect("a wake-up");
+        if let Some(task) = rig.start().pop() {
+            break task.record.offset();
+        }
+    };
+    assert_eq!(retried, 2);
+}
+
+#[test]
 fn retries_leave_half_of_the_workers_to_untried_records() {
     let mut rig = Rig::new(|policy| (policy.concurrency, policy.breaker) = (10, false));
     rig.push(0, 0..30, 1000);
