@@ -18,7 +18,7 @@ use crate::policy::Load;
 /// So many offsets before the end of a finished range, there is a record even where transactions
 /// have left gaps.
 const SKIP_MARGIN: i64 = 32;
-/// So much is copied before it goes to the engine. A busy runner holds the engine's lock for half
+/// So much is copied before it goes to the engine. A busy runner holds the engine's lock for much
 /// of the time, and the poller would sleep at it for every block.
 const LOT: Load = Load {
     records: 8192,
