@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use kafka_retry::{Failure, Record};
 use tokio::net::{TcpSocket, TcpStream};
 
-use crate::support::{Cluster, Fault, Ledger, Member, all, ms, number, wait_until};
+use crate::support::{Cluster, Fault, Ledger, Member, TIMEOUT, all, ms, number, wait_until};
 
 /// Sends each number as a record with a key of its own, and returns when each was sent.
 fn produce_steadily(
     cluster: &Cluster,
-    numbers: std::ops::Range<usize>,
+    numbers: impl Iterator<Item = usize>,
     interval: Duration,
 ) -> HashMap<usize, Instant> {
     let mut sent = HashMap::new();
@@ -120,9 +120,10 @@ fn real_kafka_a_record_that_alone_finds_the_service_unavailable_gets_its_three_c
     );
 }
 
-/// A thousand records that always fail come first, and healthy ones follow at 20 a second.
+/// A thousand records that always fail come first, and healthy ones follow at 20 a second for as
+/// long as their evidence is needed.
 /// Returns the longest wait of a healthy one, and when the last bad one had its last call.
-fn work_through_a_bad_run(healthy: usize) -> (Duration, Duration) {
+fn work_through_a_bad_run() -> (Duration, Duration) {
     const BAD: usize = 1000;
     let cluster = Cluster::real(4).with_dead_letter_topic();
     cluster.produce(0..BAD, BAD);
@@ -144,7 +145,11 @@ fn work_through_a_bad_run(healthy: usize) -> (Duration, Duration) {
     });
     member.wait_for_event("attempt_failed");
     let began = Instant::now();
-    let sent = produce_steadily(&cluster, BAD..BAD + healthy, ms(50));
+    let healthy = (BAD..).take_while(|_| {
+        assert!(began.elapsed() < TIMEOUT, "the bad records stay");
+        member.metric("records_total:dead_lettered") < BAD as f64
+    });
+    let sent = produce_steadily(&cluster, healthy, ms(50));
     cluster.wait_for_no_lag();
 
     assert_eq!(cluster.dead_letter_numbers(), all(0..BAD));
@@ -170,13 +175,13 @@ fn work_through_a_bad_run(healthy: usize) -> (Duration, Duration) {
 #[test]
 #[ignore = "needs a real broker: make test-kafka"]
 fn real_kafka_a_run_of_bad_records_is_given_up_and_the_healthy_ones_are_delivered() {
-    work_through_a_bad_run(200);
+    work_through_a_bad_run();
 }
 
 #[test]
 #[ignore = "needs a real broker and an idle machine: make test-long"]
 fn long_healthy_records_behind_a_run_of_bad_ones_wait_5_s_at_most() {
-    let (longest_wait, given_up) = work_through_a_bad_run(500);
+    let (longest_wait, given_up) = work_through_a_bad_run();
     assert!(longest_wait <= ms(5000));
     assert!(given_up <= ms(25_000));
 }

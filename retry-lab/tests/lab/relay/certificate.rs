@@ -5,7 +5,7 @@ use std::process::Command;
 use super::secure::make_certificate;
 use super::{get, offsets, produce, relay, rig_on, wait_for_page, wait_until_all_are_delivered};
 use crate::rig::WAIT;
-use crate::support::Running;
+use crate::support::{Running, wait_until};
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Python and openssl: make test-tls"]
@@ -42,7 +42,12 @@ async fn tls_a_refused_certificate_gives_up_no_record_and_its_successor_needs_no
 
     produce(&rig, 5);
     let relay = start("in-use.key");
-    relay.wait_for(&["breaker_opened"]);
+    // The refusal counts as throttling, but the service's reset may overtake it and open the breaker.
+    wait_until("only probes are sent", WAIT, || {
+        let events = [r#""event":"throttled""#, r#""event":"breaker_opened""#];
+        events.iter().any(|it| !relay.lines_with(it).is_empty())
+    });
+    assert_eq!(offsets(&relay, "dead_lettered"), [].into());
     assert_eq!(offsets(&relay, "delivered"), [].into());
 
     copy("trusted.crt", "in-use.crt");
