@@ -1,13 +1,17 @@
 //! Blame needs evidence: a record is given up only while the service is seen to accept others.
 //!
-//! The evidence is a witness: the record failed, a call that started later succeeded, and the
-//! record failed again just after that. Without a witness, only a small allowance may be given up.
+//! A record fails *alone* if it has failed in that way before, and another call has succeeded since.
+//! That success is its *witness*. A record that fails alone more often than chance explains is bad.
+//! Any other may be a healthy one at the start of a fault, so a success lets only a few of those go.
+//!
+//! Calls are known by their numbers, which ascend in the order in which they start.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::Call;
+use super::symptom::{BySymptom, Failures, Symptom};
 
 /// How long a success speaks for the service, and so how long a record waits for one.
 pub(super) const WITNESS_LIFETIME: Duration = Duration::from_secs(3);
@@ -19,110 +23,164 @@ pub(super) const USUAL_OVER: f64 = 64.0;
 /// By chance, about one healthy record in a thousand fails so often that it looks bad.
 const CHANCE: f64 = 1e-3;
 
-/// Calls are known by their numbers, which ascend in the order in which they start.
-pub(super) struct Blame {
-    witness: Option<Witness>,
-    /// How many calls have had a witness.
-    witnessed_calls: u64,
-    successes: u64,
-    allowance: usize,
-    /// The call that last drew on the allowance, and since when that has been coming back.
-    last_drawn: Option<(u64, Instant)>,
-    /// A moving average of how often a record has failed before it is accepted.
-    usual_failures: f64,
+/// What speaks against one record.
+#[derive(Default)]
+pub(super) struct Evidence {
+    /// Failed probes are left out, since they say nothing of their records.
+    pub(super) failures: Failures,
+    pub(super) alone: Failures,
+    /// Zero where it has not failed in that way.
+    last_calls: BySymptom<u64>,
+    /// The count of successes at its first failure.
+    successes_before: u64,
 }
 
-struct Witness {
-    call: u64,
-    ended: Instant,
-    /// How many calls had had a witness when it started.
-    witnessed_before: u64,
+/// How strongly a failure speaks against its record.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Guilt {
+    Unknown,
+    Alone,
+    /// Chance does not explain it.
+    Proven,
+    /// It is proven twice over, so an overload does not explain it either.
+    Certain,
+}
+
+#[derive(Default)]
+pub(super) struct Blame {
+    /// The latest call that has succeeded, and when the last success came.
+    witness: Option<(u64, Instant)>,
+    successes: u64,
+    /// How many successes it takes for a record that goes on failing to stand out.
+    many_successes: u64,
+    /// The calls after the witness whose records were given up without proof.
+    unproven: Vec<u64>,
+    /// How many of those count against the allowance, and when the last of them all was.
+    drawn: usize,
+    last_unproven: Option<Instant>,
+    /// Moving averages of how often a record has failed before it is accepted.
+    usual_failures: BySymptom<f64>,
+}
+
+impl Evidence {
+    pub(super) fn add(&mut self, symptom: Symptom, call: &Call, is_alone: bool) {
+        self.last_calls[symptom] = call.number;
+        if is_alone {
+            self.alone.add(symptom);
+        }
+        if !call.is_probe {
+            self.failures.add(symptom);
+        }
+    }
 }
 
 impl Blame {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(many_successes: u32) -> Self {
         Self {
-            witness: None,
-            witnessed_calls: 0,
-            successes: 0,
-            allowance: ALLOWANCE,
-            last_drawn: None,
-            usual_failures: 0.0,
+            many_successes: many_successes.into(),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn no_evidence(&self) -> Evidence {
+        Evidence {
+            successes_before: self.successes,
+            ..Evidence::default()
         }
     }
 
     #[inline]
-    pub(super) fn accepted(&mut self, call: &Call, earlier_failures: u32, now: Instant) {
-        // The least keeps an average that only decays from ending in slow, subnormal numbers.
-        let failures = f64::from(earlier_failures).max(f64::EPSILON);
-        self.usual_failures += (failures - self.usual_failures) / USUAL_OVER;
+    pub(super) fn accepted(&mut self, call: u64, earlier_failures: Failures, now: Instant) {
         self.successes += 1;
-        let latest = self
-            .witness
-            .as_ref()
-            .map(|it| (it.call, it.witnessed_before));
-        let (latest, witnessed_before) = latest
-            .unwrap_or_default()
-            .max((call.number, call.witnessed_before));
-        self.witness = Some(Witness {
-            call: latest,
-            ended: now,
-            witnessed_before,
-        });
-        // A call that was already running may be the last to pass before a fault. It pays for one
-        // record, unless retries have had witnesses since.
-        let is_news = self.last_drawn.is_none_or(|(drawn, _)| call.number > drawn);
-        let is_unused = call.witnessed_before >= self.witnessed_calls;
-        let earned = if is_news { ALLOWANCE } else { is_unused.into() };
-        self.allowance = ALLOWANCE.min(self.allowance + earned);
-    }
-
-    /// Whether a retry that starts now has a witness, if its record last failed in this call.
-    ///
-    /// A fault may begin just after a success, so that speaks only for as many calls as are in
-    /// flight.
-    pub(super) fn has_witness(&self, failed_call: u64, in_flight: usize, now: Instant) -> bool {
-        let speaks = |it: &Witness| {
-            it.call > failed_call
-                && self.witnessed_calls.saturating_sub(it.witnessed_before) <= in_flight as u64
-        };
-        self.witness.as_ref().is_some_and(speaks) && !self.is_in_the_dark(now)
-    }
-
-    /// A call starts. Returns how many have had a witness, itself included.
-    #[inline]
-    pub(super) fn started(&mut self, has_witness: bool) -> u64 {
-        self.witnessed_calls += u64::from(has_witness);
-        self.witnessed_calls
-    }
-
-    pub(super) fn allowance(&self, now: Instant) -> usize {
-        let has_come_back = |(_, since): (u64, Instant)| now - since >= ALLOWANCE_INTERVAL;
-        (self.allowance).max(self.last_drawn.is_some_and(has_come_back).into())
-    }
-
-    /// Whether the record that failed in this call may be given up although it has no witness.
-    pub(super) fn draw_on_allowance(&mut self, call: u64, now: Instant) -> bool {
-        let is_allowed = self.allowance(now) > 0;
-        if is_allowed {
-            self.allowance = self.allowance.saturating_sub(1);
-            self.last_drawn = Some((call, now));
+        let weight = USUAL_OVER.min(self.successes as f64).recip();
+        for (usual, failures) in self.usual_failures.0.iter_mut().zip(earlier_failures.0) {
+            // The least keeps an average that only decays from ending in slow, subnormal numbers.
+            *usual += (f64::from(failures).max(f64::EPSILON) - *usual) * weight;
         }
-        is_allowed
+        self.witness = Some((self.witness.map_or(call, |(it, _)| it.max(call)), now));
+        // A slow call may be the last to pass before a fault, so it speaks only for earlier ones.
+        self.unproven.retain(|it| *it > call);
+        self.drawn = self.drawn.saturating_sub(1).min(self.unproven.len());
     }
 
-    pub(super) fn has_succeeded_since(&self, call: u64) -> bool {
-        self.witness.as_ref().is_some_and(|it| it.call > call)
+    /// Whether a call has succeeded since the record last failed in this way.
+    pub(super) fn has_witness(&self, evidence: &Evidence, symptom: Symptom) -> bool {
+        let success = self.witness.map_or(0, |(call, _)| call);
+        (1..success).contains(&evidence.last_calls[symptom])
     }
 
-    pub(super) fn successes(&self) -> u64 {
-        self.successes
+    /// Whether healthy records too fail so often in this way, on this service.
+    pub(super) fn chance_explains(&self, symptom: Symptom, failures: u8) -> bool {
+        let usual = self.usual_failures[symptom];
+        failures == 0 || (usual / (usual + 1.0)).powi(failures.into()) > CHANCE
     }
 
-    /// Whether healthy records too fail so often, on this service.
-    pub(super) fn chance_explains(&self, failures: u32) -> bool {
-        let share = self.usual_failures / (self.usual_failures + 1.0);
-        share.powf(failures.into()) > CHANCE
+    /// The ways in which a record has failed more often than healthy ones do.
+    pub(super) fn unusual(&self, failures: Failures) -> impl Iterator<Item = Symptom> {
+        (Symptom::ALL.into_iter()).filter(move |it| !self.chance_explains(*it, failures[*it]))
+    }
+
+    /// Whether the record has gone on failing while many calls succeeded.
+    pub(super) fn stands_out(&self, evidence: &Evidence) -> bool {
+        self.successes - evidence.successes_before >= self.many_successes
+            && self.unusual(evidence.failures).next().is_some()
+    }
+
+    /// What one more failure would show, beside the evidence so far.
+    pub(super) fn guilt(
+        &self,
+        evidence: &Evidence,
+        symptom: Symptom,
+        is_alone: bool,
+        now: Instant,
+    ) -> Guilt {
+        let alone = evidence.alone[symptom];
+        let is_beyond_chance = !self.chance_explains(symptom, alone);
+        match is_alone {
+            true if !self.chance_explains(symptom, alone / 2) => Guilt::Certain,
+            true if is_beyond_chance => Guilt::Proven,
+            true => Guilt::Alone,
+            // The last bad records of a backlog have no success after them.
+            false if is_beyond_chance && self.stands_out(evidence) && !self.is_in_the_dark(now) => {
+                Guilt::Proven
+            }
+            false => Guilt::Unknown,
+        }
+    }
+
+    /// How many more records may be given up without proof. A fault that begins just after a
+    /// success must cost no more than are in flight, and the allowance.
+    pub(super) fn room(&self, in_flight: usize) -> usize {
+        (in_flight + ALLOWANCE).saturating_sub(self.unproven.len())
+    }
+
+    /// How many records may be given up without any evidence.
+    pub(super) fn allowance(&self, in_flight: usize, now: Instant) -> usize {
+        let has_come_back = (self.last_unproven).is_some_and(|it| now - it >= ALLOWANCE_INTERVAL);
+        let left = self.room(in_flight).min(ALLOWANCE - self.drawn);
+        left.max(has_come_back.into())
+    }
+
+    /// Whether a record that has reached its limit in this call is given up.
+    pub(super) fn convicts(
+        &mut self,
+        guilt: Guilt,
+        call: &Call,
+        may_use_allowance: bool,
+        now: Instant,
+    ) -> bool {
+        let reserved = if may_use_allowance { 0 } else { ALLOWANCE };
+        match guilt {
+            Guilt::Proven | Guilt::Certain => return true,
+            Guilt::Alone if self.room(call.in_flight) > reserved => {}
+            _ if may_use_allowance && self.allowance(call.in_flight, now) > 0 => {
+                self.drawn = ALLOWANCE.min(self.drawn + 1);
+            }
+            _ => return false,
+        }
+        self.unproven.push(call.number);
+        self.last_unproven = Some(now);
+        true
     }
 
     /// Whether no call has succeeded of late.
@@ -131,6 +189,6 @@ impl Blame {
     }
 
     pub(super) fn dark_from(&self) -> Option<Instant> {
-        (self.witness.as_ref()).map(|it| it.ended + WITNESS_LIFETIME)
+        self.witness.map(|(_, ended)| ended + WITNESS_LIFETIME)
     }
 }

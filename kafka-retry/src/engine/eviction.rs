@@ -55,7 +55,7 @@ impl Engine {
     pub(super) fn is_stuck(&self, job: &Job, now: Instant) -> bool {
         let trouble = job.trouble.as_deref();
         trouble.is_some_and(|it| {
-            it.is_inherited || now - it.since >= FAILING_FOR || self.stands_out(it)
+            it.is_inherited || now - it.since >= FAILING_FOR || self.blame.stands_out(&it.evidence)
         })
     }
 

@@ -1,9 +1,10 @@
 //! A batch that fails as one is halved, in search of a bad record.
 
-use super::{Call, Engine, JobId, Ticket};
+use super::symptom::Symptom;
+use super::{Call, Engine, Failed, JobId, Ticket};
 use crate::failure::FailureKind;
 
-/// One half in two has the bad record. When so many in a row are accepted, there is none to find:
+/// One half in two has the bad record. When accepted halves get so far ahead, there is none to find:
 /// the batches failed in a fault of the service, and may be whole again.
 const IN_VAIN: u32 = 16;
 
@@ -16,15 +17,15 @@ pub(super) struct Halving {
 
 impl Halving {
     pub(super) fn halve(&mut self, call: u64, size: usize) -> (u64, usize) {
-        self.accepted_halves = 0;
+        self.accepted_halves = self.accepted_halves.saturating_sub(2);
         (call, size.div_ceil(2))
     }
 }
 
 impl Engine {
     /// Whether a batch that failed as one is halved, in search of a bad record.
-    pub(super) fn splits(&self, id: JobId, kind: FailureKind) -> bool {
-        match kind {
+    pub(super) fn splits(&self, id: JobId, failed: &Failed) -> bool {
+        match failed.kind {
             FailureKind::Throttled | FailureKind::Cancelled => false,
             FailureKind::Filtered => true,
             _ => {
@@ -32,7 +33,9 @@ impl Engine {
                 let failures = trouble.map_or(0, |it| it.failed_at_size);
                 // One that has had a result of its own does not fail its whole batch.
                 !trouble.is_some_and(|it| it.has_failed_in_batch)
-                    && !self.blame.chance_explains(failures + 1)
+                    && !self
+                        .blame
+                        .chance_explains(Symptom::of(failed), failures.saturating_add(1))
             }
         }
     }

@@ -19,6 +19,7 @@ mod progress;
 mod reread;
 mod retries;
 mod schedule;
+mod symptom;
 #[cfg(test)]
 mod tests;
 mod tracker;
@@ -35,10 +36,10 @@ use slab::Slab;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use self::blame::Blame;
+use self::blame::{Blame, Evidence};
 pub(crate) use self::checkpoint::Checkpoint;
 use self::checkpoint::MAX_HASH_BITS;
-use self::controller::{Controller, Failures};
+use self::controller::Controller;
 use self::halving::Halving;
 use self::left_in_log::LeftInLog;
 pub(crate) use self::metadata::Commit;
@@ -46,6 +47,7 @@ pub(crate) use self::outcome::{AttemptResult, CallResult, Failed, RetryDecision}
 pub(crate) use self::progress::Progress;
 use self::retries::Retries;
 pub(crate) use self::schedule::{DeadLetterWrite, Work};
+use self::symptom::{Failures, Symptom};
 use self::tracker::Tracker;
 use crate::block::Block;
 use crate::failure::Reason;
@@ -135,25 +137,16 @@ enum Activity {
 struct Trouble {
     since: Instant,
     /// What its backoff grows with.
-    failures: u32,
-    /// How often it failed outside an outage: in all, and since its batch was last halved.
-    failed_calls: Failures,
-    failed_at_size: u32,
+    failures: u8,
+    evidence: Evidence,
+    /// How often it has failed outside an outage since its batch was last halved.
+    failed_at_size: u8,
     /// Its failed probes that would have spent an attempt outside an outage.
     failed_probes: u32,
-    /// The count of successes at its first failure.
-    successes_before: u64,
-    /// The number of the call in which it last failed.
-    last_call: u64,
-    /// How often it has failed again after another call succeeded.
-    failures_alone: u32,
     /// Whether it has failed in a batch whose other records had results of their own.
     has_failed_in_batch: bool,
-    /// Whether its last failure spends an attempt only once another call has succeeded.
-    owes_attempt: bool,
-    /// Whether its last call had a witness, and how often it was unavailable beside one.
-    has_witness: bool,
-    witnesses: u8,
+    /// Set if its last failure spends an attempt only once another call has succeeded.
+    owed_attempt: Option<Symptom>,
     /// Whether it would have been given up if there had been evidence.
     is_held: bool,
     /// Whether it failed for an earlier owner.
@@ -164,7 +157,32 @@ struct Trouble {
     reason: Option<Arc<Reason>>,
 }
 
+impl Trouble {
+    /// Without those that it only shared with a batch.
+    fn own_failures(&self) -> Failures {
+        self.evidence.failures.at_most(self.failures)
+    }
+}
+
 impl Job {
+    fn trouble(&mut self, blame: &Blame, now: Instant) -> &mut Trouble {
+        self.trouble.get_or_insert_with(|| {
+            Box::new(Trouble {
+                since: now,
+                failures: 0,
+                evidence: blame.no_evidence(),
+                failed_at_size: 0,
+                failed_probes: 0,
+                has_failed_in_batch: false,
+                owed_attempt: None,
+                is_held: false,
+                is_inherited: false,
+                half: None,
+                reason: None,
+            })
+        })
+    }
+
     fn reason(&self) -> Option<&Arc<Reason>> {
         self.trouble.as_ref()?.reason.as_ref()
     }
@@ -196,8 +214,8 @@ struct Call {
     /// Calls are numbered in the order in which they start.
     number: u64,
     started: Instant,
-    /// How many calls had had a witness by then.
-    witnessed_before: u64,
+    /// How many records were in flight then, at the least, with its own.
+    in_flight: usize,
     tickets: Tickets,
     is_retry: bool,
     is_probe: bool,
@@ -252,7 +270,7 @@ impl Engine {
     pub(crate) fn new(policy: Policy, seed: u64) -> Self {
         Self {
             random: fastrand::Rng::with_seed(seed),
-            blame: Blame::new(),
+            blame: Blame::new(policy.failures_to_open),
             controller: Controller::new(&policy),
             partitions: Slab::new(),
             rotation: VecDeque::new(),

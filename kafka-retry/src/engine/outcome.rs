@@ -1,12 +1,13 @@
-//! What follows from a call's result: whose fault a failure is, and whether it spends an attempt.
+//! What follows from a call's result: each record is finished, waits for a retry or is given up.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::blame::ALLOWANCE_INTERVAL;
-use super::controller::{Answer, Failures, Refusal};
+use super::controller::{Answer, Refusal};
+use super::symptom::Symptom;
+use super::trial::{Company, Ruling};
 use super::{Activity, Call, CallId, Engine, JobId, Ticket, Trouble};
 use crate::failure::{FailureKind, GaveUpBecause, Reason, Unlogged};
 use crate::policy::{GiveUp, LONGEST_WAIT, Load};
@@ -24,16 +25,6 @@ pub(crate) struct Failed {
     pub(crate) delay: Option<Duration>,
     pub(crate) message: String,
     pub(crate) detail: Unlogged,
-}
-
-impl Failed {
-    /// For the rate, a failure that asks for a wait is throttling, and so is told from bad records.
-    fn counts_as(&self) -> FailureKind {
-        match self.delay.is_some() && self.kind != FailureKind::Permanent {
-            true => FailureKind::Throttled,
-            false => self.kind,
-        }
-    }
 }
 
 pub(crate) type AttemptResult = Result<(), Box<Failed>>;
@@ -68,16 +59,6 @@ pub(crate) enum RetryDecision {
     },
     /// The policy says what becomes of the record.
     GiveUp { record: Record, reason: Arc<Reason> },
-}
-
-/// What became of the other records of a call in which one failed.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Company {
-    None,
-    /// They failed with it as one, so any of them may be the cause.
-    Failed,
-    /// Some succeeded, which is as good as a witness.
-    Succeeded,
 }
 
 impl Engine {
@@ -118,7 +99,7 @@ impl Engine {
                         _ if has_success => Company::Succeeded,
                         _ => Company::None,
                     };
-                    let half = (company == Company::Failed && self.splits(ticket.job, failed.kind))
+                    let half = (company == Company::Failed && self.splits(ticket.job, failed))
                         .then(|| self.halving.halve(call.number, call.tickets.len()));
                     self.hold_back_lane(ticket.job, half, now);
                     decisions.extend(self.fail(ticket.job, failed, &call, company, now));
@@ -187,22 +168,23 @@ impl Engine {
         let refusal = results[index].as_ref().err().map(|failed| Refusal {
             key: self.jobs[id].record.entry().key_hash,
             kind: failed.kind,
-            counts_as: failed.counts_as(),
-            has_failed_alone: trouble
-                .is_some_and(|it| it.failures_alone > 0 || self.stands_out(it))
-                || self.jobs[id].key_failing_since.is_some(),
+            symptom: Symptom::of(failed),
+            has_failed_alone: trouble.is_some_and(|it| {
+                it.evidence.alone.total() > 0 || self.blame.stands_out(&it.evidence)
+            }) || self.jobs[id].key_failing_since.is_some(),
             has_long_failed,
         });
         let answer = Answer {
             took: now - call.started,
             in_flight: self.calls.len() + 1,
-            earlier_failures: trouble.map(|it| it.failed_calls).unwrap_or_default(),
+            earlier_failures: trouble.map(|it| it.evidence.failures).unwrap_or_default(),
             refusal,
         };
         if refusal.is_none() {
             // What a halving has cured was not chance.
             let by_chance = trouble.map_or(0, |it| it.failed_at_size);
-            self.blame.accepted(call, by_chance, now);
+            self.blame
+                .accepted(call.number, answer.earlier_failures.at_most(by_chance), now);
         }
         if refusal.is_none() || !has_long_failed {
             self.retries
@@ -212,31 +194,7 @@ impl Engine {
     }
 
     pub(super) fn trouble(&mut self, id: JobId, now: Instant) -> &mut Trouble {
-        self.jobs[id].trouble.get_or_insert_with(|| {
-            Box::new(Trouble {
-                since: now,
-                failures: 0,
-                failed_calls: Failures::default(),
-                failed_at_size: 0,
-                failed_probes: 0,
-                successes_before: self.blame.successes(),
-                last_call: self.last_call,
-                failures_alone: 0,
-                has_failed_in_batch: false,
-                owes_attempt: false,
-                has_witness: false,
-                witnesses: 0,
-                is_held: false,
-                is_inherited: false,
-                half: None,
-                reason: None,
-            })
-        })
-    }
-
-    pub(super) fn spend_attempt(&mut self, id: JobId) {
-        let attempt = &mut self.jobs[id].record.attempt;
-        *attempt = (attempt.saturating_add(1)).min(self.policy.max_attempts.unwrap_or(u32::MAX));
+        self.jobs[id].trouble(&self.blame, now)
     }
 
     fn fail(
@@ -247,7 +205,7 @@ impl Engine {
         company: Company,
         now: Instant,
     ) -> Option<RetryDecision> {
-        use FailureKind::{Cancelled, Panic, Permanent, Retry, Throttled, Unavailable};
+        use FailureKind::{Cancelled, Filtered, Permanent, Throttled};
         if failed.kind == Cancelled {
             self.retries.push_due(id, now);
             return None;
@@ -255,75 +213,8 @@ impl Engine {
         let was_reread = self.jobs[id].is_reread;
         self.count_as_ordinary(id);
         let mut record = self.jobs[id].record.clone();
-        let last_call = self.trouble(id, now).last_call;
-        let has_failed_alone =
-            company == Company::Succeeded || self.blame.has_succeeded_since(last_call);
-        // Neither an outage nor the search for a batch's bad record is a reason to back off further.
-        let is_telling =
-            company != Company::Failed && !call.is_probe && !self.controller.is_probing();
-        let has_limit = self.policy.max_attempts.is_some() || self.policy.max_age.is_some();
-        let failed_before = self.trouble(id, now).failed_calls.total();
-        let trouble = self.trouble(id, now);
-        // The batches that failed with it, before they were halved, had no other cause.
-        let own_failures = trouble
-            .half
-            .map_or(trouble.failed_calls[failed.counts_as()], |_| u8::MAX);
-        let is_overloaded = self.policy.breaker
-            && self
-                .controller
-                .is_overloaded(failed.counts_as(), own_failures)
-            && !self.blame.is_in_the_dark(now);
-        let is_chance = is_overloaded || self.blame.chance_explains(failed_before);
-        let may_be_overload =
-            (self.controller).suspects_overload(failed.counts_as(), own_failures, is_chance)
-                && !self.blame.is_in_the_dark(now)
-                && (failed.kind != Permanent || failed_before == 0);
-        let trouble = self.trouble(id, now);
-        // A witness vouches for a failure that is repeated, and this one may be new.
-        let is_new = trouble.failed_calls[failed.counts_as()] == 0;
-        let is_repeated = trouble.is_held || (failed.kind != Permanent && !is_new);
-        let is_witnessed = trouble.has_witness && failed.kind == Unavailable;
-        trouble.witnesses =
-            trouble.witnesses.saturating_add(is_witnessed.into()) * u8::from(!may_be_overload);
-        trouble.failures = trouble.failures.saturating_add(is_telling.into());
-        if !call.is_probe {
-            trouble.failed_calls.add(failed.counts_as());
-            trouble.failed_at_size = trouble.failed_at_size.saturating_add(1);
-        }
-        trouble.last_call = call.number;
-        trouble.has_failed_in_batch =
-            company != Company::Failed && (trouble.has_failed_in_batch || call.tickets.len() > 1);
-        trouble.failures_alone = match is_new && company != Company::Succeeded {
-            true => 0,
-            false => (trouble.failures_alone).saturating_add(has_failed_alone.into()),
-        };
-        trouble.owes_attempt =
-            is_telling && !is_overloaded && has_limit && failed.kind == Unavailable;
-        let (failures, owes_attempt, witnesses) =
-            (trouble.failures, trouble.owes_attempt, trouble.witnesses);
-        let has_witness = std::mem::take(&mut trouble.has_witness) && is_repeated;
-        // With a bad record first in every key no probe can pass, so in the end probes count too.
-        let is_spent_probe =
-            !is_telling && company != Company::Failed && matches!(failed.kind, Retry | Panic);
-        trouble.failed_probes = trouble.failed_probes.saturating_add(is_spent_probe.into());
-        let probes = (is_spent_probe && now - trouble.since >= ALLOWANCE_INTERVAL)
-            .then(|| trouble.failed_probes - 1);
-
-        let because = match failed.kind {
-            Permanent if company != Company::Failed => Some(GaveUpBecause::Permanent),
-            Throttled => None,
-            // An outage may begin just after one witness.
-            Unavailable if !has_witness || witnesses < 2 => None,
-            _ => (is_telling.then_some(0).or(probes))
-                .and_then(|probes| self.exceeded_limit(&record, probes, now)),
-        };
-        if let Some(because) = because
-            && (!self.policy.breaker
-                || (!may_be_overload
-                    && (has_witness
-                        || company == Company::Succeeded
-                        || self.blame.draw_on_allowance(call.number, now))))
-        {
+        let ruling = self.judge(id, failed, call, company, now);
+        if let Ruling::GiveUp(because) = ruling {
             if matches!(because, GaveUpBecause::AttemptsExhausted) {
                 record.attempt = self.policy.max_attempts.unwrap_or(record.attempt);
                 self.jobs[id].record.attempt = record.attempt;
@@ -334,27 +225,14 @@ impl Engine {
             let reason = self.give_up(id, because, failed, now);
             return Some(RetryDecision::GiveUp { record, reason });
         }
-        // A probe's failure says nothing new, and nor does throttling.
-        let trouble = self.trouble(id, now);
-        trouble.is_held = because.is_some()
-            || (trouble.is_held
-                && (failed.kind == Throttled || (!is_telling && failed.kind != Unavailable)));
-        if is_telling
-            && !is_overloaded
-            && !owes_attempt
-            && !matches!(failed.kind, Throttled | Permanent)
-        {
-            self.spend_attempt(id);
-        }
 
         // The same for all records of a call, so that they come back as one batch.
         let mut jitter = fastrand::Rng::with_seed(self.random.get_seed() ^ call.number);
-        let is_halved = self
-            .trouble(id, now)
-            .half
-            .is_some_and(|(by, _)| by == call.number);
+        let trouble = self.trouble(id, now);
+        let failures = trouble.failures.into();
+        let is_halved = trouble.half.is_some_and(|(by, _)| by == call.number);
         let delay = match (failed.kind, failed.delay) {
-            (Permanent | FailureKind::Filtered, None) if is_halved => Duration::ZERO,
+            (Permanent | Filtered, None) if is_halved => Duration::ZERO,
             // The controller does the rest, and a growing backoff would leave the service idle.
             (Throttled, Some(asked)) => asked.max(self.policy.backoff.initial),
             (_, asked) => {
@@ -374,31 +252,8 @@ impl Engine {
             record,
             delay: retry_at - now,
             message: failed.message.clone(),
-            is_held: because.is_some() && self.blame.is_in_the_dark(now),
+            is_held: matches!(ruling, Ruling::Hold) && self.blame.is_in_the_dark(now),
         })
-    }
-
-    pub(super) fn exceeded_limit(
-        &self,
-        record: &Record,
-        probes: u32,
-        now: Instant,
-    ) -> Option<GaveUpBecause> {
-        let attempt = record.attempt.saturating_add(probes);
-        if (self.policy.max_attempts).is_some_and(|max| attempt >= max) {
-            return Some(GaveUpBecause::AttemptsExhausted);
-        }
-        let written = record.timestamp().to_millis();
-        let written = written.and_then(|millis| u64::try_from(millis).ok());
-        let by_timestamp = written
-            .zip(self.wall_clock)
-            .map(|(millis, (at, unix_time))| {
-                (unix_time + (now - at)).saturating_sub(Duration::from_millis(millis))
-            });
-        // A timestamp may be missing, or lie in the future.
-        let age = by_timestamp.max(Some(now - record.fetched_at()));
-        (self.policy.max_age.is_some() && age >= self.policy.max_age)
-            .then_some(GaveUpBecause::TooOld)
     }
 
     fn give_up(

@@ -7,11 +7,12 @@ use tokio::time::Instant;
 
 use super::blame::WITNESS_LIFETIME;
 use super::controller::PROBE_INTERVAL;
+use super::symptom::Symptom;
 use super::{Engine, JobId, Tickets};
 use crate::policy::Ordering;
 
 /// A record that has failed so often in vain, and more than chance explains, has failed for long.
-const LONG_FAILED: u32 = 10;
+const LONG_FAILED: u8 = 10;
 /// Calls that will hardly achieve anything get this share, and when there is nothing else to do,
 /// as many go as in an outage.
 const DOUBTFUL_SHARE: f64 = 0.1;
@@ -104,7 +105,7 @@ impl Engine {
             } else if self.has_long_failed(id, now) {
                 // One that has met only an outage must not wait behind all that always fail.
                 let trouble = self.jobs[id].trouble.as_ref();
-                match trouble.is_some_and(|it| it.failures_alone > 0 || it.is_inherited) {
+                match trouble.is_some_and(|it| it.evidence.alone.total() > 0 || it.is_inherited) {
                     true => Queue::LongFailed,
                     false => Queue::HoldingBack,
                 }
@@ -137,7 +138,7 @@ impl Engine {
     /// Whether healthy records too fail as often as this one has.
     fn is_chance(&self, id: JobId) -> bool {
         let trouble = self.jobs[id].trouble.as_ref();
-        trouble.is_none_or(|it| self.blame.chance_explains(it.failures))
+        trouble.is_none_or(|it| self.blame.unusual(it.own_failures()).next().is_none())
     }
 
     pub(super) fn has_long_failed(&self, id: JobId, now: Instant) -> bool {
@@ -145,14 +146,15 @@ impl Engine {
         job.trouble.as_ref().is_some_and(|trouble| {
             // Calls that spent its first attempts were not in vain.
             let spent = (self.policy.max_attempts).map_or(0, |_| job.record.attempt - 1);
-            let is_hopeless = || {
-                trouble.failures_alone > 0
-                    || (self.policy.breaker && self.blame.is_in_the_dark(now))
+            let long = LONG_FAILED + spent.min(LONG_FAILED.into()) as u8;
+            let failures = trouble.own_failures();
+            let is_hopeless = |symptom: Symptom| {
+                failures[symptom] >= long
+                    && !self.blame.chance_explains(symptom, failures[symptom])
+                    && (trouble.evidence.alone[symptom] > 0
+                        || (self.policy.breaker && self.blame.is_in_the_dark(now)))
             };
-            trouble.is_inherited
-                || (trouble.failures >= LONG_FAILED + spent.min(LONG_FAILED)
-                    && !self.is_chance(id)
-                    && is_hopeless())
+            trouble.is_inherited || Symptom::ALL.into_iter().any(is_hopeless)
         })
     }
 
@@ -168,7 +170,8 @@ impl Engine {
     /// The first record of a queue, if it may go, and whether its call is a doubtful one.
     fn may_go(&self, queue: Queue, now: Instant) -> Option<(JobId, bool)> {
         let &(id, from) = self.retries.queues[queue as usize].front()?;
-        let is_useful = || !self.has_long_failed(id, now) && self.can_be_judged(id, now);
+        let is_useful =
+            || !self.has_long_failed(id, now) && self.can_be_judged(id, from <= now, now);
         if queue == Queue::Due || is_useful() {
             return Some((id, false));
         }

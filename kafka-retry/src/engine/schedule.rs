@@ -138,11 +138,14 @@ impl Engine {
             self.take_untried(now, &mut tickets);
         }
         if tickets.is_empty() {
+            self.controller.idle();
             return false;
         }
 
-        let has_witness = is_retry && self.call_witness(&tickets, now);
         for ticket in &tickets {
+            if is_retry {
+                self.spend_owed_attempt(ticket.job);
+            }
             let job = &mut self.jobs[ticket.job];
             job.activity = Activity::Attempt;
             self.partitions[job.partition].active.attempts += 1;
@@ -157,7 +160,7 @@ impl Engine {
         self.calls.insert(Call {
             number: self.last_call,
             started: now,
-            witnessed_before: self.blame.started(has_witness),
+            in_flight: self.calls.len() + tickets.len(),
             tickets,
             is_retry,
             is_probe: self.controller.is_probing(),

@@ -1,76 +1,178 @@
-//! A record is on trial when its next failure could give it up. That call needs a witness.
+//! What a failure means for its record: whether it spends an attempt, and whether that was the last.
+//!
+//! The policy sets the limits, `controller` says whether the load may be the cause, and `blame`
+//! weighs the evidence.
+
+use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Engine, JobId, Ticket, Trouble};
+use super::blame::{ALLOWANCE_INTERVAL, Guilt};
+use super::controller::Overload;
+use super::symptom::Symptom;
+use super::{Call, Engine, Failed, JobId};
+use crate::failure::FailureKind::{Panic, Permanent, Retry, Throttled, Unavailable};
+use crate::failure::GaveUpBecause;
+
+/// What became of the other records of a call in which one failed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Company {
+    None,
+    /// They failed with it as one, so any of them may be the cause.
+    Failed,
+    /// Some succeeded, so the service was up.
+    Succeeded,
+}
+
+pub(super) enum Ruling {
+    Retry,
+    /// It has reached a limit, but may be healthy.
+    Hold,
+    GiveUp(GaveUpBecause),
+}
 
 impl Engine {
+    /// Notes a failure, and says what follows from it.
+    pub(super) fn judge(
+        &mut self,
+        id: JobId,
+        failed: &Failed,
+        call: &Call,
+        company: Company,
+        now: Instant,
+    ) -> Ruling {
+        let (kind, symptom) = (failed.kind, Symptom::of(failed));
+        // Neither an outage nor the search for a batch's bad record spends attempts, or lengthens the backoff.
+        let is_telling =
+            company != Company::Failed && !call.is_probe && !self.controller.is_probing();
+        let overload = self.overload(id, symptom, now);
+        let trouble = self.jobs[id].trouble(&self.blame, now);
+        let evidence = &mut trouble.evidence;
+        let is_alone = company == Company::Succeeded || self.blame.has_witness(evidence, symptom);
+        let mut guilt = self.blame.guilt(evidence, symptom, is_alone, now);
+        if company == Company::Succeeded {
+            guilt = guilt.max(Guilt::Proven);
+        }
+        evidence.add(symptom, call, is_alone);
+        // An outage may begin just after one witness.
+        let may_be_outage = !is_alone || evidence.alone[symptom] < 2;
+
+        trouble.failures = trouble.failures.saturating_add(is_telling.into());
+        trouble.failed_at_size = (trouble.failed_at_size).saturating_add((!call.is_probe).into());
+        trouble.has_failed_in_batch =
+            company != Company::Failed && (trouble.has_failed_in_batch || call.tickets.len() > 1);
+        // With a bad record first in every key no probe can pass, so in the end probes count too.
+        let is_probe = !is_telling && company != Company::Failed && matches!(kind, Retry | Panic);
+        let probes = Some(trouble.failed_probes)
+            .filter(|_| is_probe && now - trouble.since >= ALLOWANCE_INTERVAL);
+        trouble.failed_probes = trouble.failed_probes.saturating_add(is_probe.into());
+
+        let limit = match kind {
+            Permanent if company != Company::Failed => Some(GaveUpBecause::Permanent),
+            Throttled => None,
+            Unavailable if may_be_outage => None,
+            _ => (is_telling.then_some(0).or(probes))
+                .and_then(|probes| self.exceeded_limit(id, probes, now)),
+        };
+        let may_be_load = overload != Overload::No && guilt != Guilt::Certain;
+        if let Some(because) = limit
+            && (!self.policy.breaker
+                || (!may_be_load && self.blame.convicts(guilt, call, kind != Unavailable, now)))
+        {
+            return Ruling::GiveUp(because);
+        }
+
+        let counts = is_telling && overload != Overload::Seen;
+        let has_limit = self.policy.max_attempts.is_some() || self.policy.max_age.is_some();
+        let is_owed = counts && has_limit && kind == Unavailable;
+        let trouble = self.jobs[id].trouble(&self.blame, now);
+        trouble.owed_attempt = is_owed.then_some(symptom);
+        let says_nothing_new = kind == Throttled || (!is_telling && kind != Unavailable);
+        trouble.is_held = limit.is_some() || (trouble.is_held && says_nothing_new);
+        if counts && !is_owed && !matches!(kind, Throttled | Permanent) {
+            self.spend_attempt(id);
+        }
+        limit.map_or(Ruling::Retry, |_| Ruling::Hold)
+    }
+
+    /// Whether the consumer's own load is the cause of a record's new failure.
+    fn overload(&mut self, id: JobId, symptom: Symptom, now: Instant) -> Overload {
+        let trouble = self.jobs[id].trouble(&self.blame, now);
+        let failures = trouble.evidence.failures;
+        if !self.policy.breaker
+            || self.blame.is_in_the_dark(now)
+            || (symptom == Symptom::Permanent && failures.total() > 0)
+        {
+            return Overload::No;
+        }
+        // The batches that failed with it, before they were halved, had no other cause.
+        let own_failures = trouble.half.map_or(failures[symptom], |_| u8::MAX);
+        let is_chance = self.blame.chance_explains(symptom, failures[symptom]);
+        self.controller.overload(symptom, own_failures, is_chance)
+    }
+
+    fn spend_attempt(&mut self, id: JobId) {
+        let attempt = &mut self.jobs[id].record.attempt;
+        *attempt = (attempt.saturating_add(1)).min(self.policy.max_attempts.unwrap_or(u32::MAX));
+    }
+
+    /// A retry starts.
+    pub(super) fn spend_owed_attempt(&mut self, id: JobId) {
+        if let Some(trouble) = &mut self.jobs[id].trouble
+            && let Some(symptom) = trouble.owed_attempt.take()
+            && self.blame.has_witness(&trouble.evidence, symptom)
+        {
+            self.spend_attempt(id);
+        }
+    }
+
+    fn exceeded_limit(&self, id: JobId, probes: u32, now: Instant) -> Option<GaveUpBecause> {
+        let record = &self.jobs[id].record;
+        let attempt = record.attempt.saturating_add(probes);
+        if (self.policy.max_attempts).is_some_and(|max| attempt >= max) {
+            return Some(GaveUpBecause::AttemptsExhausted);
+        }
+        let written = record.timestamp().to_millis();
+        let written = written.and_then(|millis| u64::try_from(millis).ok());
+        let by_timestamp = written
+            .zip(self.wall_clock)
+            .map(|(millis, (at, unix_time))| {
+                (unix_time + (now - at)).saturating_sub(Duration::from_millis(millis))
+            });
+        // A timestamp may be missing, or lie in the future.
+        let age = by_timestamp.max(Some(now - record.fetched_at()));
+        (self.policy.max_age.is_some() && age >= self.policy.max_age)
+            .then_some(GaveUpBecause::TooOld)
+    }
+
     /// Whether the record's next call counts only if it follows a success.
     pub(super) fn is_on_trial(&self, id: JobId, now: Instant) -> bool {
-        let job = &self.jobs[id];
-        let is_last_call = |trouble: &Trouble| {
-            let is_alone = self.max_batch_size(id) == 1;
-            trouble.is_held || (is_alone && self.exceeded_limit(&job.record, 0, now).is_some())
-        };
-        (job.trouble.as_deref())
-            .is_some_and(|it| it.owes_attempt || (self.policy.breaker && is_last_call(it)))
-    }
-
-    /// Only the last two calls of a record that is unavailable need a witness. For an earlier one
-    /// to count, any success since its failure will do.
-    fn has_attempts_to_spare(&self, id: JobId, now: Instant) -> bool {
-        let job = &self.jobs[id];
-        job.trouble.as_ref().is_some_and(|it| it.owes_attempt)
-            && self.exceeded_limit(&job.record, 2, now).is_none()
-    }
-
-    /// Whether it has gone on failing while as many calls succeeded as it takes to open the breaker.
-    pub(super) fn stands_out(&self, trouble: &Trouble) -> bool {
-        self.blame.successes() - trouble.successes_before >= self.policy.failures_to_open.into()
-            && !self.blame.chance_explains(trouble.failed_calls.total())
-    }
-
-    fn has_witness(&self, trouble: &Trouble, now: Instant) -> bool {
-        let any_will_do = !self.blame.chance_explains(trouble.failures_alone)
-            && !trouble.owes_attempt
-            && self.stands_out(trouble);
-        self.blame
-            .has_witness(trouble.last_call, self.calls.len(), now)
-            || (any_will_do && !self.blame.is_in_the_dark(now))
-    }
-
-    /// Whether a failure of a call that starts now would count, with a witness or by the allowance.
-    pub(super) fn can_be_judged(&self, id: JobId, now: Instant) -> bool {
-        self.jobs[id].trouble.as_ref().is_none_or(|trouble| {
-            let has_evidence = match self.has_attempts_to_spare(id, now) {
-                true => self.blame.has_succeeded_since(trouble.last_call),
-                false => self.has_witness(trouble, now),
-            };
-            has_evidence
-                || (!trouble.owes_attempt && self.retries.running < self.blame.allowance(now))
+        self.jobs[id].trouble.as_ref().is_some_and(|trouble| {
+            let is_last = trouble.is_held
+                || (self.max_batch_size(id) == 1 && self.exceeded_limit(id, 0, now).is_some());
+            trouble.owed_attempt.is_some() || (self.policy.breaker && is_last)
         })
     }
 
-    /// Notes which of a retry's records have a witness, and says whether any has.
-    pub(super) fn call_witness(&mut self, tickets: &[Ticket], now: Instant) -> bool {
-        let mut is_witnessed = false;
-        for ticket in tickets {
-            let trouble = self.jobs[ticket.job].trouble.as_ref();
-            let is_early = self.has_attempts_to_spare(ticket.job, now);
-            let has_witness = !is_early
-                && self.is_on_trial(ticket.job, now)
-                && trouble.is_some_and(|it| self.has_witness(it, now));
-            let Some(trouble) = &mut self.jobs[ticket.job].trouble else {
-                continue;
-            };
-            trouble.has_witness = has_witness;
-            is_witnessed |= has_witness;
-            let counts =
-                has_witness || (is_early && self.blame.has_succeeded_since(trouble.last_call));
-            if std::mem::take(&mut trouble.owes_attempt) && counts {
-                self.spend_attempt(ticket.job);
-            }
+    /// Whether a failure of a call that starts now would count. One that has waited in vain for room
+    /// need not give the record up: it adds to the proof.
+    pub(super) fn can_be_judged(&self, id: JobId, has_waited: bool, now: Instant) -> bool {
+        let Some(trouble) = &self.jobs[id].trouble else {
+            return true;
+        };
+        let (evidence, running) = (&trouble.evidence, self.retries.running);
+        if let Some(symptom) = trouble.owed_attempt {
+            return self.blame.has_witness(evidence, symptom);
         }
-        is_witnessed
+        let needed = match has_waited || running < self.blame.room(self.calls.len()) {
+            true => Guilt::Alone,
+            false => Guilt::Proven,
+        };
+        let guilt = |symptom: Symptom| {
+            let is_alone = self.blame.has_witness(evidence, symptom);
+            self.blame.guilt(evidence, symptom, is_alone, now)
+        };
+        running < self.blame.allowance(self.calls.len(), now)
+            || Symptom::ALL.into_iter().any(|it| guilt(it) >= needed)
     }
 }

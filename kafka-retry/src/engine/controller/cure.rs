@@ -1,4 +1,4 @@
-//! Whether a lower rate cures the failures of one kind, or they are the service's usual ones.
+//! Whether a lower rate cures the failures with one symptom, or they are the service's usual ones.
 
 use super::round::{Odds, SIGNIFICANT};
 
@@ -26,8 +26,8 @@ pub(super) struct Cure {
     lifetime: u64,
     /// All rounds since the last excess, so that rare failures add up.
     since_excess: Odds,
-    /// The excess that the cuts are to cure, and whether it followed a cut itself.
-    before: Option<(Odds, bool)>,
+    /// The excess that the cuts are to cure.
+    before: Option<Odds>,
 }
 
 impl Cure {
@@ -51,22 +51,20 @@ impl Cure {
     ) -> Finding {
         if self.is_usual(round) {
             let since = self.since_excess;
-            self.before
-                .take_if(|(it, _)| it.worse_than(since) > SIGNIFICANT);
+            self.before.take_if(|it| it.worse_than(since) > SIGNIFICANT);
             return Finding::Usual;
         }
         self.since_excess = Odds::default();
-        let (before, followed_cut) = *self.before.get_or_insert((round, was_cut));
+        let before = *self.before.get_or_insert(round);
         let if_cured = match limit < before.rate() * (1.0 - before.share()) * LOWER * LOWER {
             true => Odds::NO_FAILURES,
             false => before.at_rate(limit),
         };
-        // A share that has changed by itself says nothing about the cuts, unless it goes on rising.
-        let rise = round.worse_than(before);
-        let change = rise.abs();
+        // A share that has changed by itself says nothing about the cuts.
+        let change = round.worse_than(before).abs();
         let is_uncured = limit < before.rate() * LOWER
-            && (change < SIGNIFICANT || (followed_cut && rise > 0.0))
-            && round.worse_than(if_cured) > LIKELY;
+            && change < SIGNIFICANT
+            && round.worse_than(if_cured) > LIKELY * change.max(1.0);
         if is_futile || is_uncured {
             self.lifetime = match (1..=self.age).contains(&self.lifetime) {
                 true => self.lifetime * 4,
@@ -76,7 +74,7 @@ impl Cure {
             return Finding::CutInVain((before.rate() * before.admitted(round)).max(limit));
         }
         if change > LIKELY || (!was_cut && limit >= before.rate()) {
-            self.before = Some((round, was_cut));
+            self.before = Some(round);
         }
         Finding::Excess
     }

@@ -17,8 +17,8 @@ use tokio::time::Instant;
 use self::halt::Halt;
 pub(super) use self::halt::PROBE_INTERVAL;
 use self::rate::Rate;
-pub(super) use self::round::Failures;
 use self::window::Window;
+use super::symptom::{Failures, Symptom};
 use crate::failure::FailureKind;
 use crate::policy::Policy;
 
@@ -40,10 +40,19 @@ pub(super) struct Answer {
 pub(super) struct Refusal {
     pub(super) key: u64,
     pub(super) kind: FailureKind,
-    pub(super) counts_as: FailureKind,
+    pub(super) symptom: Symptom,
     /// Whether the record has failed twice with another's success in between, or its key has.
     pub(super) has_failed_alone: bool,
     pub(super) has_long_failed: bool,
+}
+
+/// Whether a failure comes from too much load.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Overload {
+    No,
+    Possible,
+    /// Healthy records fail in this way just now.
+    Seen,
 }
 
 pub(super) struct Controller {
@@ -56,6 +65,8 @@ pub(super) struct Controller {
     has_timed_out_in_queue: bool,
     /// When the rate allows the next call.
     next_call: Option<Instant>,
+    /// Whether a call could have started since the last one, but had no record.
+    was_idle: bool,
 }
 
 impl Controller {
@@ -68,6 +79,7 @@ impl Controller {
             window: Window::new(policy.concurrency),
             has_timed_out_in_queue: false,
             next_call: None,
+            was_idle: false,
         }
     }
 
@@ -95,15 +107,12 @@ impl Controller {
             .into_iter()
             .chain(self.max_calls_per_second);
         self.next_call = rates.reduce(f64::min).map(|rate| {
-            let missed = now - self.next_call.unwrap_or(now);
-            // After a pause, a burst would only be refused again.
-            let missed = if missed < PROBE_INTERVAL {
-                missed.min(TIMER_SLACK)
-            } else {
-                Duration::ZERO
-            };
+            // After a pause, a burst would only be refused.
+            let due = self.next_call.filter(|_| !self.was_idle);
+            let missed = TIMER_SLACK.min(now - due.unwrap_or(now));
             now + Duration::from_secs_f64(rate.recip()) - missed
         });
+        self.was_idle = false;
         self.rate.started(now);
         self.halt.started(now, running, self.concurrency);
     }
@@ -124,6 +133,12 @@ impl Controller {
         }
     }
 
+    /// A call may start, but no record is ready.
+    #[inline]
+    pub(super) fn idle(&mut self) {
+        self.was_idle = true;
+    }
+
     /// A call has ended without asking the service.
     pub(super) fn skipped(&mut self, now: Instant) {
         self.halt.probe_again(now);
@@ -142,25 +157,14 @@ impl Controller {
         self.is_probing() && !self.halt.is_throttled()
     }
 
-    /// Whether the last failure may come from too much load. `is_chance` says whether healthy
-    /// records have needed as many calls, which in a surge they may not have shown yet.
-    pub(super) fn suspects_overload(
-        &self,
-        kind: FailureKind,
-        own_failures: u8,
-        is_chance: bool,
-    ) -> bool {
-        let surge = self
-            .rate
-            .surge(kind, own_failures)
-            .filter(|_| kind != FailureKind::Permanent);
-        let is_suspect = self.has_timed_out_in_queue || self.rate.is_suspect(kind);
-        (is_suspect && is_chance) || surge.is_some_and(|it| is_chance || it.innocent > 0.0)
-    }
-
-    /// Whether other records, and healthy ones, fail in this way just now.
-    pub(super) fn is_overloaded(&self, kind: FailureKind, own_failures: u8) -> bool {
-        self.rate.is_overloaded(kind, own_failures)
+    /// Whether the last failure comes from too much load. Its record has had `own_failures` like it,
+    /// and `is_chance` says whether healthy records have had as many.
+    pub(super) fn overload(&self, symptom: Symptom, own_failures: u8, is_chance: bool) -> Overload {
+        let in_queue = match self.has_timed_out_in_queue && is_chance {
+            true => Overload::Possible,
+            false => Overload::No,
+        };
+        in_queue.max(self.rate.overload(symptom, own_failures, is_chance))
     }
 
     /// The calls a second that the service has slowed the consumer to.

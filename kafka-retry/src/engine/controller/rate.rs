@@ -9,9 +9,9 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::cure::{Cure, Finding, LOWER};
-use super::round::{ByKind, KINDS, Odds, Round, SIGNIFICANT};
-use super::{Answer, PROBE_INTERVAL};
-use crate::failure::FailureKind::{self, Throttled, Unavailable};
+use super::round::{Odds, Round, SIGNIFICANT};
+use super::{Answer, Overload, PROBE_INTERVAL};
+use crate::engine::symptom::{BySymptom, Symptom};
 
 /// Services count their limits by the second.
 const ROUND: Duration = Duration::from_secs(1);
@@ -35,12 +35,11 @@ pub(super) struct Rate {
     /// The first begins with the first answer.
     round: Option<Round>,
     recent: VecDeque<Round>,
-    /// Failures are judged by kind, so that one kind's noise does not hide what another says.
-    cures: ByKind<Cure>,
-    /// The kinds that have hit healthy records under a limit. The others come from bad records.
-    is_suspect: ByKind<bool>,
-    /// The kinds for which the last round ended in a cut, and what the service admitted in it.
-    is_cut: ByKind<bool>,
+    cures: BySymptom<Cure>,
+    /// The symptoms that have hit healthy records under a limit. The others come from bad records.
+    is_suspect: BySymptom<bool>,
+    /// The symptoms for which the last round ended in a cut, and what the service admitted in it.
+    is_cut: BySymptom<bool>,
     admitted: f64,
     /// The highest rate of late that needed no cut, if there was one since the last cut.
     passed: Option<f64>,
@@ -50,13 +49,17 @@ pub(super) struct Rate {
     last_call: Option<Instant>,
 }
 
-fn lowest_limit(kind: FailureKind) -> f64 {
-    let longest_gap = if kind == Throttled {
+fn lowest_limit(symptom: Symptom) -> f64 {
+    let longest_gap = if symptom.is_throttling() {
         ROUND
     } else {
         PROBE_INTERVAL
     };
     longest_gap.as_secs_f64().recip()
+}
+
+fn throttling() -> impl Iterator<Item = Symptom> {
+    Symptom::ALL.into_iter().filter(|it| it.is_throttling())
 }
 
 impl Rate {
@@ -66,9 +69,9 @@ impl Rate {
             step: DOUBLE,
             round: None,
             recent: VecDeque::new(),
-            cures: ByKind([Cure::new(); KINDS.len()]),
-            is_suspect: ByKind::default(),
-            is_cut: ByKind::default(),
+            cures: BySymptom([Cure::new(); Symptom::ALL.len()]),
+            is_suspect: BySymptom::default(),
+            is_cut: BySymptom::default(),
             admitted: 0.0,
             passed: None,
             has_capacity: false,
@@ -86,41 +89,43 @@ impl Rate {
         self.limit().filter(|_| self.has_capacity)
     }
 
-    fn last(&self, rounds: usize, kind: FailureKind) -> Odds {
+    fn last(&self, rounds: usize, symptom: Symptom) -> Odds {
         self.recent
             .iter()
             .rev()
             .take(rounds)
-            .map(|it| it.odds(kind))
+            .map(|it| it.odds(symptom))
             .sum()
     }
 
     /// This round so far, if it has more such failures than expected, and not all of one record.
-    pub(super) fn surge(&self, kind: FailureKind, own_failures: u8) -> Option<Odds> {
-        let odds = self.round?.odds(kind);
+    fn surge(&self, symptom: Symptom, own_failures: u8) -> Option<Odds> {
+        let odds = self.round?.odds(symptom);
         let expected =
-            match self.is_suspect[kind] || self.recent.is_empty() || odds.hits_healthy_records() {
-                true => self.cures[kind].usual,
-                false => self.last(1, kind),
+            match self.is_suspect[symptom] || self.recent.is_empty() || odds.hits_healthy_records()
+            {
+                true => self.cures[symptom].usual,
+                false => self.last(1, symptom),
             };
         let of_others = odds.refused - 1.0 - f64::from(own_failures);
         (of_others > 0.0 && odds.worse_than(expected) > SIGNIFICANT).then_some(odds)
     }
 
-    pub(super) fn is_suspect(&self, kind: FailureKind) -> bool {
-        kind == Throttled || self.is_suspect[kind]
-    }
-
-    pub(super) fn is_overloaded(&self, kind: FailureKind, own_failures: u8) -> bool {
-        let is_load = |surge: Odds| {
-            // `unavailable` is believed at first: its retries may wait for a success, which has
-            // just used up the service's rate, so that none of them proves healthy.
-            let is_new = || self.last(RECENT_ROUNDS, kind).refused < LEAST_CALLS;
-            self.is_suspect[kind]
-                || surge.hits_healthy_records()
-                || (kind == Unavailable && surge.refused > ENOUGH_CALLS / 2.0 && is_new())
+    pub(super) fn overload(&self, symptom: Symptom, own_failures: u8, is_chance: bool) -> Overload {
+        let (surge, is_suspect) = (self.surge(symptom, own_failures), self.is_suspect[symptom]);
+        // In a surge, healthy records may not have shown yet how many calls they need.
+        let is_early = |it: Odds| {
+            is_chance || it.innocent > 0.0 || (own_failures < 2 && it.refused > LEAST_CALLS)
         };
-        self.is_cut[kind] || self.surge(kind, own_failures).is_some_and(is_load)
+        if self.is_cut[symptom] || surge.is_some_and(|it| is_suspect || it.hits_healthy_records()) {
+            Overload::Seen
+        } else if (is_chance && (is_suspect || symptom.is_throttling()))
+            || (symptom != Symptom::Permanent && surge.is_some_and(is_early))
+        {
+            Overload::Possible
+        } else {
+            Overload::No
+        }
     }
 
     /// An outage says nothing of the capacity.
@@ -155,14 +160,20 @@ impl Rate {
         }
         // A flood of throttled calls is ended early. What has passed then counts as a second's share.
         let is_flood = self.limit.is_infinite()
-            && self.cures[Throttled].usual.refused == 0.0
-            && round.odds(Throttled).innocent > round.accepted.max(ENOUGH_CALLS);
+            && throttling().any(|it| {
+                self.cures[it].usual.refused == 0.0
+                    && round.odds(it).innocent > round.accepted.max(ENOUGH_CALLS)
+            });
         if now - round.start < ROUND && !is_flood {
             return;
         }
         round.length = ROUND.max(now - round.start);
         let (round, before) = (*round, self.limit);
-        if !self.is_known(&round) && !KINDS.into_iter().any(|kind| self.is_clear(&round, kind)) {
+        if !self.is_known(&round)
+            && !Symptom::ALL
+                .into_iter()
+                .any(|symptom| self.is_clear(&round, symptom))
+        {
             return;
         }
         self.end_round(round);
@@ -176,10 +187,16 @@ impl Rate {
 
     /// Whether the round's share of failures is known well enough.
     fn is_known(&self, round: &Round) -> bool {
-        let matters =
-            |kind: &FailureKind| self.is_suspect[*kind] || round.odds(*kind).hits_healthy_records();
-        let share = |kind| round.odds(kind).share().max(self.cures[kind].usual.share());
-        let share = KINDS
+        let matters = |symptom: &Symptom| {
+            self.is_suspect[*symptom] || round.odds(*symptom).hits_healthy_records()
+        };
+        let share = |symptom| {
+            round
+                .odds(symptom)
+                .share()
+                .max(self.cures[symptom].usual.share())
+        };
+        let share = Symptom::ALL
             .into_iter()
             .filter(matters)
             .map(share)
@@ -191,12 +208,13 @@ impl Rate {
     }
 
     /// Whether it is enough to know that healthy records fail.
-    fn is_clear(&self, round: &Round, kind: FailureKind) -> bool {
-        let is_many = kind == Throttled && round.odds(kind).refused >= ENOUGH_CALLS / 2.0;
-        let is_new = (self.limit.is_infinite() || is_many) && self.cures[kind].usual.refused == 0.0;
-        (is_new || self.limit <= lowest_limit(kind))
-            && round.odds(kind).refused >= LEAST_CALLS
-            && round.odds(kind).hits_healthy_records()
+    fn is_clear(&self, round: &Round, symptom: Symptom) -> bool {
+        let is_many = symptom.is_throttling() && round.odds(symptom).refused >= ENOUGH_CALLS / 2.0;
+        let is_new =
+            (self.limit.is_infinite() || is_many) && self.cures[symptom].usual.refused == 0.0;
+        (is_new || self.limit <= lowest_limit(symptom))
+            && round.odds(symptom).refused >= LEAST_CALLS
+            && round.odds(symptom).hits_healthy_records()
     }
 
     fn best_goodput(&self) -> f64 {
@@ -209,20 +227,26 @@ impl Rate {
         }
         self.recent.push_back(round);
         let (rate, goodput) = (round.rate(), round.goodput());
-        for kind in KINDS {
-            self.is_suspect[kind] |= self.last(RECENT_ROUNDS, kind).hits_healthy_records();
+        for symptom in Symptom::ALL {
+            let recent = self.last(RECENT_ROUNDS, symptom);
+            let are_bad_records = recent.innocent == 0.0 && recent.refused > ENOUGH_CALLS / 2.0;
+            self.is_suspect[symptom] &= !are_bad_records;
+            self.is_suspect[symptom] |= recent.hits_healthy_records();
         }
 
-        let (was_cut, was_throttled) = (self.passed.is_none(), self.is_cut[Throttled]);
+        let (was_cut, was_throttled) = (
+            self.passed.is_none(),
+            throttling().any(|it| self.is_cut[it]),
+        );
         let (mut cut, mut admitted, mut restored) = (f64::INFINITY, rate, None);
         let mut is_new = self.limit.is_infinite();
-        for kind in KINDS {
-            let (odds, finding) = (round.odds(kind), self.judge(&round, kind));
-            self.is_cut[kind] = matches!(finding, Finding::Excess);
-            if self.is_cut[kind] {
-                cut = cut.min(self.cut(kind, odds));
-                admitted = admitted.min(rate * odds.admitted(self.cures[kind].usual));
-                is_new &= self.cures[kind].usual.refused == 0.0;
+        for symptom in Symptom::ALL {
+            let (odds, finding) = (round.odds(symptom), self.judge(&round, symptom));
+            self.is_cut[symptom] = matches!(finding, Finding::Excess);
+            if self.is_cut[symptom] {
+                cut = cut.min(self.cut(symptom, odds));
+                admitted = admitted.min(rate * odds.admitted(self.cures[symptom].usual));
+                is_new &= self.cures[symptom].usual.refused == 0.0;
             } else if let Finding::CutInVain(rate) = finding {
                 restored = Some(rate);
             }
@@ -230,7 +254,7 @@ impl Rate {
         if cut.is_finite() {
             // Calls without a limit come in bursts, and spaced ones may be admitted at a far higher rate.
             let is_guess = is_new && (self.passed.is_some() || cut < SPACED_RATE);
-            if is_guess && self.is_cut[Throttled] {
+            if is_guess && throttling().any(|it| self.is_cut[it]) {
                 cut = cut.max(SPACED_RATE);
             }
             (self.limit, self.admitted, self.passed) = (cut, admitted, None);
@@ -245,7 +269,7 @@ impl Rate {
             (self.limit, self.step, self.has_capacity) = (limit, DOUBLE, false);
         } else if self.step == DOUBLE && self.limit > rate * DOUBLE * DOUBLE {
             (self.limit, self.has_capacity, self.is_suspect) =
-                (f64::INFINITY, false, ByKind::default());
+                (f64::INFINITY, false, BySymptom::default());
         } else {
             // Far under what the service has just taken, there is no need to be careful.
             if goodput * DOUBLE < self.best_goodput() && rate > self.limit * LOWER {
@@ -253,31 +277,37 @@ impl Rate {
             }
             let capacity = if was_cut { self.admitted * MARGIN } else { 0.0 };
             self.limit = (self.limit * self.step).max(capacity);
-            self.step = self.step.powf(1.5).min(DOUBLE);
+            // Where rounds are long, a rise by their number alone would take minutes.
+            let growth = 1.5 * round.length.as_secs_f64().sqrt();
+            self.step = self.step.powf(growth).min(DOUBLE);
         }
     }
 
-    fn judge(&mut self, round: &Round, kind: FailureKind) -> Finding {
-        let (odds, was_cut) = (round.odds(kind), self.passed.is_none());
-        let are_bad_records = odds.refused > 0.0 && !self.last(2, kind).has_innocent_failures();
+    fn judge(&mut self, round: &Round, symptom: Symptom) -> Finding {
+        let (odds, was_cut) = (round.odds(symptom), self.passed.is_none());
+        let are_bad_records = odds.refused > 0.0 && !self.last(2, symptom).has_innocent_failures();
         // Their retries may show them to be healthy only later, which a rising limit cannot wait for.
         let is_rising = self.step * MARGIN > 1.0;
-        if !self.is_suspect[kind] || (are_bad_records && !was_cut && !is_rising) {
+        if !self.is_suspect[symptom] || (are_bad_records && !was_cut && !is_rising) {
             return Finding::Usual;
         }
-        let is_futile = self.limit().unwrap_or(round.rate()) <= lowest_limit(kind)
+        // Slowing down would cost more than so few failures do.
+        if self.limit.is_infinite() && !symptom.is_throttling() && 1.0 - odds.share() > LOWER {
+            return Finding::Usual;
+        }
+        let is_futile = self.limit().unwrap_or(round.rate()) <= lowest_limit(symptom)
             || (was_cut && are_bad_records);
-        self.cures[kind].judge(odds, self.limit, was_cut, is_futile)
+        self.cures[symptom].judge(odds, self.limit, was_cut, is_futile)
     }
 
-    fn cut(&self, kind: FailureKind, round: Odds) -> f64 {
-        let admitted = round.admitted(self.cures[kind].usual);
+    fn cut(&self, symptom: Symptom, round: Odds) -> f64 {
+        let admitted = round.admitted(self.cures[symptom].usual);
         let limit = match self.passed {
             // The first is small, so a brief fault costs little.
             Some(passed) => passed.max(round.rate() * admitted).min(self.limit),
             None => {
                 // If most failures come by chance, half the rate shows that sooner than a tenth.
-                let least = if kind == Throttled {
+                let least = if symptom.is_throttling() {
                     0.0
                 } else {
                     DOUBLE.recip().min(admitted * 6.0)
@@ -286,6 +316,6 @@ impl Rate {
                 self.limit().unwrap_or(round.rate()) * admitted.clamp(least, LOWER)
             }
         };
-        (limit * MARGIN).max(lowest_limit(kind))
+        (limit * MARGIN).max(lowest_limit(symptom))
     }
 }

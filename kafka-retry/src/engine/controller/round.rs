@@ -1,53 +1,17 @@
 //! The answers at one rate, and whether some differ from others by more than chance.
 
 use std::iter::Sum;
-use std::ops::{AddAssign, Index, IndexMut};
+use std::ops::AddAssign;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::Answer;
-use crate::failure::FailureKind::{self, Permanent, Retry, Throttled, Unavailable};
+use crate::engine::symptom::{BySymptom, Symptom};
+use crate::failure::FailureKind::{Throttled, Unavailable};
 
 /// Chance gives a likelihood ratio statistic above this about once in 2,000 comparisons.
 pub(super) const SIGNIFICANT: f64 = 12.0;
-
-pub(super) const KINDS: [FailureKind; 4] = [Throttled, Unavailable, Permanent, Retry];
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct ByKind<T>(pub(super) [T; KINDS.len()]);
-
-fn place(kind: FailureKind) -> usize {
-    let place = KINDS.iter().position(|it| *it == kind);
-    place.unwrap_or(KINDS.len() - 1)
-}
-
-impl<T> Index<FailureKind> for ByKind<T> {
-    type Output = T;
-
-    fn index(&self, kind: FailureKind) -> &T {
-        &self.0[place(kind)]
-    }
-}
-
-impl<T> IndexMut<FailureKind> for ByKind<T> {
-    fn index_mut(&mut self, kind: FailureKind) -> &mut T {
-        &mut self.0[place(kind)]
-    }
-}
-
-/// How often a record has failed in each way.
-pub(crate) type Failures = ByKind<u8>;
-
-impl Failures {
-    pub(crate) fn add(&mut self, kind: FailureKind) {
-        self[kind] = self[kind].saturating_add(1);
-    }
-
-    pub(crate) fn total(self) -> u32 {
-        self.0.into_iter().map(u32::from).sum()
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Round {
@@ -57,9 +21,9 @@ pub(super) struct Round {
     pub(super) sent: f64,
     pub(super) calls: f64,
     pub(super) accepted: f64,
-    refused: ByKind<f64>,
+    refused: BySymptom<f64>,
     /// The failures that are known not to be their records' fault.
-    innocent: ByKind<f64>,
+    innocent: BySymptom<f64>,
 }
 
 /// The calls that failed in one way, beside all calls.
@@ -81,8 +45,8 @@ impl Round {
             sent: 0.0,
             calls: 0.0,
             accepted: 0.0,
-            refused: ByKind::default(),
-            innocent: ByKind::default(),
+            refused: BySymptom::default(),
+            innocent: BySymptom::default(),
         }
     }
 
@@ -91,11 +55,12 @@ impl Round {
         self.calls += 1.0;
         let earlier = answer.earlier_failures;
         if let Some(refusal) = answer.refusal {
-            let kind = refusal.counts_as;
-            self.refused[kind] += 1.0;
-            let says_so =
-                kind == Throttled && place(refusal.kind) != place(Retry) && earlier[Throttled] == 0;
-            self.innocent[kind] += f64::from(says_so);
+            let symptom = refusal.symptom;
+            self.refused[symptom] += 1.0;
+            let says_so = symptom.is_throttling()
+                && matches!(refusal.kind, Throttled | Unavailable)
+                && earlier[symptom] == 0;
+            self.innocent[symptom] += f64::from(says_so);
         } else {
             self.accepted += 1.0;
             for (innocent, failures) in self.innocent.0.iter_mut().zip(earlier.0) {
@@ -114,14 +79,14 @@ impl Round {
         self.accepted / self.length.as_secs_f64()
     }
 
-    pub(super) fn odds(&self, kind: FailureKind) -> Odds {
+    pub(super) fn odds(&self, symptom: Symptom) -> Odds {
         Odds {
             seconds: self.length.as_secs_f64(),
             sent: self.sent,
             calls: self.calls,
-            refused: self.refused[kind],
+            refused: self.refused[symptom],
             accepted: self.accepted,
-            innocent: self.innocent[kind],
+            innocent: self.innocent[symptom],
         }
     }
 }
@@ -173,7 +138,7 @@ impl Odds {
 
     /// How far beyond chance these odds are the worse ones, and negative if they are the better.
     ///
-    /// Failures of another kind take calls away from this one or from the accepted ones, as the
+    /// Failures of another symptom take calls away from this one or from the accepted ones, as the
     /// service happens to check. So a difference counts as far as it shows with and without them.
     pub(super) fn worse_than(self, other: Self) -> f64 {
         let g_test = |rest: fn(Self) -> f64| {

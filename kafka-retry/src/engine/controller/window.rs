@@ -158,6 +158,7 @@ mod tests {
 
     use super::*;
     use crate::engine::controller::Refusal;
+    use crate::engine::symptom::Symptom;
 
     fn answer(window: &mut Window, calls: usize, millis: u64, failure: Option<FailureKind>) {
         for _ in 0..calls {
@@ -168,7 +169,7 @@ mod tests {
                 refusal: failure.map(|kind| Refusal {
                     key: 0,
                     kind,
-                    counts_as: kind,
+                    symptom: Symptom::Other,
                     has_failed_alone: false,
                     has_long_failed: false,
                 }),
@@ -223,7 +224,7 @@ mod tests {
                 refusal: Some(Refusal {
                     key: 0,
                     kind,
-                    counts_as: kind,
+                    symptom: Symptom::Other,
                     has_failed_alone: true,
                     has_long_failed: true,
                 }),

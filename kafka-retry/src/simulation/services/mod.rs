@@ -165,6 +165,37 @@ fn the_timeouts_of_records_that_have_long_failed_shorten_a_queue() {
 }
 
 #[test]
+fn records_that_fail_alone_again_and_again_go_however_rare_successes_are() {
+    assert_bounds(&[1621, 2233, 3816, 3881, 3991, 4308, 4320]);
+}
+
+#[test]
+fn random_failures_do_not_hide_those_of_another_kind() {
+    // The other kind comes from bad records, or from a rate limit that asks for a wait.
+    assert_bounds(&[2699, 4181, 5850, 7798]);
+}
+
+#[test]
+fn calls_that_wait_for_records_are_not_made_up_for_in_a_burst() {
+    assert_bounds(&[5319]);
+}
+
+#[test]
+fn rare_failures_and_bad_keys_leave_the_rate_alone() {
+    assert_bounds(&[3917, 6391]);
+}
+
+#[test]
+fn a_cut_rate_recovers_soon_where_successes_are_rare() {
+    assert_bounds(&[2107, 7694]);
+}
+
+#[test]
+fn an_outage_amid_random_failures_does_not_draw_on_the_allowance() {
+    assert_bounds(&[5483]);
+}
+
+#[test]
 fn a_queue_is_kept_short_and_followed_when_its_workers_double_or_halve() {
     let sizes = [(8, 1.0), (8, 2.0), (8, 0.5), (16, 0.5)];
     for (seed, (workers, factor)) in (0..64).zip(sizes.into_iter().cycle()) {
