@@ -119,7 +119,13 @@ impl Engine {
                 Queue::Due
             };
             let wait = WITNESS_LIFETIME * u32::from(queue == Queue::OnTrial);
-            self.retries.queues[queue as usize].push_back((id, now + wait));
+            // A search for a bad record goes deep first. If there is none, that shows before all
+            // batches have been halved.
+            let is_half = self.max_batch_size(id) < self.policy.max_batch_size;
+            match &mut self.retries.queues[queue as usize] {
+                waiting if is_half && queue == Queue::Due => waiting.push_front((id, now)),
+                waiting => waiting.push_back((id, now + wait)),
+            }
         }
     }
 
@@ -170,8 +176,9 @@ impl Engine {
     /// The first record of a queue, if it may go, and whether its call is a doubtful one.
     fn may_go(&self, queue: Queue, now: Instant) -> Option<(JobId, bool)> {
         let &(id, from) = self.retries.queues[queue as usize].front()?;
+        let has_spare_calls = from <= now && self.rotation.is_empty();
         let is_useful =
-            || !self.has_long_failed(id, now) && self.can_be_judged(id, from <= now, now);
+            || !self.has_long_failed(id, now) && self.can_be_judged(id, has_spare_calls, now);
         if queue == Queue::Due || is_useful() {
             return Some((id, false));
         }

@@ -154,9 +154,9 @@ impl Engine {
         })
     }
 
-    /// Whether a failure of a call that starts now would count. One that has waited in vain for room
-    /// need not give the record up: it adds to the proof.
-    pub(super) fn can_be_judged(&self, id: JobId, has_waited: bool, now: Instant) -> bool {
+    /// Whether a failure of a call that starts now would count. A spare call need not be able to
+    /// give the record up, since it adds to the proof.
+    pub(super) fn can_be_judged(&self, id: JobId, has_spare_calls: bool, now: Instant) -> bool {
         let Some(trouble) = &self.jobs[id].trouble else {
             return true;
         };
@@ -164,7 +164,7 @@ impl Engine {
         if let Some(symptom) = trouble.owed_attempt {
             return self.blame.has_witness(evidence, symptom);
         }
-        let needed = match has_waited || running < self.blame.room(self.calls.len()) {
+        let needed = match has_spare_calls || running < self.blame.room(self.calls.len()) {
             true => Guilt::Alone,
             false => Guilt::Proven,
         };

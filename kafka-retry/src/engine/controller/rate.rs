@@ -288,11 +288,17 @@ impl Rate {
         let are_bad_records = odds.refused > 0.0 && !self.last(2, symptom).has_innocent_failures();
         // Their retries may show them to be healthy only later, which a rising limit cannot wait for.
         let is_rising = self.step * MARGIN > 1.0;
-        if !self.is_suspect[symptom] || (are_bad_records && !was_cut && !is_rising) {
-            return Finding::Usual;
-        }
         // Slowing down would cost more than so few failures do.
-        if self.limit.is_infinite() && !symptom.is_throttling() && 1.0 - odds.share() > LOWER {
+        let are_few =
+            self.limit.is_infinite() && !symptom.is_throttling() && 1.0 - odds.share() > LOWER;
+        // When few records are ready, more of them are bad ones.
+        let usual = self.cures[symptom].usual;
+        let is_lull = usual.refused > 0.0 && round.rate() * DOUBLE < self.limit.min(usual.rate());
+        if !self.is_suspect[symptom]
+            || (are_bad_records && !was_cut && !is_rising)
+            || are_few
+            || is_lull
+        {
             return Finding::Usual;
         }
         let is_futile = self.limit().unwrap_or(round.rate()) <= lowest_limit(symptom)

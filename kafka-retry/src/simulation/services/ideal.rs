@@ -16,6 +16,8 @@ pub(super) struct Head {
     pub(super) failures: u32,
     /// Those of the failures that could spend an attempt.
     pub(super) attempts: u32,
+    /// When its backoff ends.
+    pub(super) due: f64,
 }
 
 impl Head {
@@ -70,10 +72,12 @@ pub(super) fn useful(case: &Case, mut heads: Vec<Head>, start: f64, end: f64) ->
     // No client can tell a record that will never succeed before it has failed for long.
     let is_stuck =
         |head: &Head| attempts.is_none() && case.is_bad(head.record) && case.is_long(head.failures);
-    let ready = heads
-        .iter()
-        .enumerate()
-        .map(|(key, head)| (at(arrival(head.record).max(start)), Reverse(key)));
+    let ready = heads.iter().enumerate().map(|(key, head)| {
+        (
+            at(arrival(head.record).max(head.due).max(start)),
+            Reverse(key),
+        )
+    });
     let mut ready: BinaryHeap<(Reverse<u64>, Reverse<usize>)> = ready.collect();
     let mut workers: BinaryHeap<Reverse<u64>> = (0..workers).map(|_| at(start)).collect();
     let (mut next_call, mut useful) = (start, Useful::default());

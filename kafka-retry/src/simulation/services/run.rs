@@ -259,10 +259,14 @@ impl Run<'_> {
         self.engine
             .report(call.id, result, self.instant(), &mut decisions);
         for decision in decisions {
-            let RetryDecision::GiveUp { record, .. } = decision else {
-                continue;
+            let record = match decision {
+                RetryDecision::GiveUp { record, .. } => record.offset() as usize,
+                RetryDecision::Retry { record, delay, .. } => {
+                    let head = &mut self.heads[record.offset() as usize % case.keys];
+                    head.due = self.now + delay.as_secs_f64();
+                    continue;
+                }
             };
-            let record = record.offset() as usize;
             let kind = call.failure.map_or(case.bad_records.2, |(_, kind)| kind);
             let is_spent = case
                 .max_attempts
