@@ -291,14 +291,7 @@ impl Rate {
         // Slowing down would cost more than so few failures do.
         let are_few =
             self.limit.is_infinite() && !symptom.is_throttling() && 1.0 - odds.share() > LOWER;
-        // When few records are ready, more of them are bad ones.
-        let usual = self.cures[symptom].usual;
-        let is_lull = usual.refused > 0.0 && round.rate() * DOUBLE < self.limit.min(usual.rate());
-        if !self.is_suspect[symptom]
-            || (are_bad_records && !was_cut && !is_rising)
-            || are_few
-            || is_lull
-        {
+        if !self.is_suspect[symptom] || (are_bad_records && !was_cut && !is_rising) || are_few {
             return Finding::Usual;
         }
         let is_futile = self.limit().unwrap_or(round.rate()) <= lowest_limit(symptom)
