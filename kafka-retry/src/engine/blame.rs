@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::Call;
 use super::symptom::{BySymptom, Failures, Symptom};
 
-/// How long a success speaks for the service, and so how long a record waits for one.
+/// How long a record waits for a success, and how long one counts as recent.
 pub(super) const WITNESS_LIFETIME: Duration = Duration::from_secs(3);
 const ALLOWANCE: usize = 3;
 /// Without a success, one more record may be given up this often.
@@ -28,6 +28,7 @@ const CHANCE: f64 = 1e-3;
 pub(super) struct Evidence {
     /// Failed probes are left out, since they say nothing of their records.
     pub(super) failures: Failures,
+    /// The failures that had a witness, those of probes too.
     pub(super) alone: Failures,
     /// Zero where it has not failed in that way.
     last_calls: BySymptom<u64>,
@@ -55,8 +56,9 @@ pub(super) struct Blame {
     many_successes: u64,
     /// The calls after the witness whose records were given up without proof.
     unproven: Vec<u64>,
-    /// How many of those count against the allowance, and when the last of them all was.
+    /// How many of those have drawn on the allowance.
     drawn: usize,
+    /// When a record was last given up without proof.
     last_unproven: Option<Instant>,
     /// Moving averages of how often a record has failed before it is accepted.
     usual_failures: BySymptom<f64>,
@@ -92,10 +94,9 @@ impl Blame {
     #[inline]
     pub(super) fn accepted(&mut self, call: u64, earlier_failures: Failures, now: Instant) {
         self.successes += 1;
-        let weight = USUAL_OVER.min(self.successes as f64).recip();
         for (usual, failures) in self.usual_failures.0.iter_mut().zip(earlier_failures.0) {
             // The least keeps an average that only decays from ending in slow, subnormal numbers.
-            *usual += (f64::from(failures).max(f64::EPSILON) - *usual) * weight;
+            *usual += (f64::from(failures).max(f64::EPSILON) - *usual) / USUAL_OVER;
         }
         self.witness = Some((self.witness.map_or(call, |(it, _)| it.max(call)), now));
         // A slow call may be the last to pass before a fault, so it speaks only for earlier ones.
@@ -112,7 +113,9 @@ impl Blame {
     /// Whether healthy records too fail so often in this way, on this service.
     pub(super) fn chance_explains(&self, symptom: Symptom, failures: u8) -> bool {
         let usual = self.usual_failures[symptom];
-        failures == 0 || (usual / (usual + 1.0)).powi(failures.into()) > CHANCE
+        // The count stops at its largest value.
+        failures == 0
+            || (failures < u8::MAX && (usual / (usual + 1.0)).powi(failures.into()) > CHANCE)
     }
 
     /// The ways in which a record has failed more often than healthy ones do.

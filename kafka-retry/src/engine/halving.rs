@@ -4,20 +4,25 @@ use super::symptom::Symptom;
 use super::{Call, Engine, Failed, JobId, Ticket};
 use crate::failure::FailureKind;
 
-/// One half in two has the bad record. When accepted halves get so far ahead, there is none to find:
-/// the batches failed in a fault of the service, and may be whole again.
+/// One half in two has the bad record, so each halving yields one accepted half. After so many more,
+/// there is none to find: the batches failed in a fault of the service, and may be whole again.
 const IN_VAIN: u32 = 16;
 
 #[derive(Default)]
 pub(super) struct Halving {
+    /// How far they outnumber the batches that were halved.
     accepted_halves: u32,
+    last_halved: u64,
     /// The searches that began up to this call are over.
     last_in_vain: u64,
 }
 
 impl Halving {
     pub(super) fn halve(&mut self, call: u64, size: usize) -> (u64, usize) {
-        self.accepted_halves = self.accepted_halves.saturating_sub(2);
+        // Each key in the batch asks.
+        if std::mem::replace(&mut self.last_halved, call) != call {
+            self.accepted_halves = self.accepted_halves.saturating_sub(1);
+        }
         (call, size.div_ceil(2))
     }
 }

@@ -147,8 +147,10 @@ struct Trouble {
     has_failed_in_batch: bool,
     /// Set if its last failure spends an attempt only once another call has succeeded.
     owed_attempt: Option<Symptom>,
-    /// Whether it would have been given up if there had been evidence.
-    is_held: bool,
+    /// How often it was `unavailable`. Failures with no success between them count as one.
+    outages: u8,
+    /// The failure for which it would have been given up if there had been evidence.
+    held_for: Option<Symptom>,
     /// Whether it failed for an earlier owner.
     is_inherited: bool,
     /// The call whose batch failed as a whole and was halved, and the size of a half.
@@ -175,7 +177,8 @@ impl Job {
                 failed_probes: 0,
                 has_failed_in_batch: false,
                 owed_attempt: None,
-                is_held: false,
+                outages: 0,
+                held_for: None,
                 is_inherited: false,
                 half: None,
                 reason: None,
@@ -398,7 +401,9 @@ impl Engine {
     /// How many records would have been given up if the service were seen to accept others.
     pub(crate) fn held_records(&self) -> usize {
         let troubles = self.jobs.iter().filter_map(|(_, job)| job.trouble.as_ref());
-        troubles.filter(|trouble| trouble.is_held).count()
+        troubles
+            .filter(|trouble| trouble.held_for.is_some())
+            .count()
     }
 
     pub(crate) fn in_flight(&self) -> usize {

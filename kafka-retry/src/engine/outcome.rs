@@ -276,7 +276,7 @@ impl Engine {
         });
         self.reason_bytes += reason.bytes();
         let trouble = self.trouble(id, now);
-        (trouble.reason, trouble.is_held) = (Some(Arc::clone(&reason)), false);
+        (trouble.reason, trouble.held_for) = (Some(Arc::clone(&reason)), None);
         match self.policy.give_up {
             GiveUp::Stop => self.stop(),
             GiveUp::Discard => self.finish(id, now),

@@ -119,13 +119,7 @@ impl Engine {
                 Queue::Due
             };
             let wait = WITNESS_LIFETIME * u32::from(queue == Queue::OnTrial);
-            // A search for a bad record goes deep first. If there is none, that shows before all
-            // batches have been halved.
-            let is_half = self.max_batch_size(id) < self.policy.max_batch_size;
-            match &mut self.retries.queues[queue as usize] {
-                waiting if is_half && queue == Queue::Due => waiting.push_front((id, now)),
-                waiting => waiting.push_back((id, now + wait)),
-            }
+            self.retries.queues[queue as usize].push_back((id, now + wait));
         }
     }
 

@@ -48,14 +48,17 @@ impl Engine {
         let overload = self.overload(id, symptom, now);
         let trouble = self.jobs[id].trouble(&self.blame, now);
         let evidence = &mut trouble.evidence;
-        let is_alone = company == Company::Succeeded || self.blame.has_witness(evidence, symptom);
+        let has_witness = self.blame.has_witness(evidence, symptom);
+        let is_alone = has_witness || company == Company::Succeeded;
         let mut guilt = self.blame.guilt(evidence, symptom, is_alone, now);
         if company == Company::Succeeded {
             guilt = guilt.max(Guilt::Proven);
         }
         evidence.add(symptom, call, is_alone);
-        // An outage may begin just after one witness.
-        let may_be_outage = !is_alone || evidence.alone[symptom] < 2;
+        // An outage may begin just after one witness, so it takes a first failure and two witnesses.
+        let is_new_outage = kind == Unavailable && (has_witness || trouble.outages == 0);
+        trouble.outages = trouble.outages.saturating_add(is_new_outage.into());
+        let may_be_outage = !has_witness || trouble.outages <= 2;
 
         trouble.failures = trouble.failures.saturating_add(is_telling.into());
         trouble.failed_at_size = (trouble.failed_at_size).saturating_add((!call.is_probe).into());
@@ -88,7 +91,8 @@ impl Engine {
         let trouble = self.jobs[id].trouble(&self.blame, now);
         trouble.owed_attempt = is_owed.then_some(symptom);
         let says_nothing_new = kind == Throttled || (!is_telling && kind != Unavailable);
-        trouble.is_held = limit.is_some() || (trouble.is_held && says_nothing_new);
+        trouble.held_for =
+            (limit.map(|_| symptom)).or(trouble.held_for.filter(|_| says_nothing_new));
         if counts && !is_owed && !matches!(kind, Throttled | Permanent) {
             self.spend_attempt(id);
         }
@@ -148,7 +152,7 @@ impl Engine {
     /// Whether the record's next call counts only if it follows a success.
     pub(super) fn is_on_trial(&self, id: JobId, now: Instant) -> bool {
         self.jobs[id].trouble.as_ref().is_some_and(|trouble| {
-            let is_last = trouble.is_held
+            let is_last = trouble.held_for.is_some()
                 || (self.max_batch_size(id) == 1 && self.exceeded_limit(id, 0, now).is_some());
             trouble.owed_attempt.is_some() || (self.policy.breaker && is_last)
         })
@@ -173,6 +177,8 @@ impl Engine {
             self.blame.guilt(evidence, symptom, is_alone, now)
         };
         running < self.blame.allowance(self.calls.len(), now)
-            || Symptom::ALL.into_iter().any(|it| guilt(it) >= needed)
+            || (Symptom::ALL.into_iter())
+                .filter(|it| trouble.held_for.is_none_or(|held_for| held_for == *it))
+                .any(|it| guilt(it) >= needed)
     }
 }

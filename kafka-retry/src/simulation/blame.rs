@@ -82,6 +82,48 @@ fn a_lone_bad_record_gets_its_attempts_and_no_more() {
 }
 
 #[test]
+fn a_bad_record_amid_rare_random_failures_gets_its_attempts_and_no_more() {
+    simulate(async {
+        let mut random = fastrand::Rng::with_seed(1);
+        let answer = move |record: &Record| match is_bad(record) || random.u8(..50) == 0 {
+            true => Err(Failure::retry("500")),
+            false => Ok(()),
+        };
+        let mut world = World::new(builder().max_attempts(5), 1, 0, service(ms(5), answer));
+        world.join([0]);
+        for number in 0..12_000 {
+            world.produce(0, (number == 5000).then_some("bad"), 10);
+            sleep(ms(1)).await;
+        }
+        let is_meant = |it: &Truth| is_bad(&it.record) && it.is_dead_lettered && it.calls == 5;
+        assert_eq!(count(&world, is_meant), 1);
+    });
+}
+
+#[test]
+fn an_outage_does_not_give_up_a_record_that_was_throttled_alone_before() {
+    simulate(async {
+        let outage = Instant::now() + secs(5)..Instant::now() + secs(10);
+        let answer = move |record: &Record| match Instant::now() {
+            now if outage.contains(&now) => Err(Failure::unavailable("503").with_delay(ms(500))),
+            now if now < outage.start && is_bad(record) => {
+                Err(Failure::throttled("429").with_delay(ms(500)))
+            }
+            _ => Ok(()),
+        };
+        let mut world = World::new(builder().max_attempts(1), 1, 0, service(ms(5), answer));
+        world.produce(0, Some("bad"), 10);
+        world.join([0]);
+        for _ in 0..100 {
+            world.produce(0, None, 10);
+            sleep(ms(100)).await;
+        }
+        world.expect_no_lag(secs(25)).await;
+        assert_eq!(count(&world, |truth| truth.is_dead_lettered), 0);
+    });
+}
+
+#[test]
 fn a_run_of_bad_records_under_one_key_goes_by_the_allowance_or_with_the_breaker_off() {
     for (has_breaker, seconds, given_up, reminders) in
         [(true, 30, 3, 1), (true, 170, 5, 3), (false, 5, 100, 0)]

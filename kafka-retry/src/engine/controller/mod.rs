@@ -108,7 +108,9 @@ impl Controller {
             .chain(self.max_calls_per_second);
         self.next_call = rates.reduce(f64::min).map(|rate| {
             // After a pause, a burst would only be refused.
-            let due = self.next_call.filter(|_| !self.was_idle);
+            let due = self
+                .next_call
+                .filter(|it| !self.was_idle && now - *it < PROBE_INTERVAL);
             let missed = TIMER_SLACK.min(now - due.unwrap_or(now));
             now + Duration::from_secs_f64(rate.recip()) - missed
         });

@@ -228,10 +228,7 @@ impl Rate {
         self.recent.push_back(round);
         let (rate, goodput) = (round.rate(), round.goodput());
         for symptom in Symptom::ALL {
-            let recent = self.last(RECENT_ROUNDS, symptom);
-            let are_bad_records = recent.innocent == 0.0 && recent.refused > ENOUGH_CALLS / 2.0;
-            self.is_suspect[symptom] &= !are_bad_records;
-            self.is_suspect[symptom] |= recent.hits_healthy_records();
+            self.is_suspect[symptom] |= self.last(RECENT_ROUNDS, symptom).hits_healthy_records();
         }
 
         let (was_cut, was_throttled) = (
@@ -286,16 +283,19 @@ impl Rate {
     fn judge(&mut self, round: &Round, symptom: Symptom) -> Finding {
         let (odds, was_cut) = (round.odds(symptom), self.passed.is_none());
         let are_bad_records = odds.refused > 0.0 && !self.last(2, symptom).has_innocent_failures();
-        // Their retries may show them to be healthy only later, which a rising limit cannot wait for.
-        let is_rising = self.step * MARGIN > 1.0;
+        // Their retries may show them to be healthy only later, which a rising rate cannot wait for.
+        let mut before = self.recent.iter().rev().skip(1).take(2);
+        let is_rising =
+            self.step * MARGIN > 1.0 && before.all(|it| it.rate() < round.rate() * MARGIN);
+        if !self.is_suspect[symptom] || (are_bad_records && !was_cut && !is_rising) {
+            return Finding::Usual;
+        }
         // Slowing down would cost more than so few failures do.
         let are_few =
             self.limit.is_infinite() && !symptom.is_throttling() && 1.0 - odds.share() > LOWER;
-        if !self.is_suspect[symptom] || (are_bad_records && !was_cut && !is_rising) || are_few {
-            return Finding::Usual;
-        }
         let is_futile = self.limit().unwrap_or(round.rate()) <= lowest_limit(symptom)
-            || (was_cut && are_bad_records);
+            || (was_cut && are_bad_records)
+            || are_few;
         self.cures[symptom].judge(odds, self.limit, was_cut, is_futile)
     }
 

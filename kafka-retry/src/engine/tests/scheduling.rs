@@ -226,6 +226,30 @@ fn a_batch_that_is_refused_permanently_goes_again_at_once_only_in_halves() {
 }
 
 #[test]
+fn an_outage_that_begins_within_a_batch_gives_up_nothing() {
+    let mut rig = Rig::new(|policy| (policy.max_batch_size, policy.max_attempts) = (2, Some(2)));
+    rig.push(0, 0..4, 4);
+    let unavailable = Err(Box::new(Failed {
+        kind: FailureKind::Unavailable,
+        delay: None,
+        message: String::new(),
+        detail: Default::default(),
+    }));
+    for task in rig.start() {
+        let result = CallResult::Each(vec![Ok(()), unavailable.clone()]);
+        rig.engine.report(task.id, result, rig.now, &mut Vec::new());
+    }
+    for _ in 0..10 {
+        rig.now += Duration::from_secs(5);
+        for task in rig.start() {
+            rig.end(task, Some((FailureKind::Unavailable, "")));
+        }
+    }
+    assert!(rig.calls.len() > 2);
+    assert_eq!(rig.engine.load.records, 2);
+}
+
+#[test]
 fn after_an_outage_a_few_live_keys_do_not_wait_behind_all_that_always_fail() {
     let mut rig = Rig::new(|policy| {
         (policy.keys_to_open, policy.backoff.max) = (5000, Duration::from_secs(1))

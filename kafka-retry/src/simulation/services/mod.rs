@@ -186,6 +186,11 @@ fn rare_failures_and_bad_keys_leave_the_rate_alone() {
 }
 
 #[test]
+fn batches_that_were_halved_for_random_failures_become_whole_again() {
+    assert_bounds(&[8181]);
+}
+
+#[test]
 fn a_cut_rate_recovers_soon_where_successes_are_rare() {
     assert_bounds(&[2107, 7694]);
 }
