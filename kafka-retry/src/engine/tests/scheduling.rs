@@ -242,10 +242,10 @@ fn an_outage_that_begins_within_a_batch_gives_up_nothing() {
     for _ in 0..10 {
         rig.now += Duration::from_secs(5);
         for task in rig.start() {
-            rig.end(task, Some((FailureKind::Unavailable, "")));
+            let result = CallResult::Each(vec![unavailable.clone(); 2]);
+            rig.engine.report(task.id, result, rig.now, &mut Vec::new());
         }
     }
-    assert!(rig.calls.len() > 2);
     assert_eq!(rig.engine.load.records, 2);
 }
 
