@@ -1,8 +1,8 @@
 //! The pure core: which record runs next, what follows from its outcome, and what may be committed.
 //!
 //! It does no I/O and reads no clock. This file has its state and the life of a partition.
-//! `schedule`, `retries` and `outcome` are the side that the runner sees, and they ask `trial` and
-//! `blame` whose fault a failure is and `controller` when a call may start. `buffer`, `eviction`,
+//! `schedule`, `retries` and `outcome` are the side that the runner sees. They ask `trial` what a
+//! failure means for its record, and `controller` when a call may start. `buffer`, `eviction`,
 //! `reread` and `progress` are the side that the poller sees.
 
 mod blame;
