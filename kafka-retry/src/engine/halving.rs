@@ -7,6 +7,8 @@ use crate::failure::FailureKind;
 /// One half in two has the bad record, so each halving yields one accepted half. After so many more,
 /// there is none to find: the batches failed in a fault of the service, and may be whole again.
 const IN_VAIN: u32 = 16;
+/// One failed batch in so many is tried whole again, or nothing could show that batches fail by chance.
+const CONTROL: u64 = 8;
 
 #[derive(Default)]
 pub(super) struct Halving {
@@ -29,10 +31,13 @@ impl Halving {
 
 impl Engine {
     /// Whether a batch that failed as one is halved, in search of a bad record.
-    pub(super) fn splits(&self, id: JobId, failed: &Failed) -> bool {
+    pub(super) fn splits(&self, id: JobId, failed: &Failed, call: &Call) -> bool {
+        let is_whole = self.max_batch_size(id) == self.policy.max_batch_size;
+        let is_control = is_whole && call.number.is_multiple_of(CONTROL);
         match failed.kind {
             FailureKind::Throttled | FailureKind::Cancelled => false,
             FailureKind::Filtered => true,
+            kind if kind != FailureKind::Permanent && is_control => false,
             _ => {
                 let trouble = self.jobs[id].trouble.as_ref();
                 let failures = trouble.map_or(0, |it| it.failed_at_size);

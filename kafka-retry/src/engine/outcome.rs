@@ -99,8 +99,9 @@ impl Engine {
                         _ if has_success => Company::Succeeded,
                         _ => Company::None,
                     };
-                    let half = (company == Company::Failed && self.splits(ticket.job, failed))
-                        .then(|| self.halving.halve(call.number, call.tickets.len()));
+                    let half = (company == Company::Failed
+                        && self.splits(ticket.job, failed, &call))
+                    .then(|| self.halving.halve(call.number, call.tickets.len()));
                     self.hold_back_lane(ticket.job, half, now);
                     decisions.extend(self.fail(ticket.job, failed, &call, company, now));
                     if half.is_some() {
@@ -187,8 +188,7 @@ impl Engine {
                 .accepted(call.number, answer.earlier_failures.at_most(by_chance), now);
         }
         if refusal.is_none() || !has_long_failed {
-            self.retries
-                .earn(has_long_failed, self.policy.concurrency, now);
+            self.earn_doubtful_calls(has_long_failed, now);
         }
         self.controller.answered(answer, now);
     }
@@ -220,7 +220,7 @@ impl Engine {
                 self.jobs[id].record.attempt = record.attempt;
             }
             if self.has_long_failed(id, now) {
-                self.retries.earn(true, self.policy.concurrency, now);
+                self.earn_doubtful_calls(true, now);
             }
             let reason = self.give_up(id, because, failed, now);
             return Some(RetryDecision::GiveUp { record, reason });

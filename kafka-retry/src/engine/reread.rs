@@ -128,7 +128,7 @@ impl Engine {
         for (offset, job) in Vec::from_iter(self.partitions[id].left_in_log.wanted(start..end)) {
             self.partitions[id].left_in_log.forget_wanted(offset, job);
             self.finish(job, now);
-            self.retries.earn(true, self.policy.concurrency, now);
+            self.earn_doubtful_calls(true, now);
         }
         let partition = &mut self.partitions[id];
         let cohort = partition.left_in_log.pass(start..=end);

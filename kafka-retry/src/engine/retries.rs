@@ -6,7 +6,6 @@ use std::collections::{BinaryHeap, VecDeque};
 use tokio::time::Instant;
 
 use super::blame::WITNESS_LIFETIME;
-use super::controller::PROBE_INTERVAL;
 use super::symptom::Symptom;
 use super::{Engine, JobId, Tickets};
 use crate::policy::Ordering;
@@ -76,23 +75,21 @@ impl Retries {
             dark_from.filter(|_| is_waiting),
         ]
     }
-
-    /// When a record that had failed for long is finished, others like it may be so too.
-    #[inline]
-    pub(super) fn earn(&mut self, has_finished_one: bool, most: usize, now: Instant) {
-        let earned = if has_finished_one {
-            2.0
-        } else {
-            DOUBTFUL_SHARE
-        };
-        self.credit = (self.credit + earned).min(most as f64);
-        if !has_finished_one {
-            self.next_free_call = Some(now + PROBE_INTERVAL);
-        }
-    }
 }
 
 impl Engine {
+    /// When a record that had failed for long is finished, others like it may be so too.
+    #[inline]
+    pub(super) fn earn_doubtful_calls(&mut self, has_finished_one: bool, now: Instant) {
+        let earned = if has_finished_one {
+            2.0
+        } else {
+            self.retries.next_free_call = Some(now + self.controller.idle_interval());
+            DOUBTFUL_SHARE
+        };
+        self.retries.credit = (self.retries.credit + earned).min(self.policy.concurrency as f64);
+    }
+
     /// Puts the records whose backoff is over into their queues.
     pub(super) fn end_backoffs(&mut self, now: Instant) {
         while let Some(&Reverse((due, id))) = self.retries.backoffs.peek()
@@ -220,7 +217,7 @@ impl Engine {
                     if is_doubtful && self.retries.credit >= 1.0 {
                         self.retries.credit -= 1.0;
                     } else if is_doubtful {
-                        self.retries.next_free_call = Some(now + PROBE_INTERVAL);
+                        self.retries.next_free_call = Some(now + self.controller.idle_interval());
                     }
                 }
                 self.retries.queues[queue as usize].pop_front();

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::blame::{ALLOWANCE_INTERVAL, Guilt};
-use super::controller::Overload;
+use super::controller::{Luck, Overload};
 use super::symptom::Symptom;
 use super::{Call, Engine, Failed, JobId};
 use crate::failure::FailureKind::{Panic, Permanent, Retry, Throttled, Unavailable};
@@ -111,8 +111,14 @@ impl Engine {
         }
         // The batches that failed with it, before they were halved, had no other cause.
         let own_failures = trouble.half.map_or(failures[symptom], |_| u8::MAX);
-        let is_chance = self.blame.chance_explains(symptom, failures[symptom]);
-        self.controller.overload(symptom, own_failures, is_chance)
+        let is_chance =
+            |more| (self.blame).chance_explains(symptom, failures[symptom].saturating_add(more));
+        let luck = match (is_chance(0), is_chance(1)) {
+            (_, true) => Luck::Usual,
+            (true, _) => Luck::UsualSoFar,
+            _ => Luck::Unusual,
+        };
+        self.controller.overload(symptom, own_failures, luck)
     }
 
     fn spend_attempt(&mut self, id: JobId) {

@@ -9,7 +9,7 @@ use crate::engine::blame::USUAL_OVER;
 use crate::failure::FailureKind;
 use crate::policy::Policy;
 
-pub(crate) const PROBE_INTERVAL: Duration = Duration::from_millis(200);
+pub(super) const PROBE_INTERVAL: Duration = Duration::from_millis(200);
 const LONGEST_PROBE_INTERVAL: Duration = Duration::from_secs(10);
 /// Limits count by the second, so none of them refuses every call for this long.
 const OUTAGE: Duration = Duration::from_secs(2);

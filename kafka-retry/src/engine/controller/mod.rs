@@ -4,8 +4,9 @@
 //! `rate` for calls that are refused, `window` for calls that time out in a queue, and `halt` for
 //! when calls only fail. Failures that no lower load cures pull none of them.
 
-mod cure;
 mod halt;
+mod history;
+mod model;
 mod rate;
 mod round;
 mod window;
@@ -15,7 +16,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use self::halt::Halt;
-pub(super) use self::halt::PROBE_INTERVAL;
+use self::halt::PROBE_INTERVAL;
 use self::rate::Rate;
 use self::window::Window;
 use super::symptom::{Failures, Symptom};
@@ -55,6 +56,15 @@ pub(super) enum Overload {
     Seen,
 }
 
+/// Whether healthy records fail as often as one record has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Luck {
+    Usual,
+    /// It was usual until this failure.
+    UsualSoFar,
+    Unusual,
+}
+
 pub(super) struct Controller {
     concurrency: usize,
     max_calls_per_second: Option<f64>,
@@ -83,6 +93,21 @@ impl Controller {
         }
     }
 
+    /// How many calls may start in a second.
+    #[inline]
+    fn calls_per_second(&self) -> Option<f64> {
+        let rates = self.rate.limit().into_iter();
+        rates.chain(self.max_calls_per_second).reduce(f64::min)
+    }
+
+    /// How far apart calls go that will hardly achieve anything, when there is nothing else to do.
+    /// They leave a limited rate room for a record that comes meanwhile.
+    #[inline]
+    pub(super) fn idle_interval(&self) -> Duration {
+        let rate = self.calls_per_second().filter(|_| !self.is_probing());
+        PROBE_INTERVAL.max(rate.map_or(Duration::ZERO, |it| Duration::from_secs_f64(2.0 / it)))
+    }
+
     /// How many calls may run at once.
     #[inline]
     pub(super) fn max_in_flight(&self) -> usize {
@@ -101,12 +126,7 @@ impl Controller {
     /// A call starts. For a probe, `running` says when those that still run have started.
     #[inline]
     pub(super) fn started(&mut self, now: Instant, running: impl Iterator<Item = Instant>) {
-        let rates = self
-            .rate
-            .limit()
-            .into_iter()
-            .chain(self.max_calls_per_second);
-        self.next_call = rates.reduce(f64::min).map(|rate| {
+        self.next_call = self.calls_per_second().map(|rate| {
             // After a pause, a burst would only be refused.
             let due = self
                 .next_call
@@ -160,13 +180,13 @@ impl Controller {
     }
 
     /// Whether the last failure comes from too much load. Its record has had `own_failures` like it,
-    /// and `is_chance` says whether healthy records have had as many.
-    pub(super) fn overload(&self, symptom: Symptom, own_failures: u8, is_chance: bool) -> Overload {
-        let in_queue = match self.has_timed_out_in_queue && is_chance {
+    /// and `luck` compares those with healthy records' failures.
+    pub(super) fn overload(&self, symptom: Symptom, own_failures: u8, luck: Luck) -> Overload {
+        let in_queue = match self.has_timed_out_in_queue && luck != Luck::Unusual {
             true => Overload::Possible,
             false => Overload::No,
         };
-        in_queue.max(self.rate.overload(symptom, own_failures, is_chance))
+        in_queue.max(self.rate.overload(symptom, own_failures, luck))
     }
 
     /// The calls a second that the service has slowed the consumer to.

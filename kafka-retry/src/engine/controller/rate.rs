@@ -1,28 +1,29 @@
 //! How many calls may start in a second, for a service that refuses what is too much.
 //!
-//! Time passes in rounds, each under one limit. A round with more failures than usual cuts the
-//! limit. Otherwise it rises, slowly at first and then ever faster, until it holds nothing back.
+//! Time passes in rounds, each under one limit. A round that seems to have been over the service's
+//! capacity cuts the limit to that, and a cut that cures nothing is taken back. Otherwise the limit
+//! rises, slowly at first and then ever faster, until it holds nothing back.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::cure::{Cure, Finding, LOWER};
-use super::round::{Odds, Round, SIGNIFICANT};
-use super::{Answer, Overload, PROBE_INTERVAL};
+use super::history::{FEW, History};
+use super::round::{Odds, ROUND, Round};
+use super::{Answer, Luck, Overload, PROBE_INTERVAL};
 use crate::engine::symptom::{BySymptom, Symptom};
 
-/// Services count their limits by the second.
-const ROUND: Duration = Duration::from_secs(1);
-const LEAST_CALLS: f64 = 8.0;
-/// So many accepted calls tell a rate to about a tenth, however many others fail.
-const ENOUGH_CALLS: f64 = 80.0;
+/// A round with failures ends after so many successes, or after so many failures that are news.
+const ENOUGH_ACCEPTED: f64 = 30.0;
+const ENOUGH_REFUSED: f64 = 8.0;
 const RECENT_ROUNDS: usize = 8;
 /// The share of a service's capacity to aim at.
 const MARGIN: f64 = 0.95;
-/// The factor by which the limit rises after a cut. It grows with each round, up to a doubling.
-const FIRST_STEP: f64 = 1.005;
+/// The factor by which the limit rises after a cut. It grows with each round, up to a doubling, and
+/// starts small where the cut before found about the same capacity.
+const FIRST_STEP: f64 = 1.1;
+const CAREFUL_STEP: f64 = 1.005;
 /// The rate at which throttled calls are first spaced out, where a burst of them says little.
 const SPACED_RATE: f64 = 50.0;
 /// Only successes raise the limit, so without any call it would outlive its cause.
@@ -35,17 +36,17 @@ pub(super) struct Rate {
     /// The first begins with the first answer.
     round: Option<Round>,
     recent: VecDeque<Round>,
-    cures: BySymptom<Cure>,
+    histories: BySymptom<History>,
     /// The symptoms that have hit healthy records under a limit. The others come from bad records.
     is_suspect: BySymptom<bool>,
-    /// The symptoms for which the last round ended in a cut, and what the service admitted in it.
+    /// The symptoms for which the last round ended in a cut, and the limit before the cuts began.
     is_cut: BySymptom<bool>,
-    admitted: f64,
-    /// The highest rate of late that needed no cut, if there was one since the last cut.
-    passed: Option<f64>,
+    before_cuts: Option<f64>,
+    /// The limit that the last cut set.
+    last_cut: Option<f64>,
     /// Whether a cut has helped.
     has_capacity: bool,
-    /// The start of the last one under a limit.
+    /// When the last call under a limit started.
     last_call: Option<Instant>,
 }
 
@@ -58,10 +59,6 @@ fn lowest_limit(symptom: Symptom) -> f64 {
     longest_gap.as_secs_f64().recip()
 }
 
-fn throttling() -> impl Iterator<Item = Symptom> {
-    Symptom::ALL.into_iter().filter(|it| it.is_throttling())
-}
-
 impl Rate {
     pub(super) fn new() -> Self {
         Self {
@@ -69,11 +66,11 @@ impl Rate {
             step: DOUBLE,
             round: None,
             recent: VecDeque::new(),
-            cures: BySymptom([Cure::new(); Symptom::ALL.len()]),
+            histories: BySymptom(Symptom::ALL.map(|_| History::new())),
             is_suspect: BySymptom::default(),
             is_cut: BySymptom::default(),
-            admitted: 0.0,
-            passed: None,
+            before_cuts: None,
+            last_cut: None,
             has_capacity: false,
             last_call: None,
         }
@@ -89,38 +86,24 @@ impl Rate {
         self.limit().filter(|_| self.has_capacity)
     }
 
-    fn last(&self, rounds: usize, symptom: Symptom) -> Odds {
-        self.recent
-            .iter()
-            .rev()
-            .take(rounds)
+    pub(super) fn overload(&self, symptom: Symptom, own_failures: u8, luck: Luck) -> Overload {
+        let (history, is_suspect) = (&self.histories[symptom], self.is_suspect[symptom]);
+        let surge = (self.round.as_ref())
+            .filter(|it| history.is_surge(it.sample(symptom, self.limit)))
             .map(|it| it.odds(symptom))
-            .sum()
-    }
-
-    /// This round so far, if it has more such failures than expected, and not all of one record.
-    fn surge(&self, symptom: Symptom, own_failures: u8) -> Option<Odds> {
-        let odds = self.round?.odds(symptom);
-        let expected =
-            match self.is_suspect[symptom] || self.recent.is_empty() || odds.hits_healthy_records()
-            {
-                true => self.cures[symptom].usual,
-                false => self.last(1, symptom),
-            };
-        let of_others = odds.refused - 1.0 - f64::from(own_failures);
-        (of_others > 0.0 && odds.worse_than(expected) > SIGNIFICANT).then_some(odds)
-    }
-
-    pub(super) fn overload(&self, symptom: Symptom, own_failures: u8, is_chance: bool) -> Overload {
-        let (surge, is_suspect) = (self.surge(symptom, own_failures), self.is_suspect[symptom]);
+            .filter(|it| it.refused > 1.0 + f64::from(own_failures));
         // In a surge, healthy records may not have shown yet how many calls they need.
         let is_early = |it: Odds| {
-            is_chance || it.innocent > 0.0 || (own_failures < 2 && it.refused > LEAST_CALLS)
+            luck != Luck::Unusual
+                || it.innocent > 0.0
+                || (own_failures < 2 && it.refused > ENOUGH_REFUSED)
         };
+        let is_open =
+            surge.is_some_and(is_early) || (luck == Luck::Usual && !history.rules_out_load());
         if self.is_cut[symptom] || surge.is_some_and(|it| is_suspect || it.hits_healthy_records()) {
             Overload::Seen
-        } else if (is_chance && (is_suspect || symptom.is_throttling()))
-            || (symptom != Symptom::Permanent && surge.is_some_and(is_early))
+        } else if (luck != Luck::Unusual && (is_suspect || symptom.is_throttling()))
+            || (symptom != Symptom::Permanent && is_open)
         {
             Overload::Possible
         } else {
@@ -158,163 +141,116 @@ impl Rate {
         if answer.refusal.is_some() || now - round.start < ROUND / 2 {
             return;
         }
-        // A flood of throttled calls is ended early. What has passed then counts as a second's share.
-        let is_flood = self.limit.is_infinite()
-            && throttling().any(|it| {
-                self.cures[it].usual.refused == 0.0
-                    && round.odds(it).innocent > round.accepted.max(ENOUGH_CALLS)
-            });
-        if now - round.start < ROUND && !is_flood {
-            return;
-        }
         round.length = ROUND.max(now - round.start);
-        let (round, before) = (*round, self.limit);
-        if !self.is_known(&round)
-            && !Symptom::ALL
-                .into_iter()
-                .any(|symptom| self.is_clear(&round, symptom))
-        {
+        let round = *round;
+        if !self.says_enough(&round, now) {
             return;
         }
-        self.end_round(round);
-        let warm_up = match self.limit < before {
+        let (cut, has_helped) = self.learn(round);
+        if cut < self.limit {
+            self.cut(cut, now);
             // The service may still count the calls of the last second against us.
-            true => answer.took.max(ROUND),
-            false => Duration::ZERO,
-        };
-        self.round = Some(Round::new(now + warm_up));
+            self.round = Some(Round::new(now + answer.took.max(ROUND)));
+            return;
+        }
+        self.has_capacity |= has_helped;
+        match self.before_cuts.take().filter(|_| !has_helped) {
+            Some(before) => (self.limit, self.step, self.has_capacity) = (before, DOUBLE, false),
+            None => self.raise(&round),
+        }
+        self.round = Some(Round::new(now));
     }
 
-    /// Whether the round's share of failures is known well enough.
-    fn is_known(&self, round: &Round) -> bool {
-        let matters = |symptom: &Symptom| {
-            self.is_suspect[*symptom] || round.odds(*symptom).hits_healthy_records()
-        };
-        let share = |symptom| {
-            round
-                .odds(symptom)
-                .share()
-                .max(self.cures[symptom].usual.share())
-        };
-        let share = Symptom::ALL
-            .into_iter()
-            .filter(matters)
-            .map(share)
-            .fold(0.0, f64::max);
-        let enough = ENOUGH_CALLS * share.sqrt();
+    fn says_enough(&self, round: &Round, now: Instant) -> bool {
         // A round at a low limit must not cost more time than one at the best.
         let at_best = self.best_goodput() * round.length.as_secs_f64();
-        round.calls >= LEAST_CALLS.min(enough) && round.accepted.max(at_best) >= enough
-    }
-
-    /// Whether it is enough to know that healthy records fail.
-    fn is_clear(&self, round: &Round, symptom: Symptom) -> bool {
-        let is_many = symptom.is_throttling() && round.odds(symptom).refused >= ENOUGH_CALLS / 2.0;
-        let is_new =
-            (self.limit.is_infinite() || is_many) && self.cures[symptom].usual.refused == 0.0;
-        (is_new || self.limit <= lowest_limit(symptom))
-            && round.odds(symptom).refused >= LEAST_CALLS
-            && round.odds(symptom).hits_healthy_records()
+        let is_news = |symptom: Symptom| {
+            let odds = round.odds(symptom);
+            (self.limit.is_infinite() || symptom.is_throttling())
+                && !self.histories[symptom].model.has_chance_failures()
+                && odds.refused >= ENOUGH_REFUSED
+                && odds.hits_healthy_records()
+        };
+        if now - round.start < ROUND {
+            // A flood of throttled calls is ended early. What has passed counts as a second's share.
+            let is_flood = |it: Symptom| {
+                it.is_throttling() && round.odds(it).innocent > round.accepted && is_news(it)
+            };
+            return self.limit.is_infinite() && Symptom::ALL.into_iter().any(is_flood);
+        }
+        round.accepted == round.calls
+            || round.accepted.max(at_best) >= ENOUGH_ACCEPTED
+            || Symptom::ALL.into_iter().any(is_news)
     }
 
     fn best_goodput(&self) -> f64 {
         self.recent.iter().map(Round::goodput).fold(0.0, f64::max)
     }
 
-    fn end_round(&mut self, round: Round) {
+    /// Says what limit the round allows, and whether a cut before it has helped.
+    fn learn(&mut self, round: Round) -> (f64, bool) {
         if self.recent.len() == RECENT_ROUNDS {
             self.recent.pop_front();
         }
         self.recent.push_back(round);
-        let (rate, goodput) = (round.rate(), round.goodput());
+        let (mut cut, mut has_helped) = (self.limit, false);
         for symptom in Symptom::ALL {
-            self.is_suspect[symptom] |= self.last(RECENT_ROUNDS, symptom).hits_healthy_records();
-        }
-
-        let (was_cut, was_throttled) = (
-            self.passed.is_none(),
-            throttling().any(|it| self.is_cut[it]),
-        );
-        let (mut cut, mut admitted, mut restored) = (f64::INFINITY, rate, None);
-        let mut is_new = self.limit.is_infinite();
-        for symptom in Symptom::ALL {
-            let (odds, finding) = (round.odds(symptom), self.judge(&round, symptom));
-            self.is_cut[symptom] = matches!(finding, Finding::Excess);
+            let recent: Odds = self.recent.iter().map(|it| it.odds(symptom)).sum();
+            self.is_suspect[symptom] |= recent.hits_healthy_records();
+            let (refused, was_cut) = (round.odds(symptom).refused, self.is_cut[symptom]);
+            let may_cut = match self.limit() {
+                Some(limit) => limit > lowest_limit(symptom),
+                None => symptom.is_throttling() || refused >= FEW * round.calls,
+            };
+            let history = &mut self.histories[symptom];
+            history.add(round.sample(symptom, self.limit), was_cut, may_cut);
+            let capacity = history.model.capacity;
+            has_helped |= was_cut && (capacity.is_finite() || refused == 0.0);
+            self.is_cut[symptom] = self.is_suspect[symptom] && history.was_over_capacity();
             if self.is_cut[symptom] {
-                cut = cut.min(self.cut(symptom, odds));
-                admitted = admitted.min(rate * odds.admitted(self.cures[symptom].usual));
-                is_new &= self.cures[symptom].usual.refused == 0.0;
-            } else if let Finding::CutInVain(rate) = finding {
-                restored = Some(rate);
+                let is_first = self.last_cut.is_none() && symptom.is_throttling();
+                let least = if is_first {
+                    SPACED_RATE
+                } else {
+                    lowest_limit(symptom)
+                };
+                cut = cut.min(least.max(capacity * MARGIN));
             }
         }
-        if cut.is_finite() {
-            // Calls without a limit come in bursts, and spaced ones may be admitted at a far higher rate.
-            let is_guess = is_new && (self.passed.is_some() || cut < SPACED_RATE);
-            if is_guess && throttling().any(|it| self.is_cut[it]) {
-                cut = cut.max(SPACED_RATE);
-            }
-            (self.limit, self.admitted, self.passed) = (cut, admitted, None);
-            self.last_call = Some(round.start + round.length);
-            self.step = if is_guess { DOUBLE } else { FIRST_STEP };
+        (cut, has_helped)
+    }
+
+    fn cut(&mut self, limit: f64, now: Instant) {
+        self.before_cuts.get_or_insert(self.limit);
+        self.step = match self.last_cut.replace(limit) {
+            Some(last) if (0.78..1.28).contains(&(limit / last)) => CAREFUL_STEP,
+            None if limit == SPACED_RATE => DOUBLE,
+            _ => FIRST_STEP,
+        };
+        (self.limit, self.last_call) = (limit, Some(now));
+    }
+
+    fn raise(&mut self, round: &Round) {
+        // Calls that stay far under the limit say nothing against a capacity.
+        let has_capacity =
+            |it: Symptom| self.is_suspect[it] && self.histories[it].model.capacity.is_finite();
+        if round.rate() * DOUBLE < self.limit && Symptom::ALL.into_iter().any(has_capacity) {
             return;
         }
-
-        self.passed = Some(rate.max(self.passed.unwrap_or(0.0) * MARGIN));
-        self.has_capacity |= was_throttled || self.step == FIRST_STEP;
-        if let Some(limit) = restored {
-            (self.limit, self.step, self.has_capacity) = (limit, DOUBLE, false);
-        } else if self.step == DOUBLE && self.limit > rate * DOUBLE * DOUBLE {
-            (self.limit, self.has_capacity, self.is_suspect) =
-                (f64::INFINITY, false, BySymptom::default());
-        } else {
-            // Far under what the service has just taken, there is no need to be careful.
-            if goodput * DOUBLE < self.best_goodput() && rate > self.limit * LOWER {
-                self.step = DOUBLE;
-            }
-            let capacity = if was_cut { self.admitted * MARGIN } else { 0.0 };
-            self.limit = (self.limit * self.step).max(capacity);
-            // Where rounds are long, a rise by their number alone would take minutes.
-            let growth = 1.5 * round.length.as_secs_f64().sqrt();
-            self.step = self.step.powf(growth).min(DOUBLE);
+        if self.step == DOUBLE && self.limit > round.rate() * DOUBLE * DOUBLE {
+            (self.limit, self.has_capacity) = (f64::INFINITY, false);
+            self.is_suspect = BySymptom::default();
+            return;
         }
-    }
-
-    fn judge(&mut self, round: &Round, symptom: Symptom) -> Finding {
-        let (odds, was_cut) = (round.odds(symptom), self.passed.is_none());
-        let are_bad_records = odds.refused > 0.0 && !self.last(2, symptom).has_innocent_failures();
-        // Their retries may show them to be healthy only later, which a rising rate cannot wait for.
-        let mut before = self.recent.iter().rev().skip(1).take(2);
-        let is_rising =
-            self.step * MARGIN > 1.0 && before.all(|it| it.rate() < round.rate() * MARGIN);
-        if !self.is_suspect[symptom] || (are_bad_records && !was_cut && !is_rising) {
-            return Finding::Usual;
+        // Far under what the service has just taken, there is no need to be careful.
+        if round.goodput() * DOUBLE < self.best_goodput()
+            && round.rate() > self.limit * MARGIN * MARGIN
+        {
+            self.step = DOUBLE;
         }
-        // Slowing down would cost more than so few failures do.
-        let are_few =
-            self.limit.is_infinite() && !symptom.is_throttling() && 1.0 - odds.share() > LOWER;
-        let is_futile = self.limit().unwrap_or(round.rate()) <= lowest_limit(symptom)
-            || (was_cut && are_bad_records)
-            || are_few;
-        self.cures[symptom].judge(odds, self.limit, was_cut, is_futile)
-    }
-
-    fn cut(&self, symptom: Symptom, round: Odds) -> f64 {
-        let admitted = round.admitted(self.cures[symptom].usual);
-        let limit = match self.passed {
-            // The first is small, so a brief fault costs little.
-            Some(passed) => passed.max(round.rate() * admitted).min(self.limit),
-            None => {
-                // If most failures come by chance, half the rate shows that sooner than a tenth.
-                let least = if symptom.is_throttling() {
-                    0.0
-                } else {
-                    DOUBLE.recip().min(admitted * 6.0)
-                };
-                // Refusals that leave keys idle hold the rate under the limit.
-                self.limit().unwrap_or(round.rate()) * admitted.clamp(least, LOWER)
-            }
-        };
-        (limit * MARGIN).max(lowest_limit(symptom))
+        self.limit *= self.step;
+        // Where rounds are long, a rise by their number alone would take minutes.
+        let growth = 1.6 * round.length.as_secs_f64().sqrt();
+        self.step = self.step.powf(growth).min(DOUBLE);
     }
 }
