@@ -58,6 +58,8 @@ pub(super) struct Blame {
     unproven: Vec<u64>,
     /// How many of those have drawn on the allowance.
     drawn: usize,
+    /// How many records have failed for the first time after the witness, and the last such call.
+    newly_failed: (usize, u64),
     /// When a record was last given up without proof.
     last_unproven: Option<Instant>,
     /// Moving averages of how often a record has failed before it is accepted.
@@ -102,6 +104,15 @@ impl Blame {
         // A slow call may be the last to pass before a fault, so it speaks only for earlier ones.
         self.unproven.retain(|it| *it > call);
         self.drawn = self.drawn.saturating_sub(1).min(self.unproven.len());
+        if call >= self.newly_failed.1 {
+            self.newly_failed.0 = 0;
+        }
+    }
+
+    pub(super) fn failed_first(&mut self, call: u64) {
+        if self.witness.is_none_or(|(witness, _)| witness < call) {
+            self.newly_failed = (self.newly_failed.0 + 1, self.newly_failed.1.max(call));
+        }
     }
 
     /// Whether a call has succeeded since the record last failed in this way.
@@ -143,8 +154,13 @@ impl Blame {
             true if !self.chance_explains(symptom, alone / 2) => Guilt::Certain,
             true if is_beyond_chance => Guilt::Proven,
             true => Guilt::Alone,
-            // The last bad records of a backlog have no success after them.
-            false if is_beyond_chance && self.stands_out(evidence) && !self.is_in_the_dark(now) => {
+            // The last bad records of a backlog have no success after them. In a fault, new ones fail too.
+            false
+                if is_beyond_chance
+                    && self.stands_out(evidence)
+                    && !self.is_in_the_dark(now)
+                    && self.newly_failed.0 <= ALLOWANCE =>
+            {
                 Guilt::Proven
             }
             false => Guilt::Unknown,

@@ -114,7 +114,7 @@ fn slow_successes_from_before_a_fault_do_not_pay_for_healthy_records_twice() {
 
 #[test]
 fn successes_between_two_faults_do_not_make_the_records_that_met_both_look_bad() {
-    assert_bounds(&[1145, 1606, 2917]);
+    assert_bounds(&[1145, 1606, 2917, 23456]);
 }
 
 #[test]
@@ -198,6 +198,31 @@ fn a_cut_rate_recovers_soon_where_successes_are_rare() {
 #[test]
 fn an_outage_amid_random_failures_does_not_draw_on_the_allowance() {
     assert_bounds(&[5483]);
+}
+
+#[test]
+fn a_capacity_is_found_amid_random_failures_and_bad_records() {
+    assert_bounds(&[1752, 3536, 4061]);
+}
+
+#[test]
+fn a_few_random_refusals_after_a_fault_do_not_end_in_a_crawl() {
+    assert_bounds(&[17433]);
+}
+
+#[test]
+fn a_rate_limit_that_refuses_like_any_failure_spends_no_last_attempt() {
+    assert_bounds(&[7740, 8482, 9959, 12157]);
+}
+
+#[test]
+fn records_that_have_long_failed_leave_a_low_rate_to_the_others() {
+    assert_bounds(&[3757]);
+}
+
+#[test]
+fn batches_that_fail_by_chance_are_not_halved_for_ever() {
+    assert_bounds(&[4577]);
 }
 
 #[test]
