@@ -58,8 +58,8 @@ pub(super) struct Blame {
     unproven: Vec<u64>,
     /// How many of those have drawn on the allowance.
     drawn: usize,
-    /// How many records have failed for the first time after the witness, and the last such call.
-    newly_failed: (usize, u64),
+    /// The latest calls in which a record failed for the first time, in order, one for each record.
+    first_failures: [u64; ALLOWANCE + 1],
     /// When a record was last given up without proof.
     last_unproven: Option<Instant>,
     /// Moving averages of how often a record has failed before it is accepted.
@@ -104,15 +104,16 @@ impl Blame {
         // A slow call may be the last to pass before a fault, so it speaks only for earlier ones.
         self.unproven.retain(|it| *it > call);
         self.drawn = self.drawn.saturating_sub(1).min(self.unproven.len());
-        if call >= self.newly_failed.1 {
-            self.newly_failed.0 = 0;
-        }
     }
 
     pub(super) fn failed_first(&mut self, call: u64) {
-        if self.witness.is_none_or(|(witness, _)| witness < call) {
-            self.newly_failed = (self.newly_failed.0 + 1, self.newly_failed.1.max(call));
-        }
+        self.first_failures[0] = self.first_failures[0].max(call);
+        self.first_failures.sort_unstable();
+    }
+
+    /// Whether more new records than the allowance have failed since the witness.
+    fn is_spreading(&self) -> bool {
+        (self.witness).is_none_or(|(call, _)| call < self.first_failures[0])
     }
 
     /// Whether a call has succeeded since the record last failed in this way.
@@ -159,7 +160,7 @@ impl Blame {
                 if is_beyond_chance
                     && self.stands_out(evidence)
                     && !self.is_in_the_dark(now)
-                    && self.newly_failed.0 <= ALLOWANCE =>
+                    && !self.is_spreading() =>
             {
                 Guilt::Proven
             }

@@ -94,6 +94,9 @@ impl Engine {
                     self.finish(ticket.job, now);
                 }
                 Err(failed) => {
+                    if self.jobs[ticket.job].trouble.is_none() {
+                        self.blame.failed_first(call.number);
+                    }
                     let company = match &result {
                         CallResult::Whole(_) if failed_as_one => Company::Failed,
                         _ if has_success => Company::Succeeded,
@@ -186,8 +189,6 @@ impl Engine {
             let by_chance = trouble.map_or(0, |it| it.failed_at_size);
             self.blame
                 .accepted(call.number, answer.earlier_failures.at_most(by_chance), now);
-        } else if trouble.is_none() {
-            self.blame.failed_first(call.number);
         }
         if refusal.is_none() || !has_long_failed {
             self.earn_doubtful_calls(has_long_failed, now);

@@ -61,6 +61,7 @@ impl Model {
     /// How unlikely the model makes the sample: its binomial deviance.
     pub(super) fn misfit(self, sample: &Sample) -> f64 {
         let Sample { calls, passed, .. } = *sample;
+        // With neither a capacity nor a limit the quotient is NaN, which `min` turns into 1.
         let at = |rate: f64| calls * (self.passes * (self.capacity / rate).min(1.0)).min(SUREST);
         // A capacity alone gets the benefit of the doubt: refusals make keys wait, so the calls may
         // have come in bursts, as fast as the limit let them.
@@ -78,10 +79,10 @@ impl Model {
     }
 }
 
-/// The share of the calls that passed, each counted `weight` times.
-fn passed<'a>(samples: impl Iterator<Item = &'a Sample>, weight: fn(&Sample) -> f64) -> f64 {
+/// The calls that passed for each call, or with `per` as the rate, for each second. NaN for no sample.
+fn passed<'a>(samples: impl Iterator<Item = &'a Sample>, per: fn(&Sample) -> f64) -> f64 {
     let (passed, calls) = samples.fold((0.0, 0.0), |(passed, calls), it| {
-        (passed + it.passed, calls + it.calls / weight(it))
+        (passed + it.passed, calls + it.calls / per(it))
     });
     passed / calls
 }

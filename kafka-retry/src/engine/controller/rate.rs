@@ -37,9 +37,9 @@ pub(super) struct Rate {
     round: Option<Round>,
     recent: VecDeque<Round>,
     histories: BySymptom<History>,
-    /// The symptoms that have hit healthy records under a limit. The others come from bad records.
+    /// The symptoms that have hit healthy records. The others come from bad records.
     is_suspect: BySymptom<bool>,
-    /// The symptoms for which the last round ended in a cut, and the limit before the cuts began.
+    /// The symptoms for which the last round was over the capacity, and the limit before the cuts began.
     is_cut: BySymptom<bool>,
     before_cuts: Option<f64>,
     /// The limit that the last cut set.
@@ -162,8 +162,6 @@ impl Rate {
     }
 
     fn says_enough(&self, round: &Round, now: Instant) -> bool {
-        // A round at a low limit must not cost more time than one at the best.
-        let at_best = self.best_goodput() * round.length.as_secs_f64();
         let is_news = |symptom: Symptom| {
             let odds = round.odds(symptom);
             (self.limit.is_infinite() || symptom.is_throttling())
@@ -178,6 +176,8 @@ impl Rate {
             };
             return self.limit.is_infinite() && Symptom::ALL.into_iter().any(is_flood);
         }
+        // A round at a low limit must not cost more time than one at the best.
+        let at_best = self.best_goodput() * round.length.as_secs_f64();
         round.accepted == round.calls
             || round.accepted.max(at_best) >= ENOUGH_ACCEPTED
             || Symptom::ALL.into_iter().any(is_news)
@@ -206,7 +206,11 @@ impl Rate {
             history.add(round.sample(symptom, self.limit), was_cut, may_cut);
             let capacity = history.model.capacity;
             has_helped |= was_cut && (capacity.is_finite() || refused == 0.0);
-            self.is_cut[symptom] = self.is_suspect[symptom] && history.was_over_capacity();
+            // A cut that has cured its symptom stays, whatever comes of the next one.
+            self.before_cuts.take_if(|_| was_cut && refused == 0.0);
+            self.is_cut[symptom] = self.is_suspect[symptom]
+                && history.was_over_capacity()
+                && (may_cut || history.model.has_chance_failures());
             if self.is_cut[symptom] {
                 let is_first = self.last_cut.is_none() && symptom.is_throttling();
                 let least = if is_first {
@@ -239,7 +243,7 @@ impl Rate {
         }
         if self.step == DOUBLE && self.limit > round.rate() * DOUBLE * DOUBLE {
             (self.limit, self.has_capacity) = (f64::INFINITY, false);
-            self.is_suspect = BySymptom::default();
+            (self.is_suspect, self.last_cut) = (BySymptom::default(), None);
             return;
         }
         // Far under what the service has just taken, there is no need to be careful.
