@@ -136,6 +136,7 @@ enum Activity {
 /// What is known of a record that has failed.
 struct Trouble {
     since: Instant,
+    failed_calls: u32,
     /// What its backoff grows with.
     failures: u8,
     evidence: Evidence,
@@ -171,6 +172,7 @@ impl Job {
         self.trouble.get_or_insert_with(|| {
             Box::new(Trouble {
                 since: now,
+                failed_calls: 0,
                 failures: 0,
                 evidence: blame.no_evidence(),
                 failed_at_size: 0,

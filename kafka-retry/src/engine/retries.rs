@@ -15,6 +15,8 @@ const LONG_FAILED: u8 = 10;
 /// Calls that will hardly achieve anything get this share, and when there is nothing else to do,
 /// as many go as in an outage.
 const DOUBTFUL_SHARE: f64 = 0.1;
+/// A queue may be too long to search for each probe, so it takes the best of so many.
+const PROBE_CANDIDATES: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Retries {
@@ -170,15 +172,30 @@ impl Engine {
         let has_spare_calls = from <= now && self.rotation.is_empty();
         let is_useful =
             || !self.has_long_failed(id, now) && self.can_be_judged(id, has_spare_calls, now);
-        if queue == Queue::Due || is_useful() {
+        // Probes are few in any case, and the one healthy record may wait in any queue.
+        if queue == Queue::Due || self.controller.is_probing() || is_useful() {
             return Some((id, false));
         }
         let due = &self.retries.queues[Queue::Due as usize];
-        let is_free = (self.rotation.is_empty() && due.is_empty()) || self.controller.is_probing();
+        let is_free = self.rotation.is_empty() && due.is_empty();
         let is_idle = self.calls.is_empty() || self.blame.is_in_the_dark(now);
         let is_time = self.retries.next_free_call <= Some(now);
         let has_share = self.retries.credit >= 1.0 || (is_free && is_idle && is_time);
         (has_share && from <= now).then_some((id, true))
+    }
+
+    /// The less a record has failed, the likelier it is a healthy one.
+    fn put_best_probe_first(&mut self, queue: Queue) {
+        let waiting = &mut self.retries.queues[queue as usize];
+        let failed_calls = |place: &usize| {
+            let trouble = self.jobs[waiting[*place].0].trouble.as_ref();
+            trouble.map(|it| it.failed_calls)
+        };
+        if waiting.len() > 1 {
+            let places = [(); PROBE_CANDIDATES].map(|()| self.random.usize(..waiting.len()));
+            let best = places.into_iter().min_by_key(failed_calls);
+            waiting.swap(0, best.unwrap_or(0));
+        }
     }
 
     /// Takes due retries and what follows them in their lanes, into a batch that suits them all.
@@ -192,10 +209,8 @@ impl Engine {
             // They take turns, or the one with the bad records could get every probe.
             self.retries.turn = (self.retries.turn + 1) % QUEUES.len();
             let queue = QUEUES[self.retries.turn];
-            let waiting = &mut self.retries.queues[queue as usize];
-            if queue == Queue::Due && self.controller.is_probing() && waiting.len() > 1 {
-                // The oldest are most likely to be bad ones, which failed before the outage too.
-                waiting.swap(0, self.random.usize(..waiting.len()));
+            if self.controller.is_probing() {
+                self.put_best_probe_first(queue);
             }
             while let Some((first, is_doubtful)) = self.may_go(queue, now) {
                 if !self.partitions[self.jobs[first].partition].draining {

@@ -177,9 +177,11 @@ impl Engine {
     /// Adds untried records to a call, if it has some already, a whole batch is there or its wait is over.
     fn take_untried(&mut self, now: Instant, tickets: &mut Tickets) {
         let max_size = self.policy.max_batch_size - tickets.len();
+        // Bad records come in runs. A success from beyond one keeps it from opening the breaker.
+        let look_ahead = self.controller.is_near_halt().then_some(Probe::AnyUntried);
         if self.gathered.len() > max_size {
             return;
-        } else if let Some(probe) = self.probe() {
+        } else if let Some(probe) = self.probe().or(look_ahead) {
             if self.gathered.is_empty() {
                 let probe = self.next_probe(probe);
                 self.gathered.extend(probe);

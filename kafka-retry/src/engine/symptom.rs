@@ -7,7 +7,7 @@ use crate::failure::FailureKind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Symptom {
-    /// A failure of any kind but `permanent` that asks for a wait.
+    /// A failure of any kind that asks for a wait. Some services say 403 to a call over their limit.
     RetryAfter,
     Throttled,
     Unavailable,
@@ -26,8 +26,8 @@ impl Symptom {
 
     pub(super) fn of(failed: &Failed) -> Self {
         match failed.kind {
-            FailureKind::Permanent => Self::Permanent,
             _ if failed.delay.is_some() => Self::RetryAfter,
+            FailureKind::Permanent => Self::Permanent,
             FailureKind::Throttled => Self::Throttled,
             FailureKind::Unavailable => Self::Unavailable,
             _ => Self::Other,

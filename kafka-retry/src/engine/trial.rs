@@ -60,6 +60,7 @@ impl Engine {
         trouble.outages = trouble.outages.saturating_add(is_new_outage.into());
         let may_be_outage = !has_witness || trouble.outages <= 2;
 
+        trouble.failed_calls = trouble.failed_calls.saturating_add(1);
         trouble.failures = trouble.failures.saturating_add(is_telling.into());
         trouble.failed_at_size = (trouble.failed_at_size).saturating_add((!call.is_probe).into());
         trouble.has_failed_in_batch =

@@ -23,8 +23,8 @@ pub(super) struct Halt {
     least_keys: usize,
     failures_in_a_row: u32,
     failed_keys: foldhash::HashSet<u64>,
-    /// Since when calls have only failed, and whether a retry is among them.
-    failing: Option<(Instant, bool)>,
+    /// Since when calls have only failed.
+    failing_since: Option<Instant>,
     /// A moving average of the calls from one success to the next.
     usual_calls: f64,
     /// Whether the service has done nothing but throttle since the halt began.
@@ -41,7 +41,7 @@ impl Halt {
             least_keys: policy.keys_to_open,
             failures_in_a_row: 0,
             failed_keys: foldhash::HashSet::default(),
-            failing: None,
+            failing_since: None,
             usual_calls: 1.0,
             is_throttled: false,
             next_probe: None,
@@ -57,26 +57,34 @@ impl Halt {
         self.is_throttled
     }
 
+    fn longest_run_by_chance(&self) -> f64 {
+        (self.usual_calls - 1.0) * UNUSUAL
+    }
+
     fn is_unusual(&self) -> bool {
-        f64::from(self.failures_in_a_row) >= (self.usual_calls - 1.0) * UNUSUAL
+        f64::from(self.failures_in_a_row) >= self.longest_run_by_chance()
+    }
+
+    /// Whether half of the failures have come that open the breaker.
+    #[inline]
+    pub(super) fn is_near(&self) -> bool {
+        let to_open = self.longest_run_by_chance().max(self.least_failures.into());
+        self.has_breaker && f64::from(self.failures_in_a_row) * 2.0 >= to_open
     }
 
     /// Whether calls have only failed for longer than a limit on their rate explains, with however
     /// few keys.
     #[inline]
     pub(super) fn is_outage(&self, now: Instant) -> bool {
-        let is_long = |(since, has_retry): (Instant, bool)| {
-            (has_retry || self.next_probe.is_some()) && now - since > OUTAGE
-        };
-        self.failing.is_some_and(is_long) && self.is_unusual()
+        self.failing_since.is_some_and(|it| now - it > OUTAGE) && self.is_unusual()
     }
 
     #[inline]
     pub(super) fn answered(&mut self, answer: Answer, now: Instant) {
         let Some(refusal) = answer.refusal else {
             let was_brief = !std::mem::take(&mut self.is_throttled)
-                && self.failing.is_some_and(|(since, _)| now - since < OUTAGE);
-            if self.failing.take().is_some() {
+                && self.failing_since.is_some_and(|it| now - it < OUTAGE);
+            if self.failing_since.take().is_some() {
                 self.next_probe = None;
                 self.failed_keys.clear();
             }
@@ -95,7 +103,7 @@ impl Halt {
         if refusal.has_failed_alone {
             return;
         }
-        self.failing.get_or_insert((now, false)).1 |= answer.earlier_failures.total() > 0;
+        self.failing_since.get_or_insert(now);
         if self.next_probe.is_some() {
             self.is_throttled &= is_throttled;
             return;
@@ -128,7 +136,7 @@ impl Halt {
             let hanging = now - oldest;
             let per_free_worker =
                 hanging / workers.saturating_sub(busy).clamp(1, u32::MAX as usize) as u32;
-            let spread = per_free_worker.max(OUTAGE.min(hanging / 4));
+            let spread = per_free_worker.max(OUTAGE.min(hanging / 2));
             *next_probe = now + spread.clamp(PROBE_INTERVAL, LONGEST_PROBE_INTERVAL);
         }
     }

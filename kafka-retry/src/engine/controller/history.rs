@@ -59,17 +59,15 @@ impl History {
         if after.misfit - before.misfit > 2.0 * SIGNIFICANT {
             self.forget();
             self.samples.push(sample);
-            // Cut after cut for runs of bad records would end in a crawl.
-            after = fit(&self.samples, suspects_load && sample.has_innocent);
+            after = fit(&self.samples, suspects_load);
             self.trust_left = (self.trust_left).min(1 + self.trust / (2 * FIRST_TRUST));
         }
         (self.model, self.evidence) = (after.model, after.evidence);
 
         if self.model.has_chance_failures() && self.trust_left == 0 && (may_cut || was_test) {
             self.trust = (self.trust * 2).clamp(FIRST_TRUST, LONGEST_TRUST);
-            (self.trust_left, self.is_tested) = (self.trust, true);
-        } else if was_test && self.evidence > SIGNIFICANT && sample.is_flawless() {
-            self.trust = 0;
+            // One round alone has no other rate to compare with.
+            (self.trust_left, self.is_tested) = (self.trust, self.samples.len() > 1);
         }
     }
 
@@ -87,6 +85,11 @@ impl History {
     pub(super) fn is_surge(&self, sample: Sample) -> bool {
         sample.passed < sample.calls * self.model.passes
             && self.model.without_capacity().misfit(&sample) > SIGNIFICANT
+    }
+
+    /// Whether failures are known to rise with the rate.
+    pub(super) fn proves_load(&self) -> bool {
+        self.evidence > SIGNIFICANT
     }
 
     /// Whether the load is known not to be the cause of such failures.

@@ -175,6 +175,12 @@ impl Controller {
         self.halt.next_probe().is_some()
     }
 
+    /// Whether so many calls have failed in a row that the next ones should look for a healthy record.
+    #[inline]
+    pub(super) fn is_near_halt(&self) -> bool {
+        self.halt.is_near()
+    }
+
     pub(super) fn is_breaker_open(&self) -> bool {
         self.is_probing() && !self.halt.is_throttled()
     }

@@ -16,8 +16,6 @@ pub(super) struct Sample {
     pub(super) calls: f64,
     /// The calls that did not fail in this way.
     pub(super) passed: f64,
-    /// Whether a healthy record is known to have failed in this way.
-    pub(super) has_innocent: bool,
     /// Whether the service may have had a second's calls saved up, as in a full token bucket.
     pub(super) had_reserve: bool,
 }

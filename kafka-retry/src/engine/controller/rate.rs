@@ -10,6 +10,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::history::{FEW, History};
+use super::model::Model;
 use super::round::{Odds, ROUND, Round};
 use super::{Answer, Luck, Overload, PROBE_INTERVAL};
 use crate::engine::symptom::{BySymptom, Symptom};
@@ -20,7 +21,10 @@ const ENOUGH_REFUSED: f64 = 8.0;
 const RECENT_ROUNDS: usize = 8;
 /// The share of a service's capacity to aim at.
 const MARGIN: f64 = 0.95;
-/// The factor by which the limit rises after a cut. It grows with each round, up to a doubling, and
+/// One round may have met a fault or a run of bad records, so it leaves this share of what the
+/// service has just accepted.
+const DEEPEST_CUT: f64 = 0.25;
+/// The factor by which the limit rises after a cut. It is squared with each round, up to a doubling, and
 /// starts small where the cut before found about the same capacity.
 const FIRST_STEP: f64 = 1.1;
 const CAREFUL_STEP: f64 = 1.005;
@@ -100,9 +104,11 @@ impl Rate {
         };
         let is_open =
             surge.is_some_and(is_early) || (luck == Luck::Usual && !history.rules_out_load());
+        let is_over_capacity = is_suspect && history.model.capacity < self.limit;
         if self.is_cut[symptom] || surge.is_some_and(|it| is_suspect || it.hits_healthy_records()) {
             Overload::Seen
-        } else if (luck != Luck::Unusual && (is_suspect || symptom.is_throttling()))
+        } else if is_over_capacity
+            || (luck != Luck::Unusual && (is_suspect || symptom.is_throttling()))
             || (symptom != Symptom::Permanent && is_open)
         {
             Overload::Possible
@@ -158,6 +164,10 @@ impl Rate {
             Some(before) => (self.limit, self.step, self.has_capacity) = (before, DOUBLE, false),
             None => self.raise(&round),
         }
+        // Only successes end rounds, so a limit that cures nothing must leave one a second.
+        if !self.suspects_capacity() && self.suspected().any(Model::has_chance_failures) {
+            self.limit /= round.goodput().min(1.0);
+        }
         self.round = Some(Round::new(now));
     }
 
@@ -183,6 +193,16 @@ impl Rate {
             || Symptom::ALL.into_iter().any(is_news)
     }
 
+    /// What explains each symptom that has hit healthy records.
+    fn suspected(&self) -> impl Iterator<Item = Model> {
+        let symptoms = Symptom::ALL.into_iter().filter(|it| self.is_suspect[*it]);
+        symptoms.map(|it| self.histories[it].model)
+    }
+
+    fn suspects_capacity(&self) -> bool {
+        self.suspected().any(|it| it.capacity.is_finite())
+    }
+
     fn best_goodput(&self) -> f64 {
         self.recent.iter().map(Round::goodput).fold(0.0, f64::max)
     }
@@ -194,20 +214,19 @@ impl Rate {
         }
         self.recent.push_back(round);
         let (mut cut, mut has_helped) = (self.limit, false);
+        let deepest = self.limit.min(self.best_goodput()) * DEEPEST_CUT;
         for symptom in Symptom::ALL {
             let recent: Odds = self.recent.iter().map(|it| it.odds(symptom)).sum();
+            // A limit that cures a symptom makes it rare, so it takes many failures to clear one.
+            let hits_only_bad = recent.innocent == 0.0 && recent.refused >= ENOUGH_REFUSED;
+            self.is_suspect[symptom] &= !hits_only_bad || self.histories[symptom].proves_load();
             self.is_suspect[symptom] |= recent.hits_healthy_records();
             let (refused, was_cut) = (round.odds(symptom).refused, self.is_cut[symptom]);
-            let may_cut = match self.limit() {
-                Some(limit) => limit > lowest_limit(symptom),
-                None => symptom.is_throttling() || refused >= FEW * round.calls,
-            };
+            let may_cut = self.is_suspect[symptom] && self.is_worth_a_cut(&round, symptom);
             let history = &mut self.histories[symptom];
             history.add(round.sample(symptom, self.limit), was_cut, may_cut);
             let capacity = history.model.capacity;
             has_helped |= was_cut && (capacity.is_finite() || refused == 0.0);
-            // A cut that has cured its symptom stays, whatever comes of the next one.
-            self.before_cuts.take_if(|_| was_cut && refused == 0.0);
             self.is_cut[symptom] = self.is_suspect[symptom]
                 && history.was_over_capacity()
                 && (may_cut || history.model.has_chance_failures());
@@ -218,10 +237,20 @@ impl Rate {
                 } else {
                     lowest_limit(symptom)
                 };
-                cut = cut.min(least.max(capacity * MARGIN));
+                cut = cut.min(least.max(deepest).max(capacity * MARGIN));
             }
         }
         (cut, has_helped)
+    }
+
+    /// A few scattered failures cost less than a lower rate would, unless the service asks for one.
+    fn is_worth_a_cut(&self, round: &Round, symptom: Symptom) -> bool {
+        let (refused, lowest) = (round.odds(symptom).refused, lowest_limit(symptom));
+        let are_runs = refused > 0.0 && round.fails_in_runs() && round.rate() > lowest;
+        match self.limit() {
+            Some(limit) => limit > lowest,
+            None => symptom.is_throttling() || refused >= FEW * round.calls || are_runs,
+        }
     }
 
     fn cut(&mut self, limit: f64, now: Instant) {
@@ -236,9 +265,7 @@ impl Rate {
 
     fn raise(&mut self, round: &Round) {
         // Calls that stay far under the limit say nothing against a capacity.
-        let has_capacity =
-            |it: Symptom| self.is_suspect[it] && self.histories[it].model.capacity.is_finite();
-        if round.rate() * DOUBLE < self.limit && Symptom::ALL.into_iter().any(has_capacity) {
+        if round.rate() * DOUBLE < self.limit && self.suspects_capacity() {
             return;
         }
         if self.step == DOUBLE && self.limit > round.rate() * DOUBLE * DOUBLE {
@@ -253,8 +280,6 @@ impl Rate {
             self.step = DOUBLE;
         }
         self.limit *= self.step;
-        // Where rounds are long, a rise by their number alone would take minutes.
-        let growth = 1.6 * round.length.as_secs_f64().sqrt();
-        self.step = self.step.powf(growth).min(DOUBLE);
+        self.step = (self.step * self.step).min(DOUBLE);
     }
 }

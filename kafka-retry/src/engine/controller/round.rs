@@ -22,6 +22,9 @@ pub(super) struct Round {
     pub(super) calls: f64,
     pub(super) accepted: f64,
     refused: BySymptom<f64>,
+    /// The failures that came right after another, and whether the next would.
+    repeated: f64,
+    is_failing: bool,
     /// The failures that are known not to be their records' fault.
     innocent: BySymptom<f64>,
 }
@@ -43,6 +46,8 @@ impl Round {
             calls: 0.0,
             accepted: 0.0,
             refused: BySymptom::default(),
+            repeated: 0.0,
+            is_failing: false,
             innocent: BySymptom::default(),
         }
     }
@@ -51,9 +56,11 @@ impl Round {
     pub(super) fn note(&mut self, answer: Answer) {
         self.calls += 1.0;
         let earlier = answer.earlier_failures;
+        let was_failing = std::mem::replace(&mut self.is_failing, answer.refusal.is_some());
         if let Some(refusal) = answer.refusal {
             let symptom = refusal.symptom;
             self.refused[symptom] += 1.0;
+            self.repeated += f64::from(was_failing);
             let says_so = symptom.is_throttling() && earlier[symptom] == 0;
             self.innocent[symptom] += f64::from(says_so);
         } else {
@@ -74,13 +81,17 @@ impl Round {
         self.accepted / self.length.as_secs_f64()
     }
 
+    /// Whether most failures have followed another, as at the end of a rate limit's second.
+    pub(super) fn fails_in_runs(&self) -> bool {
+        self.repeated * 2.0 > self.calls - self.accepted
+    }
+
     pub(super) fn sample(&self, symptom: Symptom, limit: f64) -> Sample {
         Sample {
             rate: self.rate(),
             limit: limit.max(self.rate()),
             calls: self.calls,
             passed: self.calls - self.refused[symptom],
-            has_innocent: self.innocent[symptom] > 0.0,
             had_reserve: false,
         }
     }
