@@ -136,6 +136,7 @@ enum Activity {
 /// What is known of a record that has failed.
 struct Trouble {
     since: Instant,
+    /// With its probes. Those with the fewest are probed first.
     failed_calls: u32,
     /// What its backoff grows with.
     failures: u8,

@@ -107,6 +107,12 @@ impl Engine {
         (self.controller.is_probing()).then(|| turns[self.last_call as usize % turns.len()])
     }
 
+    /// Bad records come in runs, and a success from beyond the run keeps the breaker closed. So the
+    /// search for a healthy record begins before the breaker opens.
+    fn untried_probe(&self) -> Option<Probe> {
+        (self.probe()).or(self.controller.is_near_halt().then_some(Probe::AnyUntried))
+    }
+
     fn batch_deadline(&self) -> Option<Instant> {
         let first = &self.jobs[*self.gathered.first()?];
         Some(first.record.fetched_at() + self.policy.max_batch_wait)
@@ -122,19 +128,21 @@ impl Engine {
             (None, _) if self.controller.next_call().is_some() => !self.last_call_was_retry,
             (None, workers) => self.retries.running < workers / 2,
         };
+        // A probe shares its call with no record that has failed.
+        let may_mix = self.untried_probe().is_none();
         let mut tickets = Tickets::new();
         let mut has_room = retry_first && self.take_retries(now, &mut tickets);
         let mut is_retry = !tickets.is_empty();
         if !is_retry {
             self.take_untried(now, &mut tickets);
             let untried = tickets.len();
-            let fills_up = untried < self.policy.max_batch_size && !self.controller.is_probing();
+            let fills_up = untried < self.policy.max_batch_size && may_mix;
             if untried == 0 || fills_up {
                 has_room = self.take_retries(now, &mut tickets);
                 is_retry = tickets.len() > untried;
             }
         }
-        if is_retry && has_room && !self.controller.is_probing() {
+        if is_retry && has_room && may_mix {
             self.take_untried(now, &mut tickets);
         }
         if tickets.is_empty() {
@@ -177,11 +185,9 @@ impl Engine {
     /// Adds untried records to a call, if it has some already, a whole batch is there or its wait is over.
     fn take_untried(&mut self, now: Instant, tickets: &mut Tickets) {
         let max_size = self.policy.max_batch_size - tickets.len();
-        // Bad records come in runs. A success from beyond one keeps it from opening the breaker.
-        let look_ahead = self.controller.is_near_halt().then_some(Probe::AnyUntried);
         if self.gathered.len() > max_size {
             return;
-        } else if let Some(probe) = self.probe().or(look_ahead) {
+        } else if let Some(probe) = self.untried_probe() {
             if self.gathered.is_empty() {
                 let probe = self.next_probe(probe);
                 self.gathered.extend(probe);

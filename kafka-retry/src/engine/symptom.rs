@@ -7,7 +7,8 @@ use crate::failure::FailureKind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Symptom {
-    /// A failure of any kind that asks for a wait. Some services say 403 to a call over their limit.
+    /// A failure of any kind but `permanent` that asks for a wait. Earlier throttling must not count
+    /// against a record that is then refused for good.
     RetryAfter,
     Throttled,
     Unavailable,
@@ -26,8 +27,8 @@ impl Symptom {
 
     pub(super) fn of(failed: &Failed) -> Self {
         match failed.kind {
-            _ if failed.delay.is_some() => Self::RetryAfter,
             FailureKind::Permanent => Self::Permanent,
+            _ if failed.delay.is_some() => Self::RetryAfter,
             FailureKind::Throttled => Self::Throttled,
             FailureKind::Unavailable => Self::Unavailable,
             _ => Self::Other,

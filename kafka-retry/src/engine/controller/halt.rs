@@ -23,8 +23,9 @@ pub(super) struct Halt {
     least_keys: usize,
     failures_in_a_row: u32,
     failed_keys: foldhash::HashSet<u64>,
-    /// Since when calls have only failed.
-    failing_since: Option<Instant>,
+    /// Since when calls have only failed, and whether a retry is among them. Without one, all keys
+    /// may just be waiting as `Retry-After` has asked.
+    failing: Option<(Instant, bool)>,
     /// A moving average of the calls from one success to the next.
     usual_calls: f64,
     /// Whether the service has done nothing but throttle since the halt began.
@@ -41,7 +42,7 @@ impl Halt {
             least_keys: policy.keys_to_open,
             failures_in_a_row: 0,
             failed_keys: foldhash::HashSet::default(),
-            failing_since: None,
+            failing: None,
             usual_calls: 1.0,
             is_throttled: false,
             next_probe: None,
@@ -65,7 +66,7 @@ impl Halt {
         f64::from(self.failures_in_a_row) >= self.longest_run_by_chance()
     }
 
-    /// Whether half of the failures have come that open the breaker.
+    /// Whether the run of failures is half as long as one that opens the breaker.
     #[inline]
     pub(super) fn is_near(&self) -> bool {
         let to_open = self.longest_run_by_chance().max(self.least_failures.into());
@@ -76,15 +77,18 @@ impl Halt {
     /// few keys.
     #[inline]
     pub(super) fn is_outage(&self, now: Instant) -> bool {
-        self.failing_since.is_some_and(|it| now - it > OUTAGE) && self.is_unusual()
+        let is_long = |(since, has_retry): (Instant, bool)| {
+            (has_retry || self.next_probe.is_some()) && now - since > OUTAGE
+        };
+        self.failing.is_some_and(is_long) && self.is_unusual()
     }
 
     #[inline]
     pub(super) fn answered(&mut self, answer: Answer, now: Instant) {
         let Some(refusal) = answer.refusal else {
             let was_brief = !std::mem::take(&mut self.is_throttled)
-                && self.failing_since.is_some_and(|it| now - it < OUTAGE);
-            if self.failing_since.take().is_some() {
+                && self.failing.is_some_and(|(since, _)| now - since < OUTAGE);
+            if self.failing.take().is_some() {
                 self.next_probe = None;
                 self.failed_keys.clear();
             }
@@ -103,7 +107,7 @@ impl Halt {
         if refusal.has_failed_alone {
             return;
         }
-        self.failing_since.get_or_insert(now);
+        self.failing.get_or_insert((now, false)).1 |= answer.earlier_failures.total() > 0;
         if self.next_probe.is_some() {
             self.is_throttled &= is_throttled;
             return;

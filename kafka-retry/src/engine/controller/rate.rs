@@ -21,8 +21,8 @@ const ENOUGH_REFUSED: f64 = 8.0;
 const RECENT_ROUNDS: usize = 8;
 /// The share of a service's capacity to aim at.
 const MARGIN: f64 = 0.95;
-/// One round may have met a fault or a run of bad records, so it leaves this share of what the
-/// service has just accepted.
+/// A round may have met a fault or a run of bad records. So one cut keeps this share of the limit,
+/// or of the best recent rate of successes if that is lower.
 const DEEPEST_CUT: f64 = 0.25;
 /// The factor by which the limit rises after a cut. It is squared with each round, up to a doubling, and
 /// starts small where the cut before found about the same capacity.
@@ -164,7 +164,7 @@ impl Rate {
             Some(before) => (self.limit, self.step, self.has_capacity) = (before, DOUBLE, false),
             None => self.raise(&round),
         }
-        // Only successes end rounds, so a limit that cures nothing must leave one a second.
+        // Only a success ends a round, so a limit that cures nothing rises until one call a second succeeds.
         if !self.suspects_capacity() && self.suspected().any(Model::has_chance_failures) {
             self.limit /= round.goodput().min(1.0);
         }
@@ -227,6 +227,8 @@ impl Rate {
             history.add(round.sample(symptom, self.limit), was_cut, may_cut);
             let capacity = history.model.capacity;
             has_helped |= was_cut && (capacity.is_finite() || refused == 0.0);
+            // A cut that has cured its symptom stays, whatever comes of the next one.
+            self.before_cuts.take_if(|_| was_cut && refused == 0.0);
             self.is_cut[symptom] = self.is_suspect[symptom]
                 && history.was_over_capacity()
                 && (may_cut || history.model.has_chance_failures());

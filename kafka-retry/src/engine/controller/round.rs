@@ -22,8 +22,9 @@ pub(super) struct Round {
     pub(super) calls: f64,
     pub(super) accepted: f64,
     refused: BySymptom<f64>,
-    /// The failures that came right after another, and whether the next would.
+    /// The failures that came right after another.
     repeated: f64,
+    /// Whether the last answer was a failure.
     is_failing: bool,
     /// The failures that are known not to be their records' fault.
     innocent: BySymptom<f64>,

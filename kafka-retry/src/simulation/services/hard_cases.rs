@@ -156,18 +156,13 @@ fn a_capacity_is_kept_although_its_refusals_hit_mostly_bad_records() {
 }
 
 #[test]
-fn a_permanent_failure_that_asks_for_a_wait_can_be_a_rate_limit() {
-    assert_bounds(&[10799, 16907, 21888]);
-}
-
-#[test]
 fn a_test_of_the_rate_that_met_a_fault_does_not_clear_the_load() {
     assert_bounds(&[17595, 24889]);
 }
 
 #[test]
-fn a_few_refusals_at_the_end_of_each_second_cost_no_healthy_records() {
-    assert_bounds(&[19394, 21497, 24809]);
+fn a_few_refusals_at_the_end_of_each_second_are_a_rate_limit() {
+    assert_bounds(&[10799, 19394, 21497, 24809]);
 }
 
 #[test]
