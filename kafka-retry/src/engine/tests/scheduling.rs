@@ -226,6 +226,33 @@ fn a_batch_that_is_refused_permanently_goes_again_at_once_only_in_halves() {
 }
 
 #[test]
+fn before_the_breaker_opens_a_record_from_further_on_is_tried_in_a_call_of_its_own() {
+    let mut rig = Rig::new(|policy| (policy.max_batch_size, policy.concurrency) = (4, 1));
+    rig.push(0, 0..1000, 1000);
+    let failure = Err(Box::new(Failed {
+        kind: FailureKind::Retry,
+        delay: None,
+        message: String::new(),
+        detail: Default::default(),
+    }));
+    let (mut tried, mut far_calls) = (HashSet::new(), Vec::new());
+    while !rig.engine.is_breaker_open() {
+        rig.now += Duration::from_secs(1);
+        let mut work = Work::default();
+        rig.engine.start(rig.now, &mut work);
+        let offsets = Vec::from_iter(work.records.iter().map(Record::offset));
+        if offsets.iter().any(|it| tried.insert(*it) && *it >= 200) {
+            far_calls.push(offsets.len());
+        }
+        for (call, size) in work.calls {
+            let result = CallResult::Each(vec![failure.clone(); size]);
+            rig.engine.report(call, result, rig.now, &mut Vec::new());
+        }
+    }
+    assert_eq!(far_calls.into_iter().max(), Some(1));
+}
+
+#[test]
 fn an_outage_that_begins_within_a_batch_gives_up_nothing() {
     let mut rig = Rig::new(|policy| (policy.max_batch_size, policy.max_attempts) = (2, Some(2)));
     rig.push(0, 0..4, 4);
