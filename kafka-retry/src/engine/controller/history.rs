@@ -6,7 +6,7 @@ const ROUNDS: usize = 32;
 /// No service is quite steady, so a round weighs no more than one in which so many calls pass.
 const MOST_PASSED: f64 = 60.0;
 /// Slowing down would cost more than this share of failures does.
-pub(super) const FEW: f64 = 0.1;
+pub(super) const FEW: f64 = 0.125;
 /// Failures may look like chance by mistake, so that is tested again: after so many rounds, and
 /// then ever more rarely.
 const FIRST_TRUST: u32 = 8;
